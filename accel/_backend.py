@@ -1,0 +1,37 @@
+"""Chooses between the C extension and its Python twin, once, at import."""
+
+import os
+import warnings
+
+__all__ = ["BACKEND", "crc32c", "frame", "gather", "place", "scan"]
+
+
+def _choose(wanted: str) -> str:
+    if wanted == "python":
+        return wanted
+    try:
+        from iwarp.accel import _native
+    except ImportError as error:
+        warnings.warn(
+            f"iwarp's C extension did not load ({error}), so its far slower Python twin is in use."
+            " Reinstall with a C compiler, or set IWARP_ACCEL=python to accept that.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return "python"
+    names = [f"c-{kernel}" for kernel in _native.kernels()]
+    if wanted not in ("", "c", *names):
+        choices = ", ".join([*names, "python"])
+        message = f"IWARP_ACCEL={wanted!r} is ignored: the backends here are {choices}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    name = wanted if wanted in names else names[0]
+    _native.use(name.removeprefix("c-"))
+    return name
+
+
+BACKEND = _choose(os.environ.get("IWARP_ACCEL", "").strip().lower())
+
+if BACKEND == "python":
+    from iwarp.accel._python import crc32c, frame, gather, place, scan
+else:
+    from iwarp.accel._native import crc32c, frame, gather, place, scan

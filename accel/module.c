@@ -1,0 +1,265 @@
+/* iwarp.accel._native: checks arguments and calls the loops. _python.py documents each function. */
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "framing.h"
+
+/* Smaller work takes microseconds, and winning the GIL back from a busy thread takes 5 ms. */
+#define LARGE (128 * 1024)
+
+#define UNLOCKED_IF(large, statement)                                                           \
+    do {                                                                                        \
+        PyThreadState *thread = (large) ? PyEval_SaveThread() : NULL;                           \
+        statement;                                                                              \
+        if (thread)                                                                             \
+            PyEval_RestoreThread(thread);                                                       \
+    } while (0)
+
+static const struct crc_kernel *kernel;
+
+/* ---- Arguments. Each function returns false with an exception set. ---- */
+
+static bool require(bool condition, PyObject *error, const char *text)
+{
+    if (!condition)
+        PyErr_SetString(error, text);
+    return condition;
+}
+
+static bool arity(Py_ssize_t given, Py_ssize_t wanted)
+{
+    return require(given == wanted, PyExc_TypeError, "wrong number of arguments");
+}
+
+static bool as_size(PyObject *object, size_t *size)
+{
+    const Py_ssize_t value = PyLong_AsSsize_t(object);
+    *size = (size_t)value;
+    return value >= 0 || (!PyErr_Occurred() && require(false, PyExc_ValueError, "negative size"));
+}
+
+static bool as_phase(PyObject *object, int *phase)
+{
+    size_t value;
+    *phase = NO_MARKERS;
+    if (object == Py_None)
+        return true;
+    if (!as_size(object, &value))
+        return false;
+    *phase = (int)value;
+    return require(value < MARKER_INTERVAL && value % 4 == 0, PyExc_ValueError, "not a phase");
+}
+
+static bool as_crc(PyObject *object, const struct crc_kernel **crc)
+{
+    const int on = PyObject_IsTrue(object);
+    *crc = on ? kernel : NULL;
+    return on >= 0;
+}
+
+/* The four arguments that name received FPDUs: data, start, stop and phase. */
+struct wire {
+    Py_buffer view;
+    const uint8_t *data;
+    size_t start, size;
+    int phase;
+};
+
+static bool as_wire(PyObject *const *args, struct wire *wire)
+{
+    size_t stop;
+    if (!as_size(args[1], &wire->start) || !as_size(args[2], &stop) ||
+        !as_phase(args[3], &wire->phase) || PyObject_GetBuffer(args[0], &wire->view, PyBUF_SIMPLE))
+        return false;
+    if (wire->start > stop || stop > (size_t)wire->view.len) {
+        PyBuffer_Release(&wire->view);
+        return require(false, PyExc_ValueError, "start or stop is outside the data");
+    }
+    wire->data = (const uint8_t *)wire->view.buf + wire->start;
+    wire->size = stop - wire->start;
+    return true;
+}
+
+/* ---- Functions ---- */
+
+static PyObject *summed(PyObject *data, PyObject *value)
+{
+    uint32_t crc = 0;
+    if (value) {
+        int overflow;
+        const long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        if (PyErr_Occurred() || !require(number >= 0 && number <= 0xFFFFFFFF, PyExc_ValueError,
+                                         "value must fit in 32 bits"))
+            return NULL;
+        crc = (uint32_t)number;
+    }
+    Py_buffer view;
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
+        return NULL;
+    UNLOCKED_IF(view.len >= LARGE, crc = ~kernel->sum(~crc, view.buf, (size_t)view.len));
+    PyBuffer_Release(&view);
+    return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *py_crc32c(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    if (!names && (count == 1 || count == 2))
+        return summed(args[0], count == 2 ? args[1] : NULL);
+
+    PyObject *given[2] = {count > 0 ? args[0] : NULL, NULL};
+    bool fits = names && count < 2;
+    for (Py_ssize_t i = 0; fits && i < PyTuple_Size(names); i++) {
+        PyObject *name = PyTuple_GetItem(names, i);
+        const bool is_value = !PyUnicode_CompareWithASCIIString(name, "value");
+        fits = !given[is_value] && (is_value || !PyUnicode_CompareWithASCIIString(name, "data"));
+        given[is_value] = args[count + i];
+    }
+    if (!require(fits && given[0], PyExc_TypeError, "the call is crc32c(data, value=0)"))
+        return NULL;
+    return summed(given[0], given[1]);
+}
+
+static PyObject *py_frame(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct message message;
+    const struct crc_kernel *crc;
+    char *header;
+    Py_ssize_t header_size;
+    Py_buffer payload;
+    int phase;
+    if (!arity(count, 5) || PyBytes_AsStringAndSize(args[0], &header, &header_size) ||
+        !as_size(args[2], &message.room) || !as_phase(args[3], &phase) || !as_crc(args[4], &crc) ||
+        PyObject_GetBuffer(args[1], &payload, PyBUF_SIMPLE))
+        return NULL;
+    message.header = (const uint8_t *)header;
+    message.header_size = (size_t)header_size;
+    message.payload = payload.buf;
+    message.size = (size_t)payload.len;
+
+    const bool bare = header_size == 0 && message.size <= message.room;
+    PyObject *result = NULL;
+    if (require(bare || header_size == TAGGED_HEADER || header_size == UNTAGGED_HEADER,
+                PyExc_ValueError, "not a DDP header") &&
+        require(message.room > 0 && message.room <= MAX_ULPDU - message.header_size,
+                PyExc_ValueError, "room does not fit a ULPDU") &&
+        /* An octet of payload never takes 32 on the wire, so the size cannot overflow. */
+        require(message.size < PY_SSIZE_T_MAX / 32, PyExc_MemoryError, "payload is too large"))
+        result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)framed_size(&message, phase));
+    if (result) {
+        uint8_t *out = (uint8_t *)PyBytes_AsString(result);
+        UNLOCKED_IF(message.size >= LARGE, frame(&message, phase, crc, out));
+    }
+    PyBuffer_Release(&payload);
+    return result;
+}
+
+static PyObject *py_scan(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    const struct crc_kernel *crc;
+    struct wire wire;
+    struct run run;
+    if (!arity(count, 5) || !as_crc(args[4], &crc) || !as_wire(args, &wire))
+        return NULL;
+    const enum fault fault = run_begin(&run, wire.data, wire.size, wire.phase, crc);
+    if (fault == SOUND && run_is_open(&run))
+        UNLOCKED_IF(wire.size >= LARGE, run_extend(&run, wire.data, wire.size, wire.phase, crc));
+    PyBuffer_Release(&wire.view);
+    if (fault == INCOMPLETE)
+        Py_RETURN_NONE;
+    return Py_BuildValue("iny#nn", (int)fault, (Py_ssize_t)(wire.start + run.wire_size), run.header,
+                         (Py_ssize_t)run.header_size, (Py_ssize_t)run.payload_size,
+                         (Py_ssize_t)run.count);
+}
+
+static size_t placed(const struct wire *wire, size_t skip, void *out, size_t room)
+{
+    size_t done;
+    UNLOCKED_IF(wire->size >= LARGE && room >= LARGE,
+                done = place(wire->data, wire->size, wire->phase, skip, out, room));
+    return done;
+}
+
+static PyObject *py_place(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct wire wire;
+    Py_buffer out;
+    size_t skip;
+    if (!arity(count, 6) || !as_size(args[5], &skip) || !as_wire(args, &wire))
+        return NULL;
+    PyObject *result = NULL;
+    if (!PyObject_GetBuffer(args[4], &out, PyBUF_WRITABLE)) {
+        result = PyLong_FromSize_t(placed(&wire, skip, out.buf, (size_t)out.len));
+        PyBuffer_Release(&out);
+    }
+    PyBuffer_Release(&wire.view);
+    return result;
+}
+
+static PyObject *py_gather(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct wire wire;
+    size_t size;
+    if (!arity(count, 5) || !as_size(args[4], &size) || !as_wire(args, &wire))
+        return NULL;
+    PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (result && !require(placed(&wire, 0, PyBytes_AsString(result), size) == size,
+                           PyExc_ValueError, "the FPDUs hold less than that"))
+        Py_CLEAR(result);
+    PyBuffer_Release(&wire.view);
+    return result;
+}
+
+static PyObject *py_kernels(PyObject *self, PyObject *unused)
+{
+    PyObject *names = PyList_New(0);
+    for (const struct crc_kernel *each = crc_kernels; names && each->name; each++) {
+        if (!each->usable())
+            continue;
+        PyObject *name = PyUnicode_FromString(each->name);
+        if (!name || PyList_Append(names, name))
+            Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *py_use(PyObject *self, PyObject *name)
+{
+    if (!require(PyUnicode_Check(name), PyExc_TypeError, "a kernel is named by a string"))
+        return NULL;
+    for (const struct crc_kernel *each = crc_kernels; each->name; each++)
+        if (!PyUnicode_CompareWithASCIIString(name, each->name) && each->usable()) {
+            kernel = each;
+            Py_RETURN_NONE;
+        }
+    return PyErr_Format(PyExc_ValueError, "this CPU has no CRC kernel %R", name);
+}
+
+#define FAST(function) (PyCFunction)(void (*)(void))(function)
+
+static PyMethodDef methods[] = {
+    {"crc32c", FAST(py_crc32c), METH_FASTCALL | METH_KEYWORDS,
+     "crc32c(data, value=0)\n--\n\nThe CRC32c of data, continuing from that of what came before."},
+    {"frame", FAST(py_frame), METH_FASTCALL, NULL},
+    {"scan", FAST(py_scan), METH_FASTCALL, NULL},
+    {"place", FAST(py_place), METH_FASTCALL, NULL},
+    {"gather", FAST(py_gather), METH_FASTCALL, NULL},
+    {"kernels", py_kernels, METH_NOARGS, "The CRC kernels that this CPU can run, fastest first."},
+    {"use", py_use, METH_O, "Makes every function use the named CRC kernel."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "iwarp.accel._native",
+    .m_size = -1,
+    .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    kernel = crc_init();
+    return PyModule_Create(&module);
+}
