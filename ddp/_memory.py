@@ -1,0 +1,210 @@
+"""Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
+
+import threading
+from enum import Flag, auto
+from typing import Self
+
+from iwarp._arguments import Buffer, integer, octets
+from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
+from iwarp.ddp._stags import STAGS
+
+
+class Rights(Flag):
+    NONE = 0
+    READ = auto()
+    WRITE = auto()
+    ATOMIC = auto()
+
+    @classmethod
+    def of(cls, read: bool, write: bool, atomic: bool) -> "Rights":
+        return cls(bool(read) | bool(write) << 1 | bool(atomic) << 2)
+
+
+class Grant:
+    """What one STag opens to peers. `view` is None once that is revoked.
+
+    Whoever touches `view` holds `lock`, and holds it only to copy, never to wait for a peer. So
+    revocation is both prompt and final (RFC 5040 section 8.1.1, rule 6).
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "domain",
+        "end",
+        "lock",
+        "offset",
+        "rights",
+        "stag",
+        "stream",
+        "view",
+    )
+
+    def __init__(
+        self,
+        domain: dict[int, "Grant"],
+        view: memoryview,
+        offset: int,
+        rights: Rights,
+        stream: object,
+    ) -> None:
+        self.domain = domain
+        self.view: memoryview | None = view
+        self.offset, self.end = offset, offset + len(view)
+        self.rights = rights
+        self.stream = stream  # the only one that may use it, or None for all in the domain
+        self.lock = threading.Lock()
+        self.stag = STAGS.allocate(self)
+        domain[self.stag] = self
+
+    def revoke(self) -> None:
+        with self.lock:
+            self.view = None
+        with STAGS.lock:
+            if self.domain.get(self.stag) is self:
+                del self.domain[self.stag]
+                STAGS.retire(self.stag)
+
+
+class ProtectionDomain:
+    """A set of memory regions that the connections given this domain can all reach."""
+
+    def __init__(self) -> None:
+        self._grants: dict[int, Grant] = {}
+        self._closed = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def register(
+        self,
+        buffer: Buffer,
+        *,
+        remote_read: bool = False,
+        remote_write: bool = False,
+        remote_atomic: bool = False,
+        offset: int = 0,
+    ) -> "MemoryRegion":
+        """Opens `buffer` to every connection of the domain. Peers find its start at `offset`.
+
+        No peer may invalidate such a region: for that, use `Connection.register`.
+        """
+        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        return register(self, buffer, rights, offset, stream=None)
+
+    def close(self) -> None:
+        """Closes every region of the domain."""
+        with STAGS.lock:
+            self._closed = True
+            grants = list(self._grants.values())
+        for grant in grants:
+            grant.revoke()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class MemoryRegion:
+    """Registered memory, or a window on some. It keeps its buffer from being resized or closed."""
+
+    __slots__ = ("_grant", "_parent", "_pd", "_windows")
+
+    def __init__(self, pd: ProtectionDomain, grant: Grant, parent: Self | None = None) -> None:
+        self._pd = pd
+        self._grant = grant
+        self._parent = parent
+        self._windows: set[MemoryRegion] = set()
+
+    def __repr__(self) -> str:
+        return f"<MemoryRegion {self.remote}{'' if self.valid else ' invalid'}>"
+
+    @property
+    def stag(self) -> int:
+        return self._grant.stag
+
+    @property
+    def remote(self) -> RemoteBuffer:
+        """What a peer needs to know to use the region."""
+        grant = self._grant
+        return RemoteBuffer(grant.stag, grant.offset, grant.end - grant.offset)
+
+    @property
+    def valid(self) -> bool:
+        """False once the region is closed, or either side has invalidated it."""
+        return self._grant.view is not None
+
+    def window(
+        self,
+        start: int,
+        length: int,
+        *,
+        remote_read: bool = False,
+        remote_write: bool = False,
+        remote_atomic: bool = False,
+    ) -> "MemoryRegion":
+        """Opens a part of the region under a new STag, with some or all of its rights."""
+        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        return open_window(self._pd, self, start, length, rights, self._grant.stream)
+
+    def invalidate(self) -> None:
+        """Makes this STag dead, as a peer's Send with Invalidate does. Its windows stay open."""
+        self._grant.revoke()
+
+    def close(self) -> None:
+        """Deregisters the region and its windows. Once this returns, no peer touches them."""
+        self._grant.revoke()
+        with STAGS.lock:
+            windows = list(self._windows)
+        for window in windows:
+            window.close()
+        if self._parent:
+            with STAGS.lock:
+                self._parent._windows.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def register(
+    pd: ProtectionDomain, buffer: Buffer, rights: Rights, offset: int, stream: object
+) -> MemoryRegion:
+    view = octets(buffer, writable=bool(rights & (Rights.WRITE | Rights.ATOMIC)))
+    offset = integer("offset", offset, 0, MAX_OFFSET - len(view))
+    with STAGS.lock:
+        if pd.closed:
+            raise ValueError("the protection domain is closed")
+        return MemoryRegion(pd, Grant(pd._grants, view, offset, rights, stream))
+
+
+def open_window(
+    pd: ProtectionDomain,
+    region: MemoryRegion,
+    start: int,
+    length: int,
+    rights: Rights,
+    stream: object,
+) -> MemoryRegion:
+    if not isinstance(region, MemoryRegion):
+        raise TypeError(f"a window opens on a MemoryRegion, not {type(region).__name__}")
+    whole = region._grant
+    start = integer("start", start, 0, whole.end - whole.offset)
+    length = integer("length", length, 0, whole.end - whole.offset - start)
+    if rights & ~whole.rights:
+        raise ValueError("a window cannot have a right that its region lacks")
+    if region._pd is not pd or whole.stream not in (None, stream):
+        raise ValueError("the region belongs to another protection domain or connection")
+    with STAGS.lock:
+        if (view := whole.view) is None or pd.closed:
+            raise ValueError("the region is closed or invalidated")
+        grant = Grant(
+            whole.domain, view[start : start + length], whole.offset + start, rights, stream
+        )
+        window = MemoryRegion(pd, grant, region)
+        region._windows.add(window)
+        return window

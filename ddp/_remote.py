@@ -1,0 +1,61 @@
+"""How a tagged buffer is named to, and by, a peer."""
+
+import operator
+import struct
+from dataclasses import dataclass
+from typing import Self
+
+from iwarp._arguments import Buffer, integer, octets
+
+MAX_STAG = (1 << 32) - 1
+MAX_OFFSET = (1 << 64) - 1
+
+_PACKED = struct.Struct(">IQQ")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class RemoteBuffer:
+    """A range of registered memory as its peer addresses it. Slice it to name a part."""
+
+    stag: int
+    offset: int
+    length: int
+
+    def __post_init__(self) -> None:
+        for name, high in (("stag", MAX_STAG), ("offset", MAX_OFFSET), ("length", MAX_OFFSET)):
+            object.__setattr__(self, name, integer(name, getattr(self, name), 0, high))
+        if self.offset + self.length > MAX_OFFSET:
+            raise ValueError("offset plus length does not fit in 64 bits")
+
+    def __repr__(self) -> str:
+        return (
+            f"RemoteBuffer(stag={self.stag:#010x}, offset={self.offset:#x}, length={self.length})"
+        )
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice) -> Self:
+        if not isinstance(part, slice):
+            raise TypeError("a RemoteBuffer is sliced, as in remote[8:16], not indexed")
+        if part.step not in (None, 1):
+            raise ValueError("a slice of a RemoteBuffer can have no step")
+        start, stop = self._position(part.start, 0), self._position(part.stop, self.length)
+        if not 0 <= start <= stop <= self.length:
+            raise ValueError(f"the slice {start}:{stop} is out of range for {self.length} octets")
+        return type(self)(self.stag, self.offset + start, stop - start)
+
+    def _position(self, index: int | None, default: int) -> int:
+        position = default if index is None else operator.index(index)
+        return position + self.length if position < 0 else position
+
+    def pack(self) -> bytes:
+        """20 octets, big-endian: the STag (32 bits), the offset (64) and the length (64)."""
+        return _PACKED.pack(self.stag, self.offset, self.length)
+
+    @classmethod
+    def unpack(cls, data: Buffer) -> Self:
+        view = octets(data)
+        if len(view) != _PACKED.size:
+            raise ValueError(f"a packed RemoteBuffer is {_PACKED.size} octets, not {len(view)}")
+        return cls(*_PACKED.unpack(view))

@@ -1,0 +1,84 @@
+"""Where the payload of an outgoing message comes from."""
+
+from bisect import bisect_right
+from itertools import accumulate
+
+from iwarp._arguments import Buffers, Octets, octets
+from iwarp.ddp._memory import Grant
+from iwarp.ddp._tagged import READ, live_view
+from iwarp.mpa._framer import Framer
+
+MAX_MESSAGE = (1 << 32) - 1  # RFC 5041 section 5.2
+
+
+class Source:
+    """One contiguous buffer."""
+
+    __slots__ = ("_data", "_skipped", "length")
+
+    def __init__(self, data: Octets) -> None:
+        self._data = data
+        self._skipped = 0  # the octets of the message that come before `_data`
+        self.length = len(data)
+
+    def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
+        framer.add(header, self._data if stop - start == self.length else self._part(start, stop))
+
+    def _part(self, start: int, stop: int) -> Octets:
+        return memoryview(self._data)[start - self._skipped : stop - self._skipped]
+
+    def detached(self, start: int) -> "Source":
+        """A source with its own copy of the octets from `start` on."""
+        copy = Source(bytes(self._part(start, self.length)))
+        copy._skipped, copy.length = start, self.length
+        return copy
+
+
+class Gather(Source):
+    """Several buffers as one message."""
+
+    __slots__ = ("_starts", "_views")
+
+    def __init__(self, views: list[memoryview]) -> None:
+        self._views = views
+        *self._starts, self.length = accumulate(map(len, views), initial=0)
+
+    def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
+        framer.add(header, self._part(start, stop))
+
+    def _part(self, start: int, stop: int) -> Octets:
+        parts, index = [], bisect_right(self._starts, start) - 1
+        while start < stop:
+            base = self._starts[index]
+            parts.append(self._views[index][start - base : stop - base])
+            start += len(parts[-1])
+            index += 1
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+class RegionSource(Source):
+    """Registered memory that a peer is reading, and that may be withdrawn between records."""
+
+    __slots__ = ("_base", "_grant")
+
+    def __init__(self, grant: Grant, offset: int, length: int) -> None:
+        self._grant, self._base, self.length = grant, offset - grant.offset, length
+
+    def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
+        with self._grant.lock:
+            framer.add(header, live_view(self._grant, READ)[self._base + start : self._base + stop])
+
+
+EMPTY = Source(b"")
+
+
+def source_of(data: Buffers) -> Source:
+    if type(data) is bytes:
+        source = Source(data)
+    elif isinstance(data, list | tuple):
+        source = Gather([octets(buffer) for buffer in data])
+    else:
+        source = Source(octets(data))
+    if source.length > MAX_MESSAGE:
+        raise ValueError(f"a message holds at most {MAX_MESSAGE} octets, not {source.length}")
+    return source

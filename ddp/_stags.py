@@ -1,0 +1,45 @@
+"""The process's STags: hard to predict, and not soon reused (RFC 5040 section 8.1.1)."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+
+_QUARANTINE = 16384  # so many STags must retire after one before it can be drawn again
+
+
+def random_stag() -> int:
+    return int.from_bytes(os.urandom(4)) or 1  # Chelsio adapters refuse STag 0
+
+
+class StagTable:
+    """One table for all domains, so that another domain's STag is told from an unknown one."""
+
+    def __init__(self) -> None:
+        self._owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._retired: OrderedDict[int, None] = OrderedDict()
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        # It also guards which regions each domain and region has.
+        self.lock = threading.RLock()
+
+    def __contains__(self, stag: int) -> bool:
+        return stag in self._owners
+
+    def allocate(self, owner: object) -> int:
+        while (stag := random_stag()) in self._owners or stag in self._retired:
+            pass
+        self._owners[stag] = owner
+        return stag
+
+    def retire(self, stag: int) -> None:
+        del self._owners[stag]
+        self._retired[stag] = None
+        if len(self._retired) > _QUARANTINE:
+            self._retired.popitem(last=False)
+
+
+STAGS = StagTable()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=STAGS.renew_lock)

@@ -1,0 +1,104 @@
+"""Outgoing FPDUs: how large each may be, and how they are packed into records for TCP.
+
+A record is what one `send` with MSG_EOR takes, so TCP begins a segment where a record begins.
+One record for each FPDU would be simplest, but it runs at a thirtieth of a socket's speed.
+
+The tolerance `whole-trailer` decides how many FPDUs may share one. Linux siw reports a false
+CRC error if TCP cuts an FPDU inside its pad and CRC. Every FPDU is a multiple of 4 long, so
+when the MSS is one too, cuts fall only on multiples of 4, and an FPDU with no pad is safe in a
+record of any size. Any other FPDU goes in a record that fits one segment.
+"""
+
+from iwarp._arguments import Octets
+from iwarp.accel._backend import frame
+from iwarp.accel._python import fpdu_size
+
+MIN_MULPDU, MAX_MULPDU = 128, 64768  # RFC 5044 section 3
+DEFAULT_EMSS = 1460
+
+# Small enough to stay in the CPU's cache between framing and the kernel's copy.
+_LARGEST_RECORD = 256 * 1024
+# Loopback's MSS moves between odd values as the window opens, so a large one is not trusted.
+_UNSTEADY_EMSS = 16 * 1024
+
+
+def mulpdu_for(emss: int, *, markers: bool) -> int:
+    """The largest ULPDU whose FPDU fits a TCP segment (RFC 5044 section 4.5)."""
+    overhead = 6 + emss % 4 + (4 * -(-emss // 512) if markers else 0)
+    return max(MIN_MULPDU, min(emss - overhead, MAX_MULPDU))
+
+
+class Framer:
+    """Builds one record at a time: `fit` and `add` for each message, then `take`."""
+
+    __slots__ = (
+        "_cap",
+        "_careful",
+        "_crc",
+        "_emss",
+        "_limit",
+        "_phase",
+        "_pieces",
+        "_roomy",
+        "_size",
+        "fpdus",
+        "mulpdu",
+    )
+
+    def __init__(self, *, crc: bool, markers: bool, emss: int, mulpdu: int | None = None) -> None:
+        self._crc = crc
+        self._phase = 0 if markers else None
+        self._careful = crc and not markers  # a peer that asks for markers is not siw
+        self._cap = mulpdu or MAX_MULPDU
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self.fpdus = 0
+        self.set_emss(emss)
+
+    def set_emss(self, emss: int) -> None:
+        """Follows TCP's segment size. To be called between records."""
+        self._emss = emss
+        self.mulpdu = min(self._cap, mulpdu_for(emss, markers=self._phase is not None))
+        cuts_are_safe = emss % 4 == 0 and emss < _UNSTEADY_EMSS
+        self._roomy = _LARGEST_RECORD if cuts_are_safe or not self._careful else emss
+        self._limit = self._roomy
+
+    def fit(self, header_size: int, left: int, uncut: bool) -> int | None:
+        """How many of a message's remaining payload octets go in this record, if any FPDU does.
+
+        If that is not all of them, the record is complete. `uncut` asks that the message's last
+        FPDU lie within one TCP segment.
+        """
+        room = self.mulpdu - header_size
+        full = (left - 1) // room if left > room else 0  # the FPDUs before the last
+        one_segment = min(self._limit, self._emss)
+        limit = one_segment if self._careful and full and (self.mulpdu + 2) % 4 else self._limit
+        last_limit = one_segment if uncut or (self._careful and left % 4) else limit
+
+        full_size = fpdu_size(self.mulpdu, None)
+        last_size = fpdu_size(header_size + left - full * room, None)
+        alone = not self._size  # a record takes at least one FPDU, however small the MSS
+        if self._size + full * full_size + last_size <= last_limit or (alone and not full):
+            self._limit = last_limit
+            self.fpdus += full + 1
+            return left
+        count = min(full, max((limit - self._size) // full_size, alone))
+        if count <= 0:
+            return None
+        self.fpdus += count
+        return count * room
+
+    def add(self, header: bytes, payload: Octets) -> None:
+        """Frames what `fit` allowed. `header` is the first segment's, with the last one's L."""
+        fpdus = frame(header, payload, self.mulpdu - len(header), self._phase, self._crc)
+        self._pieces.append(fpdus)
+        self._size += len(fpdus)
+        if self._phase is not None:
+            self._phase = (self._phase + len(fpdus)) % 512
+
+    def take(self) -> bytes:
+        record = b"".join(self._pieces)
+        self._pieces.clear()
+        self._size = 0
+        self._limit = self._roomy
+        return record

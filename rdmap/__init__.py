@@ -1,0 +1,20 @@
+"""RDMAP (RFC 5040 and 7306): the operations, and one whole connection as a state machine."""
+
+from iwarp.rdmap._connection import Connection
+from iwarp.rdmap._events import Ended, Established, FallBack, Requested
+from iwarp.rdmap._work import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
+
+__all__ = [
+    "CmpSwap",
+    "Connection",
+    "Ended",
+    "Established",
+    "FallBack",
+    "FetchAdd",
+    "Immediate",
+    "Read",
+    "Receive",
+    "Requested",
+    "Send",
+    "Write",
+]

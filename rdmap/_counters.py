@@ -1,0 +1,44 @@
+"""What a connection has sent and received."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from iwarp.rdmap._headers import Opcode
+
+
+class Tally:
+    """One direction's running counts."""
+
+    __slots__ = ("fpdus", "messages", "octets")
+
+    def __init__(self) -> None:
+        self.octets = self.fpdus = 0
+        self.messages = [0] * len(Opcode)
+
+    def by_operation(self) -> dict[str, int]:
+        return {opcode.name.lower(): self.messages[opcode] for opcode in Opcode}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Counters:
+    """A snapshot of what crossed the wire, so RTRs, headers and startup frames count too."""
+
+    bytes_sent: int
+    bytes_received: int
+    fpdus_sent: int
+    fpdus_received: int
+    messages_sent: dict[str, int]  # by operation: "write", "read_request", "send" and so on
+    messages_received: dict[str, int]
+    errors: int  # 1 once the connection has failed, since every error is fatal
+
+    @classmethod
+    def _of(cls, sent: Tally, received: Tally, *, errors: int) -> Self:
+        return cls(
+            bytes_sent=sent.octets,
+            bytes_received=received.octets,
+            fpdus_sent=sent.fpdus,
+            fpdus_received=received.fpdus,
+            messages_sent=sent.by_operation(),
+            messages_received=received.by_operation(),
+            errors=errors,
+        )

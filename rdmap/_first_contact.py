@@ -1,0 +1,80 @@
+"""What each side does between the MPA Reply and the first FPDU that it gets from its peer."""
+
+from math import inf
+
+from iwarp._errors import SetupTimeout
+from iwarp.ddp._remote import RemoteBuffer
+from iwarp.mpa._negotiation import Negotiated
+from iwarp.mpa._startup import Rtr
+from iwarp.rdmap import _tolerances
+from iwarp.rdmap._send_queue import SendQueue
+from iwarp.rdmap._sender import Sender
+from iwarp.rdmap._work import Read, Send, Write
+
+# An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
+NOWHERE = RemoteBuffer(1, 0, 0)
+
+
+class Initiating:
+    """Sends the RTR, then makes sure that the responder reads what follows."""
+
+    def __init__(
+        self, queue: SendQueue, sender: Sender, negotiated: Negotiated, now: float, lost_rtr: bool
+    ) -> None:
+        self._queue, self._sender = queue, sender
+        self._replied = now
+        self._stand_in = now + _tolerances.STAND_IN_RTR if lost_rtr else inf
+        self._nudges = [now + delay for delay in reversed(_tolerances.NUDGES)]
+        self._patient = True  # the peer may yet be shown to have read what we sent
+        self.closing_read: Read | None = None
+        if negotiated.rtr is Rtr.SEND:
+            queue.post_own(Send(b""))
+        elif negotiated.rtr:
+            queue.post_own(Read(NOWHERE) if negotiated.rtr is Rtr.READ else Write(b"", NOWHERE))
+
+    @property
+    def deadline(self) -> float | None:
+        return self._nudges[-1] if self._nudges else None
+
+    def tick(self, now: float) -> None:
+        while self._nudges and self._nudges[-1] <= now:
+            self._nudges.pop()
+        self._patient = now < self._replied + _tolerances.CLOSING_NUDGES
+        if self._sender.at_rest and (self._sender.framer.fpdus or now >= self._stand_in):
+            self._queue.post_own(Write(b"", NOWHERE))
+
+    def may_close(self) -> bool:
+        """To be asked when all work is done. May post the Read that is then to be waited for."""
+        if not self._sender.framer.fpdus:
+            return True
+        if not self._queue.ord:
+            return not self._patient
+        self.closing_read = Read(NOWHERE)
+        self._queue.post_own(self.closing_read)
+        return False
+
+
+class Responding:
+    """Holds its FPDUs back, since the initiator sends first (RFC 5044 section 7.1.2, rule 4)."""
+
+    closing_read = None
+
+    def __init__(
+        self, sender: Sender, rtr: Rtr | None, now: float, timeout: float, send_first: bool
+    ) -> None:
+        self._sender, self._rtr, self._timeout = sender, rtr, timeout
+        self.deadline: float | None = None
+        if rtr:
+            self.deadline = now + timeout if timeout < inf else None
+        elif send_first:
+            self.deadline = now + _tolerances.QUIET_AFTER_REPLY
+        sender.held = True
+
+    def tick(self, now: float) -> None:
+        if self._rtr:
+            text = f"the initiator sent no RTR within {self._timeout:g} s of the MPA Reply"
+            raise SetupTimeout(text, stage="handshake")
+        self.deadline, self._sender.held = None, False
+
+    def may_close(self) -> bool:
+        return True

@@ -1,0 +1,282 @@
+"""The incoming half: each run is judged once, then placed (RFC 5040 section 7.2).
+
+Every handler makes all of its checks before it changes anything. So a run that fails can be
+replayed one segment at a time, to find the very segment that the Terminate must quote.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from iwarp._causes import Cause, Violation
+from iwarp._errors import Error
+from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header, is_whole
+from iwarp.ddp._sinks import Collector, Sink
+from iwarp.ddp._sources import MAX_MESSAGE
+from iwarp.ddp._tagged import TaggedBuffers
+from iwarp.ddp._untagged import UntaggedQueue
+from iwarp.mpa._deframer import Run
+from iwarp.mpa._startup import Rtr
+from iwarp.rdmap._counters import Tally
+from iwarp.rdmap._headers import (
+    ATOMIC_REQUEST,
+    ATOMIC_RESPONSE,
+    IMMEDIATE_SIZE,
+    OPERATIONS,
+    READ_REQUEST,
+    RESPONSE_QUEUE,
+    SEND_QUEUE,
+    TERMINATE_QUEUE,
+    VERSION_BITS,
+    AtomicRequest,
+    Opcode,
+    Operation,
+    ReadRequest,
+)
+from iwarp.rdmap._responses import ResponseQueue
+from iwarp.rdmap._send_queue import SendQueue
+from iwarp.rdmap._work import Atomic, Read, Receive, Work
+
+_RTR_OPCODES = {Rtr.SEND: Opcode.SEND, Rtr.WRITE: Opcode.WRITE, Rtr.READ: Opcode.READ_REQUEST}
+_SIZES: dict[int, int] = {
+    Opcode.READ_REQUEST: READ_REQUEST.size,
+    Opcode.ATOMIC_REQUEST: ATOMIC_REQUEST.size,
+    Opcode.ATOMIC_RESPONSE: ATOMIC_RESPONSE.size,
+}
+
+
+class Receives(Protocol):
+    """Where Sends find their buffers."""
+
+    def take(self) -> Receive | None: ...
+
+
+class PeerTerminated(Exception):
+    def __init__(self, header: bytes) -> None:
+        self.header = header
+
+
+class Receiver:
+    __slots__ = (
+        "_buffers",
+        "_queues",
+        "_receive",
+        "_receives",
+        "_report",
+        "_responses",
+        "_send_queue",
+        "_tally",
+        "_writing",
+        "draining",
+        "rtr",
+    )
+
+    def __init__(
+        self,
+        buffers: TaggedBuffers,
+        receives: Receives,
+        send_queue: SendQueue,
+        responses: ResponseQueue,
+        report: Callable[[Work], None],
+        tally: Tally,
+    ) -> None:
+        self._buffers = buffers
+        self._receives = receives
+        self._send_queue = send_queue
+        self._responses = responses
+        self._report = report
+        self._tally = tally
+        names = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
+        self._queues = [UntaggedQueue(name) for name in names]
+        self._receive: Receive | None = None  # taken for the Send that is arriving
+        self._writing = False
+        self.draining = False  # we are closing, so a Send that finds no receive is dropped
+        self.rtr: Rtr | None = None  # what the first FPDU must be, until it has come
+
+    @property
+    def inside_message(self) -> bool:
+        reads = self._send_queue.outstanding
+        responding = bool(reads and isinstance(reads[0], Read) and reads[0]._sink.length)
+        return self._writing or responding or any(queue.sink for queue in self._queues)
+
+    def flush(self, error: Error) -> None:
+        """Fails the receive of a Send that will now never be whole."""
+        if self._receive:
+            self._queues[SEND_QUEUE].sink = None
+            self._finish(self._receive, error)
+
+    def receive(self, run: Run) -> None:
+        try:
+            self._dispatch(run)
+        except Violation as violation:
+            if run.count == 1:
+                if not violation.cause.is_mpa:  # MPA's errors quote nothing (figure 10)
+                    violation.segment_length = len(run.header) + run.length
+                    violation.ddp_header = run.header if is_whole(run.header) else b""
+                raise
+        else:
+            self._tally.fpdus += run.count
+            return
+        for segment in run.segments():
+            self.receive(segment)
+
+    def _dispatch(self, run: Run) -> None:
+        header = run.header
+        check_header(header)
+        opcode, last = header[1] & 0xF, header[0] & L_FLAG
+        if header[0] & T_FLAG:
+            self._check_operation(header[1], None)
+            if self.rtr:
+                self._check_rtr(run, opcode, last)
+            _, _, stag, offset = TAGGED.unpack(header)
+            if opcode:
+                self._read_response(run, stag, offset, last)
+            else:
+                if run.length:  # an empty segment's STag is not to be checked (RFC 5041 5.2)
+                    self._buffers.place(run, stag, offset)
+                self._writing = not last
+        else:
+            _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
+            operation = self._check_operation(header[1], queue)
+            if queue == TERMINATE_QUEUE:  # never answered by another, so nothing more is checked
+                self._tally.fpdus += run.count
+                self._tally.messages[opcode] += 1
+                raise PeerTerminated(run.payload())
+            if self.rtr:
+                self._check_rtr(run, opcode, last)
+            self._queues[queue].check_msn(msn)
+            if queue != SEND_QUEUE:
+                self._fixed_size(run, opcode, queue, offset, last)
+            elif self.rtr:  # it takes MSN 1, but no receive, since the application never sees it
+                self._queues[queue].check_fit(Collector(0), offset, 0)
+                self._queues[queue].finish()
+            else:
+                self._send(run, opcode, operation, stag, offset, last)
+        self.rtr = None
+        if last:
+            self._tally.messages[opcode] += 1
+
+    def _check_operation(self, control: int, queue: int | None) -> Operation:
+        operation = OPERATIONS.get(control & 0xF)
+        if operation and operation.queue == queue and control & 0xC0 == VERSION_BITS:
+            return operation
+        if queue is not None and queue > RESPONSE_QUEUE:
+            raise Violation(Cause.INVALID_QN, f"the peer sent to queue {queue}, which is not there")
+        if control & 0xC0 != VERSION_BITS:
+            raise Violation(Cause.RDMAP_VERSION, f"a segment has RDMAP version {control >> 6}")
+        if operation is None:
+            detail = f"the peer sent opcode {control & 0xF}, which is reserved"
+            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+        if queue is None or operation.queue is None:
+            detail = f"the peer's {operation.title} is {'tagged' if queue is None else 'untagged'}"
+            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+        detail = f"the peer's {operation.title} is on queue {queue}, not {operation.queue}"
+        raise Violation(Cause.INVALID_QN, detail)
+
+    def _check_rtr(self, run: Run, opcode: int, last: int) -> None:
+        """No other FPDU may come before the RTR that was agreed (RFC 6581 section 5)."""
+        assert self.rtr
+        empty = not run.length
+        if opcode == Opcode.READ_REQUEST and run.length == READ_REQUEST.size:
+            empty = not ReadRequest.unpack(run.payload()).length
+        if opcode != _RTR_OPCODES[self.rtr] or not (empty and last):
+            came = f"{'an empty' if empty else 'a non-empty'} {OPERATIONS[opcode].title}"
+            detail = f"an empty {self.rtr.title()} was agreed as the RTR, but {came} came first"
+            raise Violation(Cause.NO_MATCHING_RTR, detail)
+
+    def _send(
+        self, run: Run, opcode: int, operation: Operation, stag: int, offset: int, last: int
+    ) -> None:
+        queue = self._queues[SEND_QUEUE]
+        receive = self._receive = self._receive or self._receives.take() or self._no_receive()
+        if opcode >= Opcode.IMMEDIATE:
+            if queue.sink or not last or run.length != IMMEDIATE_SIZE:  # RFC 7306 section 6.3
+                detail = f"the peer's Immediate Data is not one segment of {IMMEDIATE_SIZE} octets"
+                raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            queue.check_fit(receive._sink, offset, 0)
+            receive.immediate = run.payload()
+            queue.finish()
+        else:
+            queue.check_fit(receive._sink, offset, run.length)
+            if last and operation.invalidates:
+                self._buffers.check_invalidation(stag).revoke()
+                receive.invalidated = stag
+            queue.place(receive._sink, run, last)
+        if last:
+            if operation.solicits:
+                receive.solicited = True
+            self._finish(receive, None)
+
+    def _no_receive(self) -> Receive:
+        if not self.draining:
+            raise Violation(Cause.NO_BUFFER, "no receive was posted for the peer's Send")
+        receive = Receive()
+        receive._hidden, receive._sink = True, Sink(MAX_MESSAGE)
+        return receive
+
+    def _finish(self, receive: Receive, error: Error | None) -> None:
+        self._receive = None
+        receive._finish(error)
+        if not receive._hidden:
+            self._report(receive)
+
+    def _read_response(self, run: Run, stag: int, offset: int, last: int) -> None:
+        outstanding = self._send_queue.outstanding
+        read = outstanding[0] if outstanding else None
+        if not isinstance(read, Read):
+            cause = Cause.INVALID_STAG if run.length else Cause.UNEXPECTED_OPCODE
+            raise Violation(cause, "the peer sent a Read Response that nobody asked for")
+        sink = read._sink
+        if run.length and stag != read._sink_stag:
+            detail = f"a Read Response names STag {stag:#010x}, not {read._sink_stag:#010x}"
+            raise Violation(Cause.INVALID_STAG, detail)
+        if run.length and offset != sink.length:
+            detail = f"a Read Response has offset {offset:#x}, and {sink.length:#x} is due"
+            raise Violation(Cause.TO_WRAP if offset + run.length >> 64 else Cause.BOUNDS, detail)
+        total = sink.length + run.length
+        if total > read.length or (last and total < read.length):
+            detail = f"a Read Response has {total} octets, and {read.length} were asked for"
+            raise Violation(Cause.BOUNDS, detail)
+        sink.place(run)
+        if last:
+            self._send_queue.finish(outstanding.popleft())
+
+    def _fixed_size(self, run: Run, opcode: int, number: int, offset: int, last: int) -> None:
+        """A message that is all RDMAP header."""
+        queue, size = self._queues[number], _SIZES[opcode]
+        sink = queue.sink or Collector(size)
+        assert isinstance(sink, Collector)
+        queue.check_fit(sink, offset, run.length)
+        if last:
+            body = sink.data() + run.payload()
+            if len(body) != size:  # no code is assigned to this
+                detail = f"the peer's {OPERATIONS[opcode].title} has {len(body)} octets, not {size}"
+                raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            if opcode == Opcode.READ_REQUEST:
+                self._read_request(run, body)
+            elif opcode == Opcode.ATOMIC_REQUEST:
+                self._responses.add_atomic(AtomicRequest.unpack(body), run.header, run.length)
+            else:
+                self._atomic_response(*ATOMIC_RESPONSE.unpack(body))
+            queue.finish()
+        else:
+            queue.place(sink, run, last)
+
+    def _read_request(self, run: Run, body: bytes) -> None:
+        try:
+            self._responses.add_read(ReadRequest.unpack(body), run.header, run.length)
+        except Violation as violation:
+            if violation.cause.value[:2] == (0, 1):  # a protection error (figure 10)
+                violation.rdma_header = body
+            raise
+
+    def _atomic_response(self, identifier: int, original: int) -> None:
+        outstanding = self._send_queue.outstanding
+        atomic = outstanding[0] if outstanding else None
+        if not isinstance(atomic, Atomic):
+            detail = "the peer sent an Atomic Response that nobody asked for"
+            raise Violation(Cause.NO_BUFFER, detail)
+        if identifier != atomic._request.identifier:
+            detail = f"an Atomic Response answers request {identifier}, which is not the oldest"
+            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+        atomic.original = original
+        self._send_queue.finish(outstanding.popleft())

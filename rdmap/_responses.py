@@ -1,0 +1,107 @@
+"""The peer's Reads and atomics: checked as they arrive, and answered in that order."""
+
+from collections import deque
+
+from iwarp._causes import Cause, Violation
+from iwarp.ddp._memory import Grant
+from iwarp.ddp._segmentation import Outbound
+from iwarp.ddp._sources import EMPTY, RegionSource, Source
+from iwarp.ddp._tagged import ATOMIC, READ, TaggedBuffers, modify
+from iwarp.ddp._untagged import MSN_MASK
+from iwarp.rdmap import _tolerances
+from iwarp.rdmap._headers import (
+    ATOMIC_RESPONSE,
+    CMP_SWAP,
+    FETCH_ADD,
+    RESPONSE_QUEUE,
+    VERSION_BITS,
+    AtomicRequest,
+    Opcode,
+    ReadRequest,
+)
+
+
+class Response:
+    """One that is owed. It remembers its request's last segment, which a Terminate may quote."""
+
+    __slots__ = ("_ddp_header", "_segment_length", "grant", "request")
+
+    def __init__(
+        self, request: ReadRequest | AtomicRequest, grant: Grant | None, header: bytes, size: int
+    ) -> None:
+        self.request = request
+        self.grant = grant  # None for an empty Read
+        self._ddp_header, self._segment_length = header, len(header) + size
+
+    def blame(self, violation: Violation, done: int) -> None:
+        violation.ddp_header, violation.segment_length = self._ddp_header, self._segment_length
+        if isinstance(self.request, ReadRequest):
+            violation.rdma_header = self.request.after(done).pack()
+
+
+class ResponseQueue:
+    """The inbound Read Request queue, IRD deep (RFC 5040 section 6.1)."""
+
+    __slots__ = ("_buffers", "_empty", "_ird", "_limit", "_msn", "accepting", "owed")
+
+    def __init__(self, buffers: TaggedBuffers, ird: int) -> None:
+        self._buffers = buffers
+        self._ird, self._limit = ird, _tolerances.inbound_read_limit(ird)
+        self._empty = 0  # how many of those owed are empty Reads
+        self._msn = 0  # of the last Atomic Response
+        self.owed: deque[Response] = deque()
+        self.accepting = True
+
+    def add_read(self, request: ReadRequest, header: bytes, size: int) -> None:
+        self._check_depth(empty=not request.length)
+        grant = None
+        if request.length:  # an empty Read's source is not to be checked (section 5.2.1)
+            source = request.source_stag, request.source_offset, request.length
+            grant = self._buffers.check(READ, *source)
+        self._add(Response(request, grant, header, size))
+
+    def add_atomic(self, request: AtomicRequest, header: bytes, size: int) -> None:
+        self._check_depth(empty=False)
+        if request.operation not in (FETCH_ADD, CMP_SWAP):
+            detail = f"the peer asks for atomic operation {request.operation}, which is reserved"
+            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+        grant = self._buffers.check(ATOMIC, request.stag, request.offset, 8)
+        if request.offset % 8:  # RFC 7306 section 8.2
+            detail = f"the peer's atomic operation at {request.offset:#x} is not 64-bit aligned"
+            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+        self._add(Response(request, grant, header, size))
+
+    def _check_depth(self, *, empty: bool) -> None:
+        free = min(self._empty + empty, _tolerances.FREE_EMPTY_READS)
+        if len(self.owed) - free >= self._limit:
+            # No code is assigned; each request takes a buffer of queue 1 (section 5.2.1).
+            detail = f"the peer has more Reads and atomics outstanding than our IRD of {self._ird}"
+            raise Violation(Cause.NO_BUFFER, detail)
+
+    def _add(self, response: Response) -> None:
+        if self.accepting:
+            self.owed.append(response)
+            self._empty += response.grant is None
+
+    def begin(self) -> tuple[Opcode, Outbound]:
+        """The oldest response. An atomic is done only now, after the Reads before it."""
+        request, grant = self.owed[0].request, self.owed[0].grant
+        if isinstance(request, ReadRequest):
+            source = RegionSource(grant, request.source_offset, request.length) if grant else EMPTY
+            control = VERSION_BITS | Opcode.READ_RESPONSE
+            message = Outbound.tagged(control, request.sink_stag, request.sink_offset, source)
+            return Opcode.READ_RESPONSE, message
+        assert grant
+        original = modify(grant, request.offset, request.apply)
+        self._msn = self._msn + 1 & MSN_MASK
+        source = Source(ATOMIC_RESPONSE.pack(request.identifier, original))
+        control = VERSION_BITS | Opcode.ATOMIC_RESPONSE
+        message = Outbound.untagged(control, 0, RESPONSE_QUEUE, self._msn, source)
+        return Opcode.ATOMIC_RESPONSE, message
+
+    def finish(self) -> None:
+        self._empty -= self.owed.popleft().grant is None
+
+    def clear(self) -> None:
+        self.owed.clear()
+        self.accepting = False

@@ -1,0 +1,116 @@
+"""The outgoing half: our work and our responses become records, one whole message at a time."""
+
+from iwarp._arguments import Octets
+from iwarp._causes import Violation
+from iwarp._errors import Error
+from iwarp.ddp._segmentation import Outbound
+from iwarp.ddp._sources import EMPTY, Source
+from iwarp.mpa._framer import Framer
+from iwarp.rdmap._counters import Tally
+from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
+from iwarp.rdmap._responses import ResponseQueue
+from iwarp.rdmap._send_queue import SendQueue
+from iwarp.rdmap._terminate import Terminate
+from iwarp.rdmap._work import Request, SendWork
+
+
+class Sender:
+    __slots__ = (
+        "_framed",
+        "_message",
+        "_opcode",
+        "_queue",
+        "_responded",
+        "_responses",
+        "_tally",
+        "_work",
+        "framer",
+        "held",
+        "unsent",
+        "work_end",
+    )
+
+    def __init__(
+        self, framer: Framer, queue: SendQueue, responses: ResponseQueue, tally: Tally
+    ) -> None:
+        self.framer = framer
+        self._queue = queue
+        self._responses = responses
+        self._tally = tally
+        self._message: Outbound | None = None  # the one being framed
+        self._opcode = 0  # its opcode
+        self._work: SendWork | None = None  # its work, unless it is a response or a Terminate
+        self._responded = False  # the last message was a response, so work has the next turn
+        self._framed: list[SendWork] = []  # those that end in the unsent record
+        self.unsent: Octets = b""  # what TCP has yet to take of the record
+        self.held = False  # no FPDU may be sent yet
+        self.work_end = 0  # where in the stream the application's last Send or Write ended
+
+    @property
+    def at_rest(self) -> bool:
+        """No message is under way, though some may be waiting for their turn."""
+        return not (self.unsent or self._message)
+
+    @property
+    def idle(self) -> bool:
+        return self.at_rest and not (self._queue.has_waiting or self._responses.owed)
+
+    def fill(self) -> None:
+        """Makes the next record. Raises if the memory that a response needs was withdrawn."""
+        framer = self.framer
+        try:
+            while (message := self._message or self._begin()) and message.frame(framer):
+                self._finish()
+        except Violation as violation:
+            self._responses.owed[0].blame(violation, self._message.done if self._message else 0)
+            raise
+        finally:
+            self.unsent = framer.take()
+            self._tally.fpdus = framer.fpdus
+
+    def _begin(self) -> Outbound | None:
+        owed = self._responses.owed
+        work = self._work = self._queue.begin() if self._responded or not owed else None
+        if work:
+            self._opcode, self._message = work._opcode, work._message
+        elif owed:
+            self._opcode, self._message = self._responses.begin()
+        self._responded = not work
+        return self._message
+
+    def _finish(self) -> None:
+        self._tally.messages[self._opcode] += 1
+        if work := self._work:
+            work._source, work._message = EMPTY, None
+            if not isinstance(work, Request):
+                self._framed.append(work)
+        elif self._opcode != Opcode.TERMINATE:
+            self._responses.finish()
+        self._message = self._work = None
+
+    def sent(self, count: int) -> None:
+        """A Send or Write is done once TCP has taken it all (RFC 5041 section 5.4)."""
+        self._tally.octets += count
+        if count < len(self.unsent):
+            self.unsent = memoryview(self.unsent)[count:]
+            return
+        self.unsent = b""
+        for work in self._framed:
+            if not work._hidden:
+                self.work_end = self._tally.octets
+            self._queue.finish(work)
+        self._framed.clear()
+
+    def stop(self, error: Error, terminate: Terminate | None) -> None:
+        """Fails all work. Only a Terminate is still sent, behind the rest of the record."""
+        for work in [*self._framed, self._work] if self._work else self._framed:
+            self._queue.finish(work, error)
+        self._framed.clear()
+        self._responses.clear()
+        self._message = self._work = None
+        if terminate is None:
+            self.unsent = b""
+            return
+        self.held, self._opcode = False, Opcode.TERMINATE
+        control, source = VERSION_BITS | Opcode.TERMINATE, Source(terminate.pack())
+        self._message = Outbound.untagged(control, 0, TERMINATE_QUEUE, 1, source)

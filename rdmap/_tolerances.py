@@ -1,0 +1,85 @@
+"""What we do because real peers need it. docs/interop.md has a row for each name.
+
+`whole-trailer` is with the framing that it governs, in mpa/_framer.py.
+"""
+
+from iwarp._causes import Violation, meaning
+from iwarp.ddp._headers import L_FLAG, UNTAGGED, VERSION
+from iwarp.mpa._deframer import BadFpdu
+from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
+from iwarp.rdmap._terminate import Terminate
+
+# `nudge`: siw sends its Reply before it listens for FPDUs, and reads what came in between only
+# when more comes. So until the responder's first FPDU arrives, empty Writes follow ours at these
+# times after the Reply.
+NUDGES = tuple(0.002 * 2**n for n in range(12))
+
+# `closing-read`: a FIN makes siw drop what it has not read. So an initiator that has not heard
+# from the responder completes an empty Read before it closes. Where its ORD is 0, it goes on
+# nudging until this long after the Reply instead.
+CLOSING_NUDGES = 0.25
+
+# `stand-in-rtr`: a fallback loses the RTR, and a responder that is to speak first would wait for
+# ever. So if nothing has been sent this long after the Reply, the nudges begin all the same.
+STAND_IN_RTR = 0.05
+
+# `quiet-after-reply`: siw and cxgb4 drop a connection if an FPDU arrives before they have read
+# the Reply. A responder with `send_first` holds its FPDUs this long, or until it gets one.
+QUIET_AFTER_REPLY = 0.1
+
+# `uncut-request`: siw in Linux 6.1 misreads a Read Request that TCP cuts after its DDP header.
+UNCUT_REQUESTS = True
+
+# `large-private-data`: siw resets a revision 2 Request with more private data than this. It would
+# take the same data in revision 1, but that is no reason to give up RTR, IRD and ORD.
+SIW_PRIVATE_DATA = 251
+
+
+def inbound_read_limit(ird: int) -> int:
+    """`rounded-ird`: siw rounds the ORD that it was given up to a power of two."""
+    return 1 << (ird - 1).bit_length() if ird else 0
+
+
+# `free-empty-read`: adapters send an empty Read as an RTR even where none was agreed, or IRD is
+# 0. So this many empty Reads at a time do not count against IRD.
+FREE_EMPTY_READS = 1
+
+
+def unsummed_terminate(violation: Violation) -> bytes | None:
+    """`unsummed-terminate`: siw refuses a Reply before it turns CRCs on, so the field is zero.
+
+    Returns the Terminate header, if the peer's first FPDU, whose CRC failed, is one of those.
+    """
+    header = UNTAGGED.pack(
+        L_FLAG | VERSION, VERSION_BITS | Opcode.TERMINATE, 0, TERMINATE_QUEUE, 1, 0
+    )
+    fpdu = violation.wire if isinstance(violation, BadFpdu) else b""
+    control = fpdu[2 + len(header) : -4]
+    expected = (len(header) + 4).to_bytes(2) + header + control + bytes(4)
+    return control if len(control) == 4 and fpdu == expected else None
+
+
+def read_terminate(data: bytes, *, first: bool, provoked: bool) -> list[Terminate]:
+    """`swapped-terminate`: little-endian siw exchanges layer and error type, and mirrors the flags.
+
+    Returns the possible readings, likeliest first. `first` says that this is its sender's first
+    FPDU, and `provoked` that an FPDU has been sent to it.
+    """
+    standard, swapped = Terminate.unpack(data), Terminate.unpack(data, swapped=True)
+    if data[2] & 0xE0:
+        return [standard]
+    if data[2] & 0x07 and meaning(swapped.code):
+        return [swapped]
+    if standard.code == swapped.code or not meaning(swapped.code):
+        return [standard]
+    if not meaning(standard.code):
+        return [swapped]
+
+    # Both are defined: 2/0/x is an error of set-up, and 0/2/x is an error in an operation.
+    set_up, operation = sorted([standard, swapped], key=lambda each: each.code, reverse=True)
+    if set_up.code[0] == 2:
+        if not provoked:
+            return [set_up]
+        if not first:  # set-up is over, though a peer may use its codes late
+            return [operation] if operation is standard else [operation, standard]
+    return [standard, swapped]
