@@ -1,0 +1,5 @@
+import sys
+
+from iwarp._cli import main
+
+sys.exit(main())

@@ -1,0 +1,67 @@
+"""The blocking CompletionQueue."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from iwarp._blocking.driver import Driver
+from iwarp._blocking.service import service
+from iwarp._blocking.waiting import run
+from iwarp._endpoint.completions import BaseCompletionQueue, Completion, Completions
+from iwarp._errors import Closed
+
+
+class CompletionQueue(BaseCompletionQueue):
+    """Where the posted work of one or more connections reports, each in the order of posting.
+
+    At most `depth` work requests may be under way or unpolled; one more is a `QueueFull` at the
+    call that posts it. A `handler` gets the completions one at a time, on a thread of iwarp's.
+    """
+
+    def __init__(
+        self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
+    ) -> None:
+        self._completions = Completions(service(), depth, handler)
+
+    def _driver(self) -> Driver | None:
+        """A caller can drive one socket, so it does if only one connection reports here."""
+        feeders = self._completions.feeders
+        drivers: list[Driver] = (
+            [each.driver for each in tuple(feeders)] if len(feeders) == 1 else []
+        )
+        return drivers[0] if drivers else None
+
+    def poll(self, limit: int | None = None) -> list[Completion]:
+        """Takes the completions that are there now, oldest first. It works after `close` too."""
+        if not self._completions.items:
+            if driver := self._driver():
+                driver.poke()
+            else:
+                time.sleep(0)  # a loop of polls must let the service thread have the GIL
+        return self._completions.poll(limit)
+
+    def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
+        """Takes the oldest completion, waiting for one.
+
+        With `solicited`, first waits until the queue holds one that is solicited or flushed.
+        """
+        completions = self._completions
+        return run(completions.monitor, completions.wait(timeout, solicited), self._driver())
+
+    def close(self) -> None:
+        """Refuses new work and wakes waiters. The handler is not called again."""
+        run(self._completions.monitor, self._completions.close())
+
+    def __iter__(self) -> Iterator[Completion]:
+        """Yields completions until the queue is closed."""
+        try:
+            while True:
+                yield self.wait()
+        except Closed:
+            return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

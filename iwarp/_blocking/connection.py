@@ -1,0 +1,187 @@
+"""The blocking Connection."""
+
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self, Unpack, cast, overload
+
+from iwarp._arguments import Buffer, Buffers
+from iwarp._blocking.completion_queue import CompletionQueue
+from iwarp._blocking.driver import Driver
+from iwarp._blocking.service import service
+from iwarp._blocking.waiting import run
+from iwarp._endpoint.connection import BaseConnection
+from iwarp._endpoint.inbox import Message
+from iwarp._endpoint.options import Options, SetupOptions
+from iwarp._errors import Closed, Error
+from iwarp.ddp import RemoteBuffer
+from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
+from iwarp.rdmap._first_contact import NOWHERE
+from iwarp.rdmap._headers import ALL_ONES
+
+if TYPE_CHECKING:
+    from iwarp._blocking.listener import Request
+
+
+class Connection(BaseConnection):
+    """One RDMA connection. Any number of threads may use it at once.
+
+    `iwarp.connect` and `Request.accept` make one. Make it yourself to register memory or post
+    receives before the handshake, and then call its `connect` or `accept`.
+    """
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        self._service = service()
+        super().__init__(self._service, options)
+        self._driver = self._monitor.driver = Driver(self._life.link)
+
+    @staticmethod
+    def _make_cq(depth: int) -> CompletionQueue:
+        return CompletionQueue(depth=depth)
+
+    @property
+    def cq(self) -> CompletionQueue:
+        """Where posted work completes: the option `cq`, or else a queue of the connection's own."""
+        return cast(CompletionQueue, self._own_cq())
+
+    def connect(
+        self,
+        host: str | None = None,
+        port: int | None = None,
+        *,
+        sock: socket.socket | None = None,
+        wait: bool = True,
+        **options: Unpack[SetupOptions],
+    ) -> Self:
+        """Connects as the initiator. Without `wait`, returns at once, and events tell the rest."""
+        self._connect(host, port, sock, options)
+        if wait:
+            try:
+                run(self._monitor, self._life.until_established())
+            except BaseException:
+                self._finish(0)
+                raise
+        return self
+
+    def accept(self, request: "Request", **options: Unpack[SetupOptions]) -> Self:
+        """Accepts a request with this connection."""
+        self._accept(request, options)
+        return self
+
+    def send(
+        self,
+        data: Buffers,
+        *,
+        solicited: bool = False,
+        invalidate: RemoteBuffer | int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Sends one message, and returns when `data` may be reused."""
+        work = Send(data, solicited=solicited, invalidate=invalidate)
+        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+
+    def send_immediate(
+        self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
+    ) -> None:
+        """Sends 8 octets of Immediate Data (RFC 7306)."""
+        work = Immediate(data, solicited=solicited)
+        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+
+    def recv(self, timeout: float | None = None) -> Message:
+        """The peer's next message. After the last one, raises what ended the connection."""
+        return run(self._monitor, self._transfers.recv(timeout), self._driver)
+
+    def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
+        """Puts the next message at the start of `buffer`, and returns its length."""
+        return run(self._monitor, self._transfers.recv_into(buffer, timeout), self._driver)
+
+    def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
+        """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
+        run(self._monitor, self._transfers.perform(Write(data, remote), timeout), self._driver)
+
+    @overload
+    def read(
+        self, remote: RemoteBuffer, into: None = None, *, timeout: float | None = None
+    ) -> bytes: ...
+    @overload
+    def read(self, remote: RemoteBuffer, into: Buffers, *, timeout: float | None = None) -> int: ...
+    def read(
+        self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
+    ) -> bytes | int:
+        """Reads all of `remote`. Returns the octets; or with `into`, fills that and counts them."""
+        work = Read(remote, into=into)
+        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+        return work.data if into is None else work.length
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until the peer has placed every earlier Write and Send, by an empty Read."""
+        self.read(NOWHERE, timeout=timeout)
+
+    def fetch_add(
+        self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
+    ) -> int:
+        """Atomically adds to the 64 bits at the start of `remote`, and returns what they were."""
+        work = FetchAdd(remote, value, mask=mask)
+        return run(self._monitor, self._transfers.perform(work, timeout), self._driver).original
+
+    def cmp_swap(
+        self,
+        remote: RemoteBuffer,
+        compare: int,
+        swap: int,
+        *,
+        compare_mask: int = ALL_ONES,
+        swap_mask: int = ALL_ONES,
+        timeout: float | None = None,
+    ) -> int:
+        """Atomically swaps the 64 bits at `remote` if they match, and returns what they were."""
+        work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
+        return run(self._monitor, self._transfers.perform(work, timeout), self._driver).original
+
+    def close(self, timeout: float | None = None) -> None:
+        """Delivers what was sent, then closes. Raises if that failed and no call has said so.
+
+        With no `timeout`, it waits for as long as the peer makes progress.
+        """
+        if self._service.inherited:  # the connection is the parent's, and a forked child's exit
+            return  # must not end it
+        try:
+            run(self._monitor, self._life.close(timeout), self._driver)
+        finally:
+            if self.closed and (mailbox := self._mailbox):
+                run(mailbox.monitor, mailbox.seal(drain=True))
+
+    def _finish(self, timeout: float | None) -> None:
+        """Closes while another exception is on its way, which matters more than ours."""
+        try:
+            self.close(timeout)
+        except Error:
+            pass
+
+    def __iter__(self) -> Iterator[Message]:
+        """Yields messages until an orderly close."""
+        try:
+            while True:
+                yield self.recv()
+        except Closed:
+            return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._finish(0 if issubclass(kind, KeyboardInterrupt) else None)
+
+
+def connect(
+    host: str | None = None,
+    port: int | None = None,
+    *,
+    sock: socket.socket | None = None,
+    wait: bool = True,
+    **options: Unpack[Options],
+) -> Connection:
+    """Connects to an iWARP peer by host and port, or takes over the connected socket `sock`."""
+    return Connection(**options).connect(host, port, sock=sock, wait=wait)

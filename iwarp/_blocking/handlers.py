@@ -1,0 +1,58 @@
+"""The threads on which the application's handlers run, so that they may block."""
+
+import threading
+from collections import deque
+
+from iwarp._endpoint import log
+from iwarp._endpoint.runtime import Deliveries
+
+_MAX_THREADS = 256
+_IDLE_LIFE = 2.0
+
+
+class HandlerPool:
+    """It has no thread until there is a handler to run, and one more whenever all are busy."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Deliveries] = deque()
+        self._condition = threading.Condition()
+        self._threads = self._idle = 0  # a thread is idle from the moment that it is started
+        self._local = threading.local()
+
+    def current(self) -> Deliveries | None:
+        return getattr(self._local, "deliveries", None)
+
+    def dispatch(self, deliveries: Deliveries) -> None:
+        with self._condition:
+            self._waiting.append(deliveries)
+            if len(self._waiting) > self._idle and self._threads < _MAX_THREADS:
+                try:
+                    threading.Thread(target=self._work, name="iwarp-handler", daemon=True).start()
+                except RuntimeError:  # the system has no more, or the interpreter is exiting
+                    log.connections.warning("cannot start a thread for a handler")
+                else:
+                    self._threads += 1
+                    self._idle += 1
+            self._condition.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self._condition:
+                found = self._condition.wait_for(lambda: self._waiting, _IDLE_LIFE)
+                self._idle -= 1
+                if not found:
+                    self._threads -= 1
+                    return
+                self._local.deliveries = self._waiting.popleft()
+            self._deliver(self._local.deliveries)
+            self._local.deliveries = None
+            with self._condition:
+                self._idle += 1
+
+    @staticmethod
+    def _deliver(deliveries: Deliveries) -> None:
+        while call := deliveries.next_call():
+            try:
+                call()
+            except BaseException:
+                log.faults.exception("a handler raised an exception")

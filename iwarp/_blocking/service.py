@@ -1,0 +1,129 @@
+"""The one thread that serves every connection which no caller is driving."""
+
+import heapq
+import itertools
+import os
+import selectors
+import socket
+import threading
+from collections.abc import Callable
+from math import inf
+
+from iwarp._blocking.handlers import HandlerPool
+from iwarp._endpoint import log, sockets
+from iwarp._endpoint.runtime import READABLE, Deliveries, Resolution, now
+from iwarp._endpoint.signal import Signal
+
+_LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
+
+
+class _Timer:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.callback: Callable[[], None] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Service:
+    """An event loop that any thread may change. It runs none of the application's code."""
+
+    def __init__(self) -> None:
+        self.inherited = False  # it is the parent's, and its thread is not in this process
+        self._selector = selectors.DefaultSelector()
+        # epoll and kqueue see a change while they wait; the others must be woken for it.
+        self._sees_changes = hasattr(self._selector, "fileno")
+        self._signal = Signal()
+        self._selector.register(self._signal, READABLE, lambda events: self._signal.clear())
+        self._lock = threading.Lock()
+        self._timers: list[tuple[float, int, _Timer]] = []
+        self._sequence = itertools.count()
+        self._asleep_until = -inf
+        self._handlers = HandlerPool()
+        threading.Thread(target=self._run, name="iwarp-service", daemon=True).start()
+
+    def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
+        if self.inherited:  # the parent shares the selector
+            return
+        with self._lock:
+            fd, selector = sock.fileno(), self._selector
+            if fd not in selector.get_map():
+                if events:
+                    selector.register(fd, events, callback)
+            elif events:
+                selector.modify(fd, events, callback)
+            else:
+                selector.unregister(fd)
+        if not self._sees_changes:
+            self._signal.set()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> _Timer:
+        timer, when = _Timer(callback), now() + delay
+        with self._lock:
+            heapq.heappush(self._timers, (when, next(self._sequence), timer))
+            if when < self._asleep_until:
+                self._asleep_until = -inf
+                self._signal.set()
+        return timer
+
+    def resolve(self, host: str, port: int, callback: Callable[[Resolution], None]) -> None:
+        # A look-up cannot be interrupted, so it has a thread that can be left behind.
+        def look_up() -> None:
+            callback(sockets.look_up(host, port))
+
+        threading.Thread(target=look_up, name="iwarp-resolve", daemon=True).start()
+
+    def dispatch(self, deliveries: Deliveries) -> None:
+        self._handlers.dispatch(deliveries)
+
+    def current_handler(self) -> Deliveries | None:
+        return self._handlers.current()
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._turn()
+            except Exception:  # one connection's fault must not stop the others
+                log.faults.exception("the service thread caught an exception")
+
+    def _turn(self) -> None:
+        timers = self._timers
+        with self._lock:
+            while timers and timers[0][2].callback is None:
+                heapq.heappop(timers)
+            self._asleep_until = timers[0][0] if timers else inf
+            timeout = min(self._asleep_until - now(), _LONGEST_SLEEP)
+        ready = self._selector.select(timeout)
+        self._asleep_until = -inf
+        for key, events in ready:
+            key.data(events)
+        moment = now()
+        while timers and timers[0][0] <= moment:
+            with self._lock:
+                callback = heapq.heappop(timers)[2].callback
+            if callback:
+                callback()
+
+
+_service: Service | None = None
+_starting = threading.Lock()
+
+
+def service() -> Service:
+    global _service
+    with _starting:
+        _service = _service or Service()
+        return _service
+
+
+def _forget_service() -> None:
+    global _service, _starting
+    if _service:
+        _service.inherited = True
+    _service, _starting = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_service)

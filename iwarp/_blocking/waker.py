@@ -1,0 +1,92 @@
+"""How a thread sleeps: until another wakes it, and perhaps also until a socket is ready."""
+
+import os
+import select
+import threading
+from math import inf
+
+from iwarp._endpoint.runtime import READABLE, WRITABLE
+from iwarp._endpoint.signal import Signal
+
+_LONGEST_SLEEP = 86400.0  # `poll` refuses timeouts of weeks
+
+
+class Waker:
+    """For a thread that cannot poll, because of the system or for want of a descriptor."""
+
+    can_poll = False
+
+    def __init__(self) -> None:
+        self.armed = False
+        self._event = threading.Event()
+
+    def wake(self) -> None:
+        self.armed = False
+        self._event.set()
+
+    def sleep(self, timeout: float, fd: int = -1, events: int = 0) -> int:
+        """Returns those of `events` that are ready on `fd`."""
+        self._event.wait(min(timeout, _LONGEST_SLEEP))
+        self.armed = False
+        self._event.clear()
+        return 0
+
+
+class PollingWaker(Waker):
+    can_poll = True
+
+    def __init__(self) -> None:
+        self.armed = False
+        self._poll = select.poll()
+        self._signal = Signal()
+        self._poll.register(self._signal, select.POLLIN)
+        self._fd, self._events = -1, 0
+
+    def wake(self) -> None:
+        self.armed = False
+        self._signal.set()
+
+    def sleep(self, timeout: float, fd: int = -1, events: int = 0) -> int:
+        if fd != self._fd or events != self._events:
+            self._poll_for(fd, events)
+        ready = 0
+        milliseconds = None if timeout == inf else max(0.0, min(timeout, _LONGEST_SLEEP)) * 1000
+        for polled, flags in self._poll.poll(milliseconds):
+            if polled != fd:
+                self._signal.clear()
+            else:  # an error or a hang-up is found by whichever call comes next
+                ready = WRITABLE if flags == select.POLLOUT else events
+        self.armed = False
+        return ready
+
+    def _poll_for(self, fd: int, events: int) -> None:
+        if self._events:
+            self._poll.unregister(self._fd)
+        self._fd, self._events = fd, events
+        if events:
+            reading, writing = bool(events & READABLE), bool(events & WRITABLE)
+            self._poll.register(fd, select.POLLIN * reading | select.POLLOUT * writing)
+
+
+_local = threading.local()
+
+
+def take_waker() -> Waker:
+    """The thread's own. A signal handler that waits inside another wait gets a second one."""
+    try:
+        waker: Waker = _local.__dict__.pop("waker")
+        return waker
+    except KeyError:
+        try:
+            return PollingWaker()
+        except (AttributeError, OSError):
+            return Waker()
+
+
+def give_back(waker: Waker) -> None:
+    if waker.can_poll:
+        _local.waker = waker
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())

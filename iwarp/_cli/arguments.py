@@ -1,0 +1,88 @@
+"""What the commands' arguments have in common."""
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, cast
+
+from iwarp._cli.output import complain
+from iwarp._endpoint.options import Options
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[Parser]
+else:
+    Commands = argparse.Action
+
+_BRACKETED = re.compile(r"\[(.+)\](?::(.*))?")
+_WITH_PORT = re.compile(r"([^:]*):([^:]*)")
+_NEGOTIATION = (
+    "revision",
+    "crc",
+    "markers",
+    "rtr",
+    "ird",
+    "ord",
+    "private_data",
+    "mulpdu",
+    "timeout",
+)
+
+
+def address(text: str, default_port: int) -> tuple[str, int]:
+    """HOST, HOST:PORT, an IPv6 address, or [IPV6]:PORT."""
+    text = text.strip()
+    match = _BRACKETED.fullmatch(text) or _WITH_PORT.fullmatch(text)
+    host, port = match.groups() if match else (text, None)
+    if port is not None and not (port.isascii() and port.isdecimal()):
+        raise ValueError(f"{text!r} is not HOST:PORT, since {port!r} is no port number")
+    return host or "127.0.0.1", default_port if port is None else int(port)
+
+
+def listen_address(text: str, default_port: int) -> tuple[str, int]:
+    """As `address`, or a port alone."""
+    return address(f":{text.strip()}" if text.strip().isdecimal() else text, default_port)
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if low <= int(text) <= high:
+                return int(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+
+    return parse
+
+
+def _hexadecimal(text: str) -> bytes:
+    try:
+        return bytes.fromhex(text.strip().lower().removeprefix("0x").replace(":", " "))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not pairs of hex digits") from None
+
+
+def add_connection_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    add = parser.add_argument_group("connection options").add_argument
+    add("--revision", type=int, choices=(1, 2), help="MPA revision (default: 2, falling back to 1)")
+    add("--crc", action=argparse.BooleanOptionalAction, help="ask for CRCs (default: yes)")
+    add("--markers", action="store_true", default=None, help="ask the peer to send markers")
+    add("--rtr", metavar="KINDS", help="any of send,write,read; or none (default: all three)")
+    add("--ird", type=int, metavar="N", help="most Reads to serve at once (default: 16)")
+    add("--ord", type=int, metavar="N", help="most Reads to have outstanding (default: 16)")
+    add("--private-data", type=_hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
+    add("--mulpdu", type=int, metavar="OCTETS", help="largest ULPDU (default: from TCP's MSS)")
+    add("--timeout", type=float, metavar="SECONDS", help="for each wait on the peer (default: 10)")
+
+
+def connection_options(arguments: argparse.Namespace) -> Options:
+    given = {name: getattr(arguments, name) for name in _NEGOTIATION}
+    return cast(Options, {name: value for name, value in given.items() if value is not None})

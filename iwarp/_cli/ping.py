@@ -1,0 +1,121 @@
+"""`iwarp ping`: checks a link with verified Reads and Writes, against itself or a stock rping."""
+
+import argparse
+import itertools
+import signal
+import threading
+import time
+
+import iwarp
+from iwarp._cli import arguments as common
+from iwarp._cli import rping
+from iwarp._cli.output import Output, complain
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.sockets import show
+
+
+def add_to(commands: common.Commands) -> None:
+    parser = commands.add_parser(
+        "ping",
+        help="move verified data to and from rping, or another iwarp ping",
+        description="Speaks the protocol of rdma-core's rping, as its client or as its server.",
+    )
+    role = parser.add_mutually_exclusive_group(required=True)
+    role.add_argument("target", nargs="?", metavar="HOST[:PORT]", help=f"the port is {rping.PORT}")
+    role.add_argument(
+        "--listen",
+        nargs="?",
+        const=str(rping.PORT),
+        metavar="[HOST:]PORT",
+        help="serve clients until interrupted, on 127.0.0.1 unless a HOST is given",
+    )
+    parser.add_argument(
+        "--count",
+        type=common.whole_number(0, 1 << 62),
+        metavar="N",
+        help="rounds; 0 goes on until interrupted (default: 5)",
+    )
+    parser.add_argument(
+        "--size",
+        type=common.whole_number(1, rping.MAX_SIZE),
+        metavar="OCTETS",
+        help="at most a stock server's own -S (default: 64)",
+    )
+    common.add_connection_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    timeout = Settings(common.connection_options(arguments)).handshake_timeout
+    if arguments.listen is None:
+        return _ping(arguments, timeout)
+    if arguments.count is not None or arguments.size is not None:
+        raise ValueError("--count and --size are the client's to choose, not the listener's")
+    return _listen(arguments, timeout)
+
+
+def _ping(arguments: argparse.Namespace, timeout: float) -> int:
+    output, size = Output(arguments.json), arguments.size or 64
+    count = 5 if arguments.count is None else arguments.count
+    target = common.address(arguments.target, rping.PORT)
+    rounds, elapsed = 0, 0.0
+    conn = iwarp.connect(*target, **common.connection_options(arguments))
+    try:
+        with conn:
+            output.connection(1, conn, initiator=True)
+            started = time.perf_counter()
+            for _ in itertools.islice(rping.client_rounds(conn, size, timeout), count or None):
+                took = time.perf_counter() - started
+                rounds, elapsed = rounds + 1, elapsed + took
+                output.say(f"round {rounds}: {size} octets verified in {took * 1000:.3f} ms")
+                started = time.perf_counter()
+    except KeyboardInterrupt:
+        if count or not rounds:
+            raise
+    except iwarp.Error as error:
+        complain(f"round {rounds + 1}: {error}{_hint(error, conn, rounds, size)}")
+        return 1
+    text = f"{rounds} rounds of {size} octets verified, {elapsed / rounds * 1000:.3f} ms on average"
+    output.say(text, "result", connection=1, rounds=rounds, size=size)
+    return 0
+
+
+def _hint(error: iwarp.Error, conn: iwarp.Connection, rounds: int, size: int) -> str:
+    """The two ways in which a stock server fails its first round with no word of why."""
+    if rounds or not isinstance(error, iwarp.Closed | iwarp.ConnectionLost | iwarp.Timeout):
+        return ""
+    if conn.negotiated.revision == 1:
+        return "; on siw, a stock rping server needs -q for revision 1"
+    return f"; a stock rping server needs -S {size} or more" if size > 64 else ""
+
+
+def _listen(arguments: argparse.Namespace, timeout: float) -> int:
+    output, where = Output(arguments.json), common.listen_address(arguments.listen, rping.PORT)
+    options = common.connection_options(arguments)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    # Every Send of the protocol has 16 octets, and a client needs no more memory than that.
+    options.update({"max_message": 4096, "max_unread": 4096})
+    try:
+        with iwarp.listen(*where, **options) as listener:
+            output.listening(listener)
+            for id, request in enumerate(listener, 1):
+                client = id, request, output, timeout
+                threading.Thread(target=_serve, args=client, daemon=True).start()
+    except KeyboardInterrupt:
+        pass
+    return 0
+
+
+def _serve(id: int, request: iwarp.Request, output: Output, timeout: float) -> None:
+    rounds = size = 0
+    try:
+        with request.accept() as conn:
+            output.connection(id, conn, initiator=False)
+            for length in rping.server_rounds(conn, timeout):
+                rounds, size = rounds + 1, length
+    except (iwarp.Error, ValueError) as error:
+        complain(f"{show(request.peer)}: round {rounds + 1}: {error}")
+    else:
+        text = f"{show(request.peer)} closed after {rounds} rounds of {size} octets"
+        output.say(text, "result", connection=id, rounds=rounds, size=size)

@@ -1,0 +1,84 @@
+"""The protocol of rdma-core's `rping`.
+
+In each round the client names a source buffer, which the server Reads, and then a sink buffer, to
+which the server Writes what it read. The server acknowledges each step with a Send.
+"""
+
+import itertools
+import struct
+from collections.abc import Iterator
+
+import iwarp
+
+PORT = 7174
+MAX_SIZE = 64 << 20  # the stock rping stops at 65,535
+
+_DESCRIPTOR = struct.Struct(">QII")  # offset, STag, length
+_GO_AHEAD = bytes(_DESCRIPTOR.size)
+_LETTERS = bytes(range(65, 123))
+
+
+class PingFailed(iwarp.Error):
+    """The peer is no rping, or the data came back changed."""
+
+
+def pattern(round: int, size: int) -> bytes:
+    """What the stock client sends: a label, a ramp of letters, and a zero octet."""
+    shift = round % len(_LETTERS)
+    ramp = (_LETTERS[shift:] + _LETTERS[:shift]) * (size // len(_LETTERS) + 1)
+    return (b"rdma-ping-%d: " % round + ramp)[: size - 1] + b"\0"
+
+
+def _advertise(conn: iwarp.Connection, region: iwarp.MemoryRegion, timeout: float) -> None:
+    remote = region.remote
+    conn.send(_DESCRIPTOR.pack(remote.offset, remote.stag, remote.length), timeout=timeout)
+    _receive(conn, timeout)
+
+
+def _receive(conn: iwarp.Connection, timeout: float | None) -> bytes:
+    data = conn.recv(timeout).data
+    if len(data) != _DESCRIPTOR.size:
+        raise PingFailed(f"the peer is no rping: it sent {len(data)} octets in place of 16")
+    return data
+
+
+def _receive_buffer(conn: iwarp.Connection, timeout: float | None) -> iwarp.RemoteBuffer:
+    offset, stag, length = _DESCRIPTOR.unpack(_receive(conn, timeout))
+    if length > MAX_SIZE or offset + length >> 64:
+        raise PingFailed(f"the client's buffer of {length} octets at {offset:#x} is too large")
+    return iwarp.RemoteBuffer(stag, offset, length)
+
+
+def client_rounds(conn: iwarp.Connection, size: int, timeout: float) -> Iterator[None]:
+    """Yields after each round whose data came back unchanged."""
+    source, sink = bytearray(size), bytearray(size)
+    readable = conn.register(source, remote_read=True)
+    writable = conn.register(sink, remote_write=True)
+    for round in itertools.count():
+        source[:] = pattern(round, size)
+        sink[:] = b"\xff" * size  # no octet of a pattern, so one that is not written shows
+        _advertise(conn, readable, timeout)
+        _advertise(conn, writable, timeout)
+        if sink != source:
+            first = next(at for at in range(size) if sink[at] != source[at])
+            raise PingFailed(f"the data came back changed, first at octet {first} of {size}")
+        yield
+
+
+def server_rounds(conn: iwarp.Connection, timeout: float) -> Iterator[int]:
+    """Yields each round's size. Ends when the client closes between rounds."""
+    while True:
+        try:
+            source = _receive_buffer(conn, None)
+        except iwarp.Closed:
+            return
+        if not conn.negotiated.ord:
+            raise PingFailed("rping needs a Read, and the ORD agreed with this client is 0")
+        text, zero, _ = conn.read(source, timeout=timeout).partition(b"\0")
+        conn.send(_GO_AHEAD, timeout=timeout)
+        sink = _receive_buffer(conn, timeout)
+        if len(text + zero) > sink.length:
+            raise PingFailed(f"the client's sink of {sink.length} octets is less than its source")
+        conn.write(text + zero, sink, timeout=timeout)
+        conn.send(_GO_AHEAD, timeout=timeout)
+        yield source.length

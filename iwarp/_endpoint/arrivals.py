@@ -1,0 +1,159 @@
+"""Clients that have connected, and whose MPA Requests are read side by side in the background."""
+
+import errno
+import socket
+from collections.abc import Callable
+from functools import partial
+from math import inf
+
+from iwarp._endpoint import log, sockets
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.runtime import READABLE, Monitor, Runtime, Timer
+from iwarp._errors import ConnectionLost, Error, ProtocolError, SetupTimeout
+from iwarp.mpa import StartupFrame
+
+Arrival = tuple[socket.socket, sockets.Address, StartupFrame, bytes]
+
+_ACCEPTS_IN_A_TURN = 64
+_EXHAUSTED = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
+_EXHAUSTED_PAUSE = 0.1
+
+
+class _Client:
+    __slots__ = ("peer", "received", "timer")
+
+    def __init__(self, peer: sockets.Address) -> None:
+        self.peer = peer
+        self.received = b""
+        self.timer: Timer | None = None
+
+
+class Arrivals:
+    """Calls `arrived` or `failed` for each client, under the monitor's lock."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        monitor: Monitor,
+        settings: Settings,
+        limit: int,
+        arrived: Callable[[Arrival], None],
+        failed: Callable[[Error], None],
+    ) -> None:
+        self._runtime, self._monitor, self._settings, self._limit = (
+            runtime,
+            monitor,
+            settings,
+            limit,
+        )
+        self._arrived, self._failed = arrived, failed
+        self._listening: socket.socket | None = None
+        self._clients: dict[socket.socket, _Client] = {}  # oldest first
+
+    def listen(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._listening = sock
+        self._runtime.watch(sock, READABLE, self._on_connect)
+
+    def close(self) -> None:
+        if sock := self._listening:
+            self._listening = None
+            self._runtime.watch(sock, 0, self._on_connect)
+            sockets.stop_listening(sock)
+        for sock in list(self._clients):
+            self._forget(sock)
+            sockets.close_quietly(sock)
+
+    def _on_connect(self, events: int) -> None:
+        with self._monitor.lock:
+            for _ in range(_ACCEPTS_IN_A_TURN):
+                if not self._listening:
+                    return
+                try:
+                    sock, peer = self._listening.accept()
+                except BlockingIOError:
+                    return
+                except OSError as error:
+                    if error.errno in _EXHAUSTED and not self._clients:
+                        self._rest(self._listening, error)
+                        return
+                    if error.errno in _EXHAUSTED:
+                        self._evict()
+                    continue  # the others are one client's trouble
+                self.add(sock, sockets.short(peer))
+
+    def _rest(self, sock: socket.socket, error: OSError) -> None:
+        """The socket stays readable, so watching it would spin."""
+
+        def resume() -> None:
+            with self._monitor.lock:
+                if self._listening:
+                    self.listen(sock)
+
+        log.connections.warning("cannot accept clients for now: %s", sockets.reason(error))
+        self._runtime.watch(sock, 0, self._on_connect)
+        self._runtime.call_later(_EXHAUSTED_PAUSE, resume)
+
+    def add(self, sock: socket.socket, peer: sockets.Address) -> None:
+        if len(self._clients) >= self._limit:
+            self._evict()
+        sock.setblocking(False)
+        client = self._clients[sock] = _Client(peer)
+        self._runtime.watch(sock, READABLE, partial(self._on_data, sock))
+        if (timeout := self._settings.handshake_timeout) < inf:
+            client.timer = self._runtime.call_later(timeout, partial(self._on_timeout, sock))
+        self._read(sock)
+
+    def _evict(self) -> None:
+        error = ConnectionLost("it was slow to send its MPA Request, and others are waiting")
+        self._drop(next(iter(self._clients)), error)
+
+    def _on_timeout(self, sock: socket.socket) -> None:
+        with self._monitor.lock:
+            self._read(sock)
+            if sock in self._clients:
+                text = f"no MPA Request came within {self._settings.handshake_timeout:g} s"
+                self._drop(sock, SetupTimeout(text, stage="handshake"))
+
+    def _on_data(self, sock: socket.socket, events: int) -> None:
+        with self._monitor.lock:
+            self._read(sock)
+
+    def _read(self, sock: socket.socket) -> None:
+        if not (client := self._clients.get(sock)):
+            return
+        try:
+            if not (data := sock.recv(4096)):
+                raise ConnectionLost("the peer closed the connection before its MPA Request")
+            client.received += data
+            parsed = StartupFrame.parse(client.received, reply=False)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            lost = ConnectionLost(f"no MPA Request came: {sockets.reason(error)}")
+            self._drop(sock, error.with_traceback(None) if isinstance(error, Error) else lost)
+            return
+        if parsed and parsed[0].revision > (self._settings.offer.revision or 2):
+            # Adapters retry with revision 1 after a reset, and not after a FIN or a rejection.
+            refusal = ProtocolError("the peer asked for MPA revision 2, and we speak only 1")
+            self._drop(sock, refusal, sockets.reset)
+        elif parsed:
+            self._forget(sock)
+            self._arrived((sock, client.peer, parsed[0], client.received))
+
+    def _forget(self, sock: socket.socket) -> _Client:
+        client = self._clients.pop(sock)
+        self._runtime.watch(sock, 0, self._on_connect)
+        if client.timer:
+            client.timer.cancel()
+        return client
+
+    def _drop(
+        self,
+        sock: socket.socket,
+        error: Error,
+        close: Callable[[socket.socket], None] = sockets.close_quietly,
+    ) -> None:
+        log.connections.warning("%s: dropped: %s", sockets.show(self._forget(sock).peer), error)
+        close(sock)
+        self._failed(error)

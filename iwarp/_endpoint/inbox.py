@@ -1,0 +1,99 @@
+"""The Sends that `recv` has yet to take, where the application posts no buffers."""
+
+from collections import deque
+from typing import NamedTuple
+
+from iwarp.ddp._sinks import Collector
+from iwarp.rdmap import Receive
+
+_OVERHEAD = 512  # about what holding a message costs, beyond its octets
+
+
+class Message(NamedTuple):
+    """A Send from the peer, or its Immediate Data."""
+
+    data: bytes
+    solicited: bool = False
+    invalidated: int | None = None  # the STag of ours that it invalidated
+    immediate: bytes | None = None  # the 8 octets of Immediate Data, which has no other data
+
+
+class Inbox:
+    """A caller of `recv_into` lends its buffer while it waits, to save the message a copy."""
+
+    __slots__ = ("_arriving", "_borrower", "_loan", "_max_message", "_max_unread", "held", "unread")
+
+    def __init__(self, max_message: int, max_unread: int) -> None:
+        self._max_message, self._max_unread = max_message, max_unread
+        self.unread: deque[Receive] = deque()
+        self.held = 0
+        self._arriving: Receive | None = None
+        self._loan: memoryview | None = None
+        self._borrower: Receive | None = None
+
+    @property
+    def full(self) -> bool:
+        return self.held >= self._max_unread
+
+    def take(self) -> Receive:
+        receive = self._arriving = Receive(limit=self._max_message)
+        if self._loan is not None:
+            self._pass_loan_on()
+        return receive
+
+    def add(self, receive: Receive) -> None:
+        if receive is self._arriving:
+            self._arriving = None
+        if not receive.error:
+            self.unread.append(receive)
+            self.held += receive.length + _OVERHEAD
+
+    def pop(self) -> Message:
+        receive = self.unread[0]
+        message = Message(receive.data, receive.solicited, receive.invalidated, receive.immediate)
+        self._drop()
+        return message
+
+    def pop_into(self, buffer: memoryview) -> int:
+        receive = self.unread[0]
+        if receive.immediate is not None:
+            raise ValueError("the next message is Immediate Data, which only recv() can return")
+        if receive.length > len(buffer):
+            raise ValueError(
+                f"the next message has {receive.length} octets, too many for a buffer of"
+                f" {len(buffer)}; it is still there to be received"
+            )
+        _collector(receive).lend(buffer)
+        self._drop()
+        return receive.length
+
+    def clear(self) -> None:
+        self.unread.clear()
+        self.held = 0
+
+    def _drop(self) -> None:
+        receive = self.unread.popleft()
+        self.held -= receive.length + _OVERHEAD
+        if receive is self._borrower:
+            self._borrower = None
+
+    def lend(self, buffer: memoryview) -> None:
+        if self._loan is None:
+            self._loan = buffer
+            self._pass_loan_on()
+
+    def _pass_loan_on(self) -> None:
+        if self._loan is not None and self._arriving and not (self._borrower or self.unread):
+            self._borrower = self._arriving
+            _collector(self._borrower).lend(self._loan)
+
+    def take_back(self, buffer: memoryview) -> None:
+        if self._loan is buffer:
+            if self._borrower:
+                _collector(self._borrower).reclaim()
+            self._loan = self._borrower = None
+
+
+def _collector(receive: Receive) -> Collector:
+    assert isinstance(receive._sink, Collector)
+    return receive._sink

@@ -1,0 +1,153 @@
+"""The options of `connect`, `listen` and `accept`: their names, their defaults and their checks."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from math import inf
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
+
+from iwarp._arguments import Buffer, integer, seconds
+from iwarp._endpoint import sockets
+from iwarp._endpoint.completions import MAX_DEPTH, BaseCompletionQueue
+from iwarp._endpoint.receive_queues import SharedReceiveQueue
+from iwarp.ddp import ProtectionDomain
+from iwarp.ddp._sources import MAX_MESSAGE
+from iwarp.mpa import Offer
+from iwarp.mpa._framer import MAX_MULPDU, MIN_MULPDU
+from iwarp.rdmap._connection import DEFAULT_MAX_MESSAGE
+
+if TYPE_CHECKING:
+    from iwarp._endpoint.events import Event
+
+T = TypeVar("T")
+
+
+class SetupOptions(TypedDict, total=False):
+    """Those that a `Connection` which already exists can still be given."""
+
+    revision: int | None
+    crc: bool
+    markers: bool
+    rtr: str | Iterable[str] | None
+    ird: int
+    ord: int
+    private_data: Buffer
+    send_first: bool
+    source: str | tuple[str, int] | None
+    timeout: float | None
+    resolve_timeout: float | None
+    connect_timeout: float | None
+    handshake_timeout: float | None
+    resolve_retries: int
+    connect_retries: int
+
+
+class Options(SetupOptions, total=False):
+    """docs/api.md explains each."""
+
+    mulpdu: int | None
+    pd: ProtectionDomain | None
+    receives: Literal["auto", "posted", "none"]
+    max_message: int
+    max_unread: int
+    cq: BaseCompletionQueue | None
+    recv_cq: BaseCompletionQueue | None
+    srq: SharedReceiveQueue | None
+    send_depth: int
+    recv_depth: int
+    on_event: "Callable[[Event], object] | None"
+
+
+_OFFER = "revision", "crc", "markers", "rtr", "ird", "ord", "private_data"
+
+
+class Settings:
+    """Options that have been checked, with the defaults filled in."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"{min(unknown)!r} is not an option")
+        get = options.get
+        self.offer = Offer(**{name: options[name] for name in _OFFER if name in options})
+        # Keep what a one-shot iterator or a mutable buffer held, for those who inherit it.
+        self.given = {**options, **{n: getattr(self.offer, n) for n in _OFFER if n in options}}
+        self.send_first = bool(get("send_first"))
+        self.source = _source(get("source"))
+        self.resolve_timeout = _timeout(options, "resolve_timeout")
+        self.connect_timeout = _timeout(options, "connect_timeout")
+        self.handshake_timeout = _timeout(options, "handshake_timeout")
+        self.resolve_retries = _retries(options, "resolve_retries")
+        self.connect_retries = _retries(options, "connect_retries")
+
+        self.mulpdu: int | None = get("mulpdu")
+        if self.mulpdu is not None:
+            integer("mulpdu", self.mulpdu, MIN_MULPDU, MAX_MULPDU)
+        self.pd = _resource(options, "pd", ProtectionDomain)
+        self.cq = _resource(options, "cq", BaseCompletionQueue)
+        self.recv_cq = _resource(options, "recv_cq", BaseCompletionQueue)
+        self.srq = _resource(options, "srq", SharedReceiveQueue)
+        self.receives: str = get("receives", "posted" if self.srq else "auto")
+        if self.receives not in ("auto", "posted", "none"):
+            raise ValueError(f"receives must be 'auto', 'posted' or 'none', not {self.receives!r}")
+        if self.srq and (self.receives != "posted" or self.recv_cq):
+            raise ValueError("with an srq, receives are posted and complete on the srq's own cq")
+        max_message = get("max_message", DEFAULT_MAX_MESSAGE)
+        self.max_message = integer("max_message", max_message, 0, MAX_MESSAGE)
+        self.max_unread = integer("max_unread", get("max_unread", 16 << 20), 1, 1 << 62)
+        self.send_depth = integer("send_depth", get("send_depth", 1024), 1, MAX_DEPTH)
+        self.recv_depth = integer("recv_depth", get("recv_depth", 1024), 1, MAX_DEPTH)
+        self.on_event: Callable[[Event], object] | None = get("on_event")
+        if self.on_event is not None and not callable(self.on_event):
+            raise TypeError("on_event must be callable")
+
+    def for_set_up(self, overrides: Mapping[str, Any], inherited: "Settings | None") -> "Settings":
+        """These settings, over a listener's if there is one, and under the overrides."""
+        if fixed := overrides.keys() & Options.__optional_keys__ - SetupOptions.__optional_keys__:
+            raise TypeError(f"{min(fixed)!r} is fixed when the Connection is made")
+        given = inherited.given if inherited else {}
+        passed_on = {name: given[name] for name in given.keys() & SetupOptions.__optional_keys__}
+        options = {**passed_on, **self.given, **overrides}
+        return self if not overrides and len(options) == len(self.given) else Settings(options)
+
+
+def _from_environment(name: str, convert: Callable[[str], T]) -> tuple[str, T] | None:
+    variable = f"IWARP_{name.upper()}"
+    text = os.environ.get(variable, "").strip()
+    try:
+        return (variable, convert(text)) if text else None
+    except ValueError:
+        kind = "a whole number" if convert is int else "a number of seconds"
+        raise ValueError(f"{variable} must be {kind}, not {text!r}") from None
+
+
+def _timeout(options: Mapping[str, Any], stage: str) -> float:
+    """An argument goes before the environment, and a stage's own timeout before the general one."""
+    for name in (stage, "timeout"):
+        if name in options:
+            return inf if options[name] is None else seconds(name, options[name])
+    found = _from_environment(stage, float) or _from_environment("timeout", float)
+    return seconds(*found) if found else 10.0
+
+
+def _retries(options: Mapping[str, Any], name: str) -> int:
+    found = (name, options[name]) if name in options else _from_environment(name, int)
+    return integer(found[0], found[1], 0, 1_000_000) if found else 0
+
+
+def _source(source: str | tuple[str, int] | None) -> sockets.Address | None:
+    if source is None:
+        return None
+    host, port = source[:2] if isinstance(source, tuple) else (source, 0)
+    address = sockets.checked_address(host, port, lowest_port=0)
+    if not sockets.numeric(*address):
+        raise ValueError(f"source must be an IP address, not {host!r}")
+    return address
+
+
+def _resource(options: Mapping[str, Any], name: str, kind: type[T]) -> T | None:
+    resource = options.get(name)
+    if resource is not None and not isinstance(resource, kind):
+        wanted = kind.__name__.removeprefix("Base")
+        raise TypeError(f"{name} must be a {wanted}, not {type(resource).__name__}")
+    if getattr(resource, "closed", False):
+        raise ValueError(f"the {name} is closed")
+    return resource

@@ -1,0 +1,132 @@
+"""A client's MPA Request, from its arrival until it is answered."""
+
+import copy
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf
+
+from iwarp._arguments import Buffer
+from iwarp._endpoint import log, sockets
+from iwarp._endpoint.arrivals import Arrival
+from iwarp._endpoint.events import Mailbox
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.runtime import Monitor, Runtime, Timer
+from iwarp._errors import Error, Timeout
+from iwarp.mpa import Offer
+from iwarp.mpa._negotiation import make_rejection, make_reply
+
+# After an answer has failed, how long the application has to give another before we reject.
+_SECOND_CHANCE = 0.5
+
+
+class BaseRequest:
+    """It is guarded by its listener's monitor, and may outlive the listener."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        monitor: Monitor,
+        settings: Settings,
+        arrival: Arrival,
+        on_answer: Callable[["BaseRequest"], None],
+    ) -> None:
+        self._runtime, self._monitor, self._settings = runtime, monitor, settings
+        self._sock, self._peer, self._frame, self._received = arrival
+        self._on_answer = on_answer
+        self._mailbox: Mailbox | None = None
+        self._answer: Error | str | None = None
+        self._timer: Timer | None = None
+        self._failed = False
+        self._expire_in(timeout := settings.handshake_timeout, f"within {timeout:g} s")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from {sockets.show(self._peer)}>"
+
+    @property
+    def peer(self) -> sockets.Address:
+        return self._peer
+
+    @property
+    def private_data(self) -> bytes:
+        return self._frame.private_data
+
+    @property
+    def revision(self) -> int:
+        return self._frame.revision
+
+    @property
+    def ird(self) -> int | None:
+        """The initiator's IRD, or None if its Request does not say, as in revision 1."""
+        return self._frame.enhanced.ird if self._frame.enhanced else None
+
+    @property
+    def ord(self) -> int | None:
+        return self._frame.enhanced.ord if self._frame.enhanced else None
+
+    def _expire_in(self, delay: float, when: str) -> None:
+        def expire() -> None:
+            with self._monitor.lock:
+                self._turn_away(Timeout(f"the request was rejected, as it had no answer {when}"))
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._runtime.call_later(delay, expire) if delay < inf else None
+
+    def _turn_away(self, why: Error) -> None:
+        """Rejects, with no word from the application. Needs the lock."""
+        if self._answer is None:
+            log.connections.warning("%s: %s", sockets.show(self._peer), why)
+            sockets.close_quietly(self._claim(why), self._rejection(b"", None, None))
+
+    def _claim(self, answer: Error | str) -> socket.socket:
+        if isinstance(self._answer, Error):
+            raise copy.copy(self._answer)
+        if self._answer:
+            raise ValueError(f"the request has already been {self._answer}")
+        self._answer = answer
+        if self._timer:
+            self._timer.cancel()
+        self._on_answer(self)
+        return self._sock
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """An answer that fails must not leave the peer waiting."""
+        try:
+            yield
+        except BaseException:
+            with self._monitor.lock:
+                if self._answer is None:
+                    self._failed = True
+                    self._expire_in(_SECOND_CHANCE, "after the first one failed")
+            raise
+
+    def _claim_for_accept(
+        self, settings: Settings, runtime: Runtime
+    ) -> tuple[socket.socket, bytes]:
+        if runtime != self._runtime:
+            raise ValueError("the request belongs to another front end or event loop")
+        if settings.offer.revision == 1 < self.revision:
+            raise ValueError("a revision 2 request needs a revision 2 reply (RFC 6581 section 10)")
+        make_reply(self._frame, settings.offer)  # private data that is too long raises here
+        with self._monitor.lock:
+            return self._claim("accepted"), self._received
+
+    def _reject(self, private_data: Buffer, ird: int | None, ord: int | None) -> None:
+        with self._answering():
+            rejection = self._rejection(private_data, ird, ord)
+            with self._monitor.lock:
+                sockets.close_quietly(self._claim("rejected"), rejection)
+
+    def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> bytes:
+        ours = self._settings.offer
+        offer = Offer(
+            crc=ours.crc,
+            markers=ours.markers,
+            rtr=ours.rtr,
+            ird=ours.ird if ird is None else ird,
+            ord=ours.ord if ord is None else ord,
+            private_data=private_data,
+        )
+        return make_rejection(self._frame, offer).pack()

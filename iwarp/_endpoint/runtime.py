@@ -1,0 +1,83 @@
+"""What the shared code needs from a front end.
+
+A call that may wait is a generator. It yields a condition and a deadline, and is resumed when
+the one holds or the other has passed. It always runs under its monitor's lock. To cancel it, the
+front end closes it, so its `finally` clauses leave the connection consistent.
+"""
+
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from math import inf
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from iwarp._arguments import seconds
+
+T = TypeVar("T")
+Condition: TypeAlias = Callable[[], object]
+Steps: TypeAlias = Generator[tuple[Condition, float], None, T]
+AddressInfo: TypeAlias = tuple[socket.AddressFamily, socket.SocketKind, int, str, Any]
+Resolution: TypeAlias = Sequence[AddressInfo] | OSError
+
+READABLE, WRITABLE = selectors.EVENT_READ, selectors.EVENT_WRITE
+
+now = time.monotonic
+
+
+def deadline_after(timeout: float | None) -> float:
+    return inf if timeout is None else now() + seconds("timeout", timeout)
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Waker(Protocol):
+    @property
+    def armed(self) -> bool:
+        """Its owner is asleep, or about to be."""
+
+    def wake(self) -> None: ...
+
+
+class Monitor:
+    """Guards one object, and knows who is waiting on it."""
+
+    __slots__ = ("driver", "lock", "waiters")
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.waiters: dict[Waker, Condition] = {}
+        self.driver: Any = None  # for a connection, the blocking front end's way to its socket
+
+    def changed(self) -> None:
+        """Wakes the waiters whose conditions now hold. To be called under the lock."""
+        for waker, condition in self.waiters.items():
+            if waker.armed and condition():
+                waker.wake()
+
+
+class Deliveries(Protocol):
+    """Items for a handler."""
+
+    def next_call(self) -> Callable[[], object] | None:
+        """The handler's next call, once its last has returned; or None, which ends the turn."""
+
+
+class Runtime(Protocol):
+    """An event loop: asyncio's, or the service thread. Its clock is `now`."""
+
+    def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
+        """Calls back whenever any of `events` is ready. With none, forgets the socket."""
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Timer: ...
+
+    def resolve(self, host: str, port: int, callback: Callable[[Resolution], None]) -> None: ...
+
+    def dispatch(self, deliveries: Deliveries) -> None:
+        """Soon makes the calls one after another, where they cannot hold up the loop."""
+
+    def current_handler(self) -> Deliveries | None:
+        """Whose handler the caller is in."""
