@@ -11,6 +11,7 @@ from iwarp._blocking.service import service
 from iwarp._blocking.waiting import run
 from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
+from iwarp._endpoint.lifecycle import hurry
 from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
@@ -172,7 +173,7 @@ class Connection(BaseConnection):
         if kind is None:
             self.close()
         else:
-            self._finish(0 if issubclass(kind, KeyboardInterrupt) else None)
+            self._finish(hurry(kind))
 
 
 def connect(

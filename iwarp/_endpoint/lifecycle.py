@@ -23,6 +23,11 @@ from iwarp.rdmap._receiver import Receives
 from iwarp.rdmap._work import Work
 
 
+def hurry(exception: type[BaseException]) -> float | None:
+    """The timeout of the close that ends a `with` block: Ctrl-C or a cancellation cannot wait."""
+    return None if issubclass(exception, Exception | SystemExit) else 0.5
+
+
 class _NoReceives:
     def take(self) -> None:
         return None

@@ -1,0 +1,40 @@
+"""The asyncio CompletionQueue."""
+
+from collections.abc import Callable
+from typing import Self
+
+from iwarp._endpoint.completions import BaseCompletionQueue, Completion, Completions
+from iwarp._errors import Closed
+from iwarp.aio._runtime import LoopRuntime
+from iwarp.aio._waiting import run, run_fairly
+
+
+class CompletionQueue(BaseCompletionQueue):
+    """As `iwarp.CompletionQueue`. The `handler` runs on the loop, and may be async."""
+
+    def __init__(
+        self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
+    ) -> None:
+        self._completions = Completions(LoopRuntime(), depth, handler)
+
+    async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
+        completions = self._completions
+        return await run_fairly(completions.monitor, completions.wait(timeout, solicited))
+
+    async def close(self) -> None:
+        await run(self._completions.monitor, self._completions.close())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Completion:
+        try:
+            return await self.wait()
+        except Closed:
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,177 @@
+"""The asyncio Connection. Each method is documented in the blocking one."""
+
+import socket
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
+
+from iwarp._arguments import Buffer, Buffers
+from iwarp._endpoint.connection import BaseConnection
+from iwarp._endpoint.inbox import Message
+from iwarp._endpoint.lifecycle import hurry
+from iwarp._endpoint.options import Options, SetupOptions
+from iwarp._errors import Closed, Error
+from iwarp.aio._completion_queue import CompletionQueue
+from iwarp.aio._runtime import LoopRuntime
+from iwarp.aio._waiting import Opening, run, run_fairly
+from iwarp.ddp import RemoteBuffer
+from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
+from iwarp.rdmap._first_contact import NOWHERE
+from iwarp.rdmap._headers import ALL_ONES
+from iwarp.rdmap._work import SendWork
+
+if TYPE_CHECKING:
+    from iwarp.aio._listener import Request
+
+W = TypeVar("W", bound=SendWork)
+
+
+class Connection(BaseConnection):
+    """As `iwarp.Connection`, for any number of tasks on the loop that made it.
+
+    Cancelling a call leaves the connection usable. A cancelled `recv` loses no message; a cancelled
+    `send` or `write` goes whole or not at all; and no cancelled call touches its buffer again.
+    """
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        super().__init__(LoopRuntime(), options)
+
+    @staticmethod
+    def _make_cq(depth: int) -> CompletionQueue:
+        return CompletionQueue(depth=depth)
+
+    @property
+    def cq(self) -> CompletionQueue:
+        return cast(CompletionQueue, self._own_cq())
+
+    async def connect(
+        self,
+        host: str | None = None,
+        port: int | None = None,
+        *,
+        sock: socket.socket | None = None,
+        wait: bool = True,
+        **options: Unpack[SetupOptions],
+    ) -> Self:
+        self._connect(host, port, sock, options)
+        if wait:
+            try:
+                await run(self._monitor, self._life.until_established())
+            except BaseException:
+                await self._finish(0)
+                raise
+        return self
+
+    async def accept(self, request: "Request", **options: Unpack[SetupOptions]) -> Self:
+        self._accept(request, options)
+        return self
+
+    async def _perform(self, work: W, timeout: float | None) -> W:
+        return await run_fairly(self._monitor, self._transfers.perform(work, timeout))
+
+    async def send(
+        self,
+        data: Buffers,
+        *,
+        solicited: bool = False,
+        invalidate: RemoteBuffer | int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+
+    async def send_immediate(
+        self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
+    ) -> None:
+        await self._perform(Immediate(data, solicited=solicited), timeout)
+
+    async def recv(self, timeout: float | None = None) -> Message:
+        return await run_fairly(self._monitor, self._transfers.recv(timeout))
+
+    async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
+        return await run_fairly(self._monitor, self._transfers.recv_into(buffer, timeout))
+
+    async def write(
+        self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None
+    ) -> None:
+        await self._perform(Write(data, remote), timeout)
+
+    @overload
+    async def read(
+        self, remote: RemoteBuffer, into: None = None, *, timeout: float | None = None
+    ) -> bytes: ...
+    @overload
+    async def read(
+        self, remote: RemoteBuffer, into: Buffers, *, timeout: float | None = None
+    ) -> int: ...
+    async def read(
+        self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
+    ) -> bytes | int:
+        work = await self._perform(Read(remote, into=into), timeout)
+        return work.data if into is None else work.length
+
+    async def flush(self, timeout: float | None = None) -> None:
+        await self.read(NOWHERE, timeout=timeout)
+
+    async def fetch_add(
+        self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
+    ) -> int:
+        return (await self._perform(FetchAdd(remote, value, mask=mask), timeout)).original
+
+    async def cmp_swap(
+        self,
+        remote: RemoteBuffer,
+        compare: int,
+        swap: int,
+        *,
+        compare_mask: int = ALL_ONES,
+        swap_mask: int = ALL_ONES,
+        timeout: float | None = None,
+    ) -> int:
+        work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
+        return (await self._perform(work, timeout)).original
+
+    async def close(self, timeout: float | None = None) -> None:
+        """If this is cancelled, the close goes on for as long as the loop runs."""
+        try:
+            await run(self._monitor, self._life.close(timeout))
+        finally:
+            if self.closed and (mailbox := self._mailbox):
+                await run(mailbox.monitor, mailbox.seal(drain=True))
+
+    async def _finish(self, timeout: float | None) -> None:
+        try:
+            await self.close(timeout)
+        except Error:
+            pass
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        try:
+            return await self.recv()
+        except Closed:
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind is None:
+            await self.close()
+        elif kind is not GeneratorExit:
+            await self._finish(hurry(kind))
+
+
+def connect(
+    host: str | None = None,
+    port: int | None = None,
+    *,
+    sock: socket.socket | None = None,
+    wait: bool = True,
+    **options: Unpack[Options],
+) -> Opening[Connection]:
+    """As `iwarp.connect`. Await it, or give it to `async with`."""
+
+    async def connecting() -> Connection:
+        return await Connection(**options).connect(host, port, sock=sock, wait=wait)
+
+    return Opening(connecting())

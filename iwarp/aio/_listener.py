@@ -1,0 +1,80 @@
+"""The asyncio Listener and its requests. Each method is documented in the blocking ones."""
+
+import socket
+from typing import Self, Unpack
+
+from iwarp._arguments import Buffer
+from iwarp._endpoint import sockets
+from iwarp._endpoint.listener import BaseListener
+from iwarp._endpoint.options import Options
+from iwarp._endpoint.request import BaseRequest
+from iwarp._errors import Closed
+from iwarp.aio._connection import Connection
+from iwarp.aio._runtime import LoopRuntime, look_up
+from iwarp.aio._waiting import Opening, run, run_fairly
+
+
+class Request(BaseRequest):
+    """As `iwarp.Request`."""
+
+    def accept(self, **options: Unpack[Options]) -> Opening[Connection]:
+        """Await it, or give it to `async with`."""
+
+        async def accepting() -> Connection:
+            with self._answering():
+                return await Connection(**{**self._settings.given, **options}).accept(self)
+
+        return Opening(accepting())
+
+    async def reject(
+        self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
+    ) -> None:
+        self._reject(private_data, ird, ord)
+
+
+class Listener(BaseListener[Request]):
+    """As `iwarp.Listener`."""
+
+    _request_type = Request
+
+    async def next_request(self, timeout: float | None = None) -> Request:
+        return await run_fairly(self._monitor, self._next_request(timeout))
+
+    async def close(self) -> None:
+        await run(self._monitor, self._close())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Request:
+        try:
+            return await self.next_request()
+        except Closed:
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def listen(
+    host: str | None = None,
+    port: int | None = None,
+    *,
+    sock: socket.socket | None = None,
+    backlog: int = 1024,
+    **options: Unpack[Options],
+) -> Opening[Listener]:
+    """As `iwarp.listen`. Await it, or give it to `async with`."""
+
+    async def listening() -> Listener:
+        listener = Listener(LoopRuntime(), backlog, options)
+        target = sockets.listen_target(host, port, sock)
+        if isinstance(target, tuple):
+            target = sockets.listening(target, sockets.numeric(*target) or await look_up(*target))
+        listener._open(target)
+        return listener
+
+    return Opening(listening())
