@@ -3,8 +3,6 @@
 import os
 import warnings
 
-__all__ = ["BACKEND", "crc32c", "frame", "gather", "place", "scan"]
-
 
 def _choose(wanted: str) -> str:
     if wanted == "python":
@@ -32,6 +30,9 @@ def _choose(wanted: str) -> str:
 BACKEND = _choose(os.environ.get("IWARP_ACCEL", "").strip().lower())
 
 if BACKEND == "python":
-    from iwarp.accel._python import crc32c, frame, gather, place, scan
+    from iwarp.accel import _python as _chosen
 else:
-    from iwarp.accel._native import crc32c, frame, gather, place, scan
+    from iwarp.accel import _native as _chosen  # type: ignore[no-redef]
+
+crc32c, frame, scan = _chosen.crc32c, _chosen.frame, _chosen.scan
+place, gather = _chosen.place, _chosen.gather
