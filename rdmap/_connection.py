@@ -82,7 +82,7 @@ class Connection:
         self._state = State.IDLE
         self.pd = pd or ProtectionDomain()
         self._buffers = TaggedBuffers(self.pd)
-        self._receives = receives or _Unposted()
+        self._receives = _Unposted() if receives is None else receives
         self._mulpdu = None if mulpdu is None else integer("mulpdu", mulpdu, MIN_MULPDU, MAX_MULPDU)
         self._emss = DEFAULT_EMSS
         self._startup = Startup()

@@ -1,7 +1,9 @@
 """iWARP's formats written out again from the RFCs, with crcmod's CRC and none of iwarp's code."""
 
+import json
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 
 import crcmod.predefined
 
@@ -149,3 +151,9 @@ class Segment:
 
     def response(self, data=b""):
         return tagged(READ_RESPONSE, *self.read[:2], data)
+
+
+def vectors(name):
+    """The vectors of one kind: those that the RFCs publish, and those derived from their rules."""
+    both = json.loads(Path(__file__).with_name("vectors.json").read_text())
+    return both["published"].get(name, []) + both["derived"].get(name, [])

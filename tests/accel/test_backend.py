@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+
+SHOW = "import iwarp; print(iwarp.accel.BACKEND, iwarp.accel.crc32c(b'123456789'))"
+WITHOUT_EXTENSION = "import sys; sys.modules['iwarp.accel._native'] = None; " + SHOW
+CHECK = str(0xE3069283)
+
+
+def run(code, wanted=""):
+    environment = {**os.environ, "IWARP_ACCEL": wanted}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    return done.stdout.decode().split(), done.stderr.decode()
+
+
+def test_the_twin_can_be_chosen():
+    assert run(SHOW, "python") == (["python", CHECK], "")
+
+
+def test_falling_back_to_the_twin_warns():
+    printed, warned = run(WITHOUT_EXTENSION)
+    assert printed == ["python", CHECK]
+    assert "C extension did not load" in warned
+
+
+def test_choosing_the_twin_needs_no_extension_and_no_warning():
+    assert run(WITHOUT_EXTENSION, "python") == (["python", CHECK], "")
+
+
+def test_an_unknown_backend_warns():
+    printed, warned = run(SHOW, "fortran")
+    assert printed[1] == CHECK
+    assert "RuntimeWarning" in warned

@@ -1,0 +1,111 @@
+import array
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+
+from iwarp import ProtectionDomain, RemoteBuffer
+from iwarp.ddp import _stags
+
+
+def test_stags_are_spread_over_their_whole_range():
+    """RFC 5040 section 8.1.1, rule 8"""
+    with ProtectionDomain() as pd:
+        stags = [pd.register(b"").stag for _ in range(2000)]
+    assert len({b - a for a, b in itertools.pairwise(stags)}) > 1990
+    for bit in range(32):
+        assert 800 < sum(stag >> bit & 1 for stag in stags) < 1200
+
+
+def test_an_stag_is_not_drawn_while_live_or_lately_retired(monkeypatch):
+    with ProtectionDomain() as pd:
+        live, retired = pd.register(b""), pd.register(b"")
+        retired.close()
+        draws = iter([live.stag, retired.stag, 0x7E57])
+        monkeypatch.setattr(_stags, "random_stag", lambda: next(draws))
+        assert pd.register(b"").stag == 0x7E57
+
+
+@pytest.mark.parametrize(
+    ("buffer", "size"),
+    [
+        (bytearray(5), 5),
+        (array.array("d", [1, 2]), 16),
+        (np.zeros((3, 4), ">u2"), 24),
+        (np.zeros(2, [("Odd", "i4"), ("b", "c16")]), 40),
+        (np.zeros((0, 3)), 0),
+        (np.array(1.5), 8),
+        ((ctypes.c_int32 * 3)(), 12),
+        (mmap.mmap(-1, 4096), 4096),
+    ],
+)
+def test_lengths_count_octets(buffer, size):
+    with ProtectionDomain() as pd:
+        region = pd.register(buffer, remote_write=True, offset=2**40)
+        assert region.remote == RemoteBuffer(region.stag, 2**40, size)
+
+
+@pytest.mark.parametrize(
+    ("buffer", "error", "words"),
+    [
+        (np.array([None, 1]), TypeError, "object pointers"),
+        (np.zeros(2, [("a", "i8"), ("b", "O")]), TypeError, "object pointers"),
+        (memoryview(np.array([None, 1])).cast("B"), TypeError, "object pointers"),
+        ((ctypes.py_object * 2)(), TypeError, "object pointers"),
+        ("text", TypeError, "not str"),
+        (b"read-only", TypeError, "writable"),
+        (np.zeros((3, 4)).T, ValueError, "contiguous"),
+        (memoryview(bytearray(8))[::2], ValueError, "contiguous"),
+    ],
+)
+def test_buffers_that_are_refused(buffer, error, words):
+    with pytest.raises(error, match=words):
+        ProtectionDomain().register(buffer, remote_write=True)
+
+
+def test_a_region_must_end_within_64_bits():
+    with pytest.raises(ValueError, match="offset"):
+        ProtectionDomain().register(bytes(8), offset=2**64 - 8)
+
+
+@pytest.mark.parametrize("closing", ["region", "domain"])
+def test_a_buffer_is_pinned_until_the_close(closing):
+    buffer, pd = bytearray(8), ProtectionDomain()
+    region = pd.register(buffer, remote_read=True)
+    window = region.window(2, 4, remote_read=True)
+    with pytest.raises(BufferError):
+        buffer.clear()
+    for _ in range(2):
+        (region if closing == "region" else pd).close()
+    buffer.clear()
+    assert (region.valid, window.valid) == (False, False)
+
+
+def test_a_closed_domain_takes_nothing():
+    with ProtectionDomain() as pd:
+        pass
+    with pytest.raises(ValueError, match="closed"):
+        pd.register(b"")
+
+
+def test_a_window_has_its_regions_offsets_and_an_stag_of_its_own():
+    region = ProtectionDomain().register(bytearray(100), remote_read=True, offset=1000)
+    with region.window(10, 20, remote_read=True) as window:
+        assert window.remote == RemoteBuffer(window.stag, 1010, 20)
+        assert window.stag != region.stag
+    assert region.valid
+
+
+def test_a_window_grants_no_more_than_its_region():
+    region = ProtectionDomain().register(bytearray(100), remote_read=True)
+    with pytest.raises(ValueError, match="right"):
+        region.window(0, 10, remote_write=True)
+    with pytest.raises(ValueError, match="length"):
+        region.window(95, 6)
+    window = region.window(0, 10)
+    region.invalidate()
+    assert window.valid
+    with pytest.raises(ValueError, match="invalidated"):
+        region.window(0, 10)
