@@ -18,11 +18,12 @@ class StagTable:
     def __init__(self) -> None:
         self._owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._retired: OrderedDict[int, None] = OrderedDict()
-        self.renew_lock()
+        self.renew_locks()
 
-    def renew_lock(self) -> None:
-        # It also guards which regions each domain and region has.
-        self.lock = threading.RLock()
+    def renew_locks(self) -> None:
+        self.lock = threading.RLock()  # it also guards which regions each domain and region has
+        # One for all STags, since two may cover the same memory (RFC 7306 section 5.3).
+        self.atomic_lock = threading.Lock()
 
     def __contains__(self, stag: int) -> bool:
         return stag in self._owners
@@ -42,4 +43,4 @@ class StagTable:
 
 STAGS = StagTable()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=STAGS.renew_lock)
+    os.register_at_fork(after_in_child=STAGS.renew_locks)

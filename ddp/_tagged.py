@@ -1,7 +1,6 @@
 """One stream's way into its protection domain: every check of an STag, then the access."""
 
 import sys
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +9,6 @@ from iwarp.ddp._memory import Grant, ProtectionDomain, Rights
 from iwarp.ddp._remote import MAX_OFFSET
 from iwarp.ddp._stags import STAGS
 from iwarp.mpa._deframer import Run
-
-# One for the process, since two regions may cover the same memory (RFC 7306 section 5.3).
-_ATOMIC_LOCK = threading.Lock()
 
 
 class Access(NamedTuple):
@@ -92,7 +88,7 @@ class TaggedBuffers:
 def modify(grant: Grant, offset: int, operation: Callable[[int], int]) -> int:
     """Replaces 64 bits, in this machine's byte order, and returns what they were."""
     word = slice(offset - grant.offset, offset - grant.offset + 8)
-    with _ATOMIC_LOCK, grant.lock:
+    with STAGS.atomic_lock, grant.lock:
         original = int.from_bytes(live_view(grant, ATOMIC)[word], sys.byteorder)
         if (result := operation(original)) != original:
             live_view(grant, ATOMIC)[word] = result.to_bytes(8, sys.byteorder)

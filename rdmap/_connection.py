@@ -358,6 +358,8 @@ class Connection:
             return
         if not self._contact:
             text = f"the MPA handshake timed out: no Reply came within {self._timeout:g} s"
+            if not self._startup.received:
+                text += "; is the peer perhaps an HTTP or other server, waiting for a line of text?"
             self.abort(SetupTimeout(text, stage="handshake"))
             return
         try:

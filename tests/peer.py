@@ -103,3 +103,11 @@ class PeerListener:
     def close(self):
         for each in (self.sock, *self.peers):
             each.close()
+
+
+def wait_until(condition):
+    end = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.002)
+    return result

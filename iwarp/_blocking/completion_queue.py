@@ -50,7 +50,8 @@ class CompletionQueue(BaseCompletionQueue):
 
     def close(self) -> None:
         """Refuses new work and wakes waiters. The handler is not called again."""
-        run(self._completions.monitor, self._completions.close())
+        if not self._completions.monitor.inherited:
+            run(self._completions.monitor, self._completions.close())
 
     def __iter__(self) -> Iterator[Completion]:
         """Yields completions until the queue is closed."""

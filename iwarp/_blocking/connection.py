@@ -31,8 +31,7 @@ class Connection(BaseConnection):
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._service = service()
-        super().__init__(self._service, options)
+        super().__init__(service(), options)
         self._driver = self._monitor.driver = Driver(self._life.link)
 
     @staticmethod
@@ -143,8 +142,8 @@ class Connection(BaseConnection):
 
         With no `timeout`, it waits for as long as the peer makes progress.
         """
-        if self._service.inherited:  # the connection is the parent's, and a forked child's exit
-            return  # must not end it
+        if self._monitor.inherited:
+            return  # a forked child's exit must not end its parent's connection
         try:
             run(self._monitor, self._life.close(timeout), self._driver)
         finally:

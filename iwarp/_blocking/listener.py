@@ -6,7 +6,7 @@ from typing import Self, Unpack
 
 from iwarp._arguments import Buffer
 from iwarp._blocking.connection import Connection
-from iwarp._blocking.service import Service, service
+from iwarp._blocking.service import service
 from iwarp._blocking.waiting import run
 from iwarp._endpoint import sockets
 from iwarp._endpoint.listener import BaseListener
@@ -34,14 +34,13 @@ class Listener(BaseListener[Request]):
     """Made by `iwarp.listen`. It reads its clients' requests in the background."""
 
     _request_type = Request
-    _runtime: Service
 
     def next_request(self, timeout: float | None = None) -> Request:
         return run(self._monitor, self._next_request(timeout))
 
     def close(self) -> None:
         """Stops listening, and rejects the requests not yet taken. Connections stay open."""
-        if not self._runtime.inherited:
+        if not self._monitor.inherited:
             run(self._monitor, self._close())
 
     def __iter__(self) -> Iterator[Request]:

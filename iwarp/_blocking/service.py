@@ -31,7 +31,6 @@ class Service:
     """An event loop that any thread may change. It runs none of the application's code."""
 
     def __init__(self) -> None:
-        self.inherited = False  # it is the parent's, and its thread is not in this process
         self._selector = selectors.DefaultSelector()
         # epoll and kqueue see a change while they wait; the others must be woken for it.
         self._sees_changes = hasattr(self._selector, "fileno")
@@ -45,8 +44,6 @@ class Service:
         threading.Thread(target=self._run, name="iwarp-service", daemon=True).start()
 
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
-        if self.inherited:  # the parent shares the selector
-            return
         with self._lock:
             fd, selector = sock.fileno(), self._selector
             if fd not in selector.get_map():
@@ -120,8 +117,6 @@ def service() -> Service:
 
 def _forget_service() -> None:
     global _service, _starting
-    if _service:
-        _service.inherited = True
     _service, _starting = None, threading.Lock()
 
 

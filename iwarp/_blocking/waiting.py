@@ -4,7 +4,8 @@ from typing import TypeVar
 
 from iwarp._blocking.driver import Driver
 from iwarp._blocking.waker import give_back, take_waker
-from iwarp._endpoint.runtime import Condition, Monitor, Steps, now
+from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.runtime import Condition, Steps, now
 
 T = TypeVar("T")
 

@@ -1,30 +1,31 @@
 """Clients that have connected, and whose MPA Requests are read side by side in the background."""
 
-import errno
 import socket
 from collections.abc import Callable
 from functools import partial
 from math import inf
 
 from iwarp._endpoint import log, sockets
+from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.runtime import READABLE, Monitor, Runtime, Timer
+from iwarp._endpoint.runtime import READABLE, Runtime, Timer, now
 from iwarp._errors import ConnectionLost, Error, ProtocolError, SetupTimeout
 from iwarp.mpa import StartupFrame
 
 Arrival = tuple[socket.socket, sockets.Address, StartupFrame, bytes]
 
 _ACCEPTS_IN_A_TURN = 64
-_EXHAUSTED = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
-_EXHAUSTED_PAUSE = 0.1
+_REST = 0.1  # after `accept` has failed
+_SLOW = 1.0  # a client that has had this long gives its descriptor up to one that is waiting
 
 
 class _Client:
-    __slots__ = ("peer", "received", "timer")
+    __slots__ = ("peer", "received", "since", "timer")
 
     def __init__(self, peer: sockets.Address) -> None:
         self.peer = peer
         self.received = b""
+        self.since = now()
         self.timer: Timer | None = None
 
 
@@ -66,21 +67,26 @@ class Arrivals:
 
     def _on_connect(self, events: int) -> None:
         with self._monitor.lock:
-            for _ in range(_ACCEPTS_IN_A_TURN):
+            for accepted in range(_ACCEPTS_IN_A_TURN):
                 if not self._listening:
                     return
                 try:
                     sock, peer = self._listening.accept()
-                except BlockingIOError:
+                except (BlockingIOError, ConnectionError):
                     return
                 except OSError as error:
-                    if error.errno in _EXHAUSTED and not self._clients:
-                        self._rest(self._listening, error)
-                        return
-                    if error.errno in _EXHAUSTED:
-                        self._evict()
-                    continue  # the others are one client's trouble
+                    # Out of descriptors, most likely. Linux says that even if nobody is waiting.
+                    if not accepted:
+                        self._make_room(self._listening, error)
+                    return
                 self.add(sock, sockets.short(peer))
+
+    def _make_room(self, sock: socket.socket, error: OSError) -> None:
+        oldest = next(iter(self._clients.values()), None)
+        if oldest and now() - oldest.since > _SLOW:
+            self._evict()
+        else:
+            self._rest(sock, error)
 
     def _rest(self, sock: socket.socket, error: OSError) -> None:
         """The socket stays readable, so watching it would spin."""
@@ -92,7 +98,7 @@ class Arrivals:
 
         log.connections.warning("cannot accept clients for now: %s", sockets.reason(error))
         self._runtime.watch(sock, 0, self._on_connect)
-        self._runtime.call_later(_EXHAUSTED_PAUSE, resume)
+        self._runtime.call_later(_REST, resume)
 
     def add(self, sock: socket.socket, peer: sockets.Address) -> None:
         if len(self._clients) >= self._limit:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from iwarp._endpoint.runtime import Monitor, Runtime, Steps, now
+from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.runtime import Runtime, Steps, now
 
 T = TypeVar("T")
 

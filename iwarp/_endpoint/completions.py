@@ -7,7 +7,8 @@ from typing import Any
 
 from iwarp._arguments import integer
 from iwarp._endpoint.channel import Channel
-from iwarp._endpoint.runtime import Monitor, Runtime, Steps, deadline_after
+from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.runtime import Runtime, Steps, deadline_after
 from iwarp._endpoint.signal import Signal
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 

@@ -9,8 +9,9 @@ from math import inf
 from typing import Any, TypeAlias, TypeVar
 
 from iwarp._endpoint import sockets
+from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.runtime import WRITABLE, AddressInfo, Monitor, Resolution, Runtime, Timer
+from iwarp._endpoint.runtime import WRITABLE, AddressInfo, Resolution, Runtime, Timer
 from iwarp._errors import SetupTimeout, Unreachable
 
 T = TypeVar("T")

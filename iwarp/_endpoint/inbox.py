@@ -63,6 +63,8 @@ class Inbox:
                 f"the next message has {receive.length} octets, too many for a buffer of"
                 f" {len(buffer)}; it is still there to be received"
             )
+        if receive is not self._borrower:
+            self.take_back(buffer)  # or this message would overwrite a later one
         _collector(receive).lend(buffer)
         self._drop()
         return receive.length

@@ -218,7 +218,7 @@ class Lifecycle:
 
     def close(self, timeout: float | None) -> Steps[None]:
         link, deadline = self.link, deadline_after(timeout)
-        first, self.closed = not self.closed, True
+        first, reported, self.closed = not self.closed, link.reported, True
         if self._inbox:
             self._inbox.clear()
         self.disconnect(abrupt=False)
@@ -232,16 +232,16 @@ class Lifecycle:
             link.unhurried = False
             if self.machine.ended:
                 self._release_memory()
-        if first and (loss := self._unreported_loss()):
+        if first and (loss := self._unreported_loss(reported)):
             raise copy.copy(loss)
 
     def _release_memory(self) -> None:
         if not self.settings.pd:
             self.machine.pd.close()
 
-    def _unreported_loss(self) -> Error | None:
+    def _unreported_loss(self, reported: Error | None) -> Error | None:
         """Why something that a call has reported as sent may not have arrived."""
-        error, promised, reported = self.machine.error, self.transfers.promised, self.link.reported
+        error, promised = self.machine.error, self.transfers.promised
         if not self._established and not promised:
             return None
         refusal = error if isinstance(error, Terminated) and error.sender == "peer" else None

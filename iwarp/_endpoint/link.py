@@ -7,7 +7,8 @@ from math import inf
 
 from iwarp import rdmap
 from iwarp._endpoint import sockets
-from iwarp._endpoint.runtime import READABLE, WRITABLE, Monitor, Runtime, Timer, now
+from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.runtime import READABLE, WRITABLE, Runtime, Timer, now
 from iwarp._errors import ConnectionLost, Error, Timeout
 from iwarp.rdmap._events import Event
 

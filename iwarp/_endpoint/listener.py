@@ -10,9 +10,10 @@ from iwarp._endpoint import sockets
 from iwarp._endpoint.arrivals import Arrival, Arrivals
 from iwarp._endpoint.channel import HANDLER_GRACE
 from iwarp._endpoint.events import Event, EventKind, Mailbox
+from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.request import BaseRequest
-from iwarp._endpoint.runtime import Monitor, Runtime, Steps, deadline_after, now
+from iwarp._endpoint.runtime import Runtime, Steps, deadline_after, now
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 from iwarp.mpa._negotiation import make_request
 

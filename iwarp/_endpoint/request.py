@@ -10,8 +10,9 @@ from iwarp._arguments import Buffer
 from iwarp._endpoint import log, sockets
 from iwarp._endpoint.arrivals import Arrival
 from iwarp._endpoint.events import Mailbox
+from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.runtime import Monitor, Runtime, Timer
+from iwarp._endpoint.runtime import Runtime, Timer
 from iwarp._errors import Error, Timeout
 from iwarp.mpa import Offer
 from iwarp.mpa._negotiation import make_rejection, make_reply

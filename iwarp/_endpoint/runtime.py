@@ -7,7 +7,6 @@ front end closes it, so its `finally` clauses leave the connection consistent.
 
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from math import inf
@@ -32,31 +31,6 @@ def deadline_after(timeout: float | None) -> float:
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
-
-
-class Waker(Protocol):
-    @property
-    def armed(self) -> bool:
-        """Its owner is asleep, or about to be."""
-
-    def wake(self) -> None: ...
-
-
-class Monitor:
-    """Guards one object, and knows who is waiting on it."""
-
-    __slots__ = ("driver", "lock", "waiters")
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.waiters: dict[Waker, Condition] = {}
-        self.driver: Any = None  # for a connection, the blocking front end's way to its socket
-
-    def changed(self) -> None:
-        """Wakes the waiters whose conditions now hold. To be called under the lock."""
-        for waker, condition in self.waiters.items():
-            if waker.armed and condition():
-                waker.wake()
 
 
 class Deliveries(Protocol):

@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from math import inf
 from typing import Any, Generic, TypeVar
 
-from iwarp._endpoint.runtime import Condition, Monitor, Steps, now
+from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.runtime import Condition, Steps, now
 
 T = TypeVar("T")
 M = TypeVar("M", bound=AbstractAsyncContextManager[Any, None])

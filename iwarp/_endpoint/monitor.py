@@ -1,0 +1,64 @@
+"""The lock and the waiters of a connection, a listener or a queue."""
+
+import os
+import threading
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from iwarp._endpoint.runtime import Condition
+from iwarp._errors import Error
+
+
+class Waker(Protocol):
+    @property
+    def armed(self) -> bool:
+        """Its owner is asleep, or about to be."""
+
+    def wake(self) -> None: ...
+
+
+class Monitor:
+    """Guards one object, and knows who is waiting on it."""
+
+    __slots__ = ("__weakref__", "driver", "lock", "waiters")
+
+    def __init__(self) -> None:
+        self.lock: AbstractContextManager[object] = threading.Lock()
+        self.waiters: dict[Waker, Condition] = {}
+        self.driver: Any = None  # for a connection, the blocking front end's way to its socket
+        _monitors.add(self)
+
+    @property
+    def inherited(self) -> bool:
+        return isinstance(self.lock, _Inherited)
+
+    def changed(self) -> None:
+        """Wakes the waiters whose conditions now hold. To be called under the lock."""
+        for waker, condition in self.waiters.items():
+            if waker.armed and condition():
+                waker.wake()
+
+
+class _Inherited:
+    """Stands in for a lock after a fork, since the socket that it guards is the parent's."""
+
+    def __enter__(self) -> None:
+        raise Error(
+            "this belongs to the parent process: a forked child must connect or listen anew"
+        )
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+_monitors: weakref.WeakSet[Monitor] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    for monitor in _monitors:
+        monitor.lock = _Inherited()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

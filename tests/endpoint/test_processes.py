@@ -1,0 +1,158 @@
+"""What takes more than one process, or one of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import iwarp
+from iwarp._blocking import service, waker
+from iwarp._endpoint import sockets
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+
+ADDER = """
+import sys, iwarp
+with iwarp.connect("127.0.0.1", int(sys.argv[1])) as conn:
+    counter = iwarp.RemoteBuffer.unpack(conn.negotiated.private_data)
+    print(*(conn.fetch_add(counter, 1) for _ in range(500)))
+"""
+
+
+def python(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_eight_processes_add_to_one_counter():
+    """Each has a region of its own over the counter, and is served by a thread of its own."""
+    counter, interval = bytearray(8), sys.getswitchinterval()
+
+    def serve(request):
+        with iwarp.Connection() as conn:
+            region = conn.register(counter, remote_atomic=True)
+            list(conn.accept(request, private_data=region.remote.pack()))
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with iwarp.listen(timeout=60) as listener:
+            adders = [python(ADDER, listener.address[1]) for _ in range(8)]
+            servers = [
+                threading.Thread(target=serve, args=[listener.next_request(60)]) for _ in adders
+            ]
+            for server in servers:
+                server.start()
+            seen = [int(word) for adder in adders for word in adder.communicate()[0].split()]
+            for server in servers:
+                server.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(seen) == list(range(4000))
+    assert int.from_bytes(counter, sys.byteorder) == 4000
+
+
+@posix_only
+def test_an_ordinary_user_needs_no_device():
+    program = """
+import os, iwarp, encodings.idna, fcntl, termios  # the interpreter's files may be root's alone
+if os.getuid() == 0:
+    os.setgid(65534)
+    os.setuid(65534)
+with iwarp.listen(on_event=lambda e: e.request and e.request.accept().send(b"hi")) as listener:
+    with iwarp.connect(*listener.address) as conn:
+        print(os.getuid() != 0, conn.recv().data)
+"""
+    assert python(program).communicate()[0] == "True b'hi'\n"
+
+
+@posix_only
+def test_a_forked_child_has_connections_of_its_own_and_leaves_its_parents_alone():
+    program = """
+import os, sys, iwarp, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False) as before:
+    inherited = listener.next_request().accept()
+    if os.fork() == 0:
+        try:
+            inherited.send(b"from the child")
+        except iwarp.Error as error:
+            with iwarp.connect(*listener.address) as own:
+                own.send(str(error).encode())
+        sys.exit()
+    print(listener.next_request(20).accept().recv(20).data)
+    os.wait()
+    inherited.send(b"from the parent")
+    print(before.recv(20).data)
+"""
+    said, heard = python(program).communicate()[0].splitlines()
+    assert ("parent process" in said, heard) == (True, "b'from the parent'")
+
+
+@posix_only
+def test_ctrl_c_during_a_wait_leaves_the_connection_usable():
+    program = """
+import iwarp, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with iwarp.connect("127.0.0.1", int(sys.argv[1])) as conn:
+    conn.flush()
+    try:
+        print("waiting", flush=True)
+        conn.recv()
+    except KeyboardInterrupt:
+        conn.send(b"interrupted")
+"""
+    with iwarp.listen() as listener, python(program, listener.address[1]) as child:
+        with listener.next_request(20).accept() as conn:
+            assert child.stdout.readline() == "waiting\n"
+            time.sleep(0.1)
+            child.send_signal(signal.SIGINT)
+            assert conn.recv(20).data == b"interrupted"
+        assert child.wait() == 0
+
+
+@posix_only
+def test_a_listener_serves_again_once_it_has_descriptors():
+    program = """
+import iwarp, os, resource, socket
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with iwarp.listen() as listener:
+    client, hoard = socket.socket(), []
+    try:
+        while True:
+            hoard.append(os.dup(1))
+    except OSError:
+        client.connect(listener.address)
+    client.sendall(b"MPA ID Req Frame\\0\\1\\0\\0")
+    try:
+        listener.next_request(0.3)
+    except TimeoutError:
+        os.close(hoard.pop())
+        os.close(hoard.pop())  # one is for the wait below
+    print(listener.next_request(20).revision)
+"""
+    assert python(program).communicate()[0] == "1\n"
+
+
+def test_without_what_only_linux_has(monkeypatch):
+    monkeypatch.setattr(sockets, "LINUX", False)
+    monkeypatch.setattr(sockets, "SEND_FLAGS", 0)
+    monkeypatch.delattr(os, "eventfd", raising=False)
+    monkeypatch.delattr(waker.select, "poll")
+    monkeypatch.setattr(waker, "_local", threading.local())
+    monkeypatch.setattr(service.selectors, "DefaultSelector", service.selectors.SelectSelector)
+    monkeypatch.setattr(service, "_service", None)
+    data = os.urandom(5 << 20)
+    with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False) as client:
+        with listener.next_request(20).accept() as server:
+            remote = server.register(
+                bytearray(len(data)), remote_read=True, remote_write=True
+            ).remote
+            server.send(b"ready")
+            client.recv(20)
+            client.write(data, remote)
+            assert client.read(remote) == data
+        assert list(client) == []
