@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+import iwarp as library
+from tests.cli.commands import complaint, iwarp, records
+
+
+def test_version_names_the_backend():
+    assert (
+        iwarp("--version").stdout
+        == f"iwarp {library.__version__} (backend: {library.accel.BACKEND})\n"
+    )
+    assert (
+        "backend: python" in iwarp("--version", env={**os.environ, "IWARP_ACCEL": "python"}).stdout
+    )
+
+
+@pytest.mark.parametrize("backend", ["", "python"])
+def test_the_demo_shows_what_crossed(backend):
+    done = iwarp("demo", env={**os.environ, "IWARP_ACCEL": backend})
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("MPA Request", "MPA Reply", "Send", "Write", "Read Response", "'hello, RDMA'"):
+        assert words in done.stdout
+
+
+def test_the_demo_takes_options():
+    done = iwarp(
+        "demo", "--json", "--revision", 1, "--markers", "--no-crc", "--private-data", "0xBEEF"
+    )
+    connection, *messages = records(done.stdout)
+    wanted = {"revision": 1, "crc": False, "markers_in": True, "rtr": None, "private_data": "beef"}
+    assert connection.items() >= wanted.items()
+    assert [(each["op"], each["length"]) for each in messages if each["length"]] == [
+        ("send", 18),
+        ("send", 20),
+        ("write", 11),
+        ("read_request", 11),
+        ("read_response", 11),
+        ("send", 4),
+    ]
+
+
+@pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["demo", "--ird", "99999"]])
+def test_a_wrong_call(arguments):
+    assert complaint(iwarp(*arguments), 2)
