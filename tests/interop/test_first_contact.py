@@ -1,0 +1,94 @@
+"""siw can miss the FPDUs that follow its Reply, and drops them at a FIN. Users never see that."""
+
+import random
+from contextlib import ExitStack
+
+import pytest
+
+import iwarp
+from iwarp._cli import rping
+from tests.interop.guest import PATIENCE
+from tests.interop.witness import Witness, digest
+
+STALL = 10  # nothing that siw has missed is read after this long
+
+CLOSING_PATHS = {  # our options, siw's IRD, and the number of connections
+    "write-rtr": ({"rtr": "write"}, 16, 200),
+    "read-rtr": ({"rtr": "read"}, 16, 200),
+    "no-rtr": ({"rtr": None}, 16, 200),
+    "revision-1": ({"revision": 1}, 16, 200),
+    "revision-1-ird-0": ({"revision": 1}, 0, 200),
+    # With no Read to prove delivery, each of these waits out its nudges.
+    "ord-0": ({"ord": 0}, 16, 40),
+}
+
+
+def test_200_pings_in_a_row_do_not_stall(siw):
+    port = siw.new_port()
+    server = siw.serve(f"stdbuf -oL rping -s -P -v -a {siw.address} -p {port}", port)
+    for _ in range(200):
+        with iwarp.connect(siw.address, port) as conn:
+            next(rping.client_rounds(conn, 64, STALL))
+        shown = next(line for line in iter(server.line, None) if "ping data" in line)
+        assert shown.endswith(rping.pattern(0, 64)[:-1].decode())
+
+
+@pytest.mark.parametrize("peer_to_peer", [False, True], ids=["no-rtr", "rtr"])
+def test_200_connections_from_siw_in_a_row(siw, peer_to_peer):
+    siw.configure(peer_to_peer=peer_to_peer)
+    data = random.Random(0).randbytes(4096)
+    with iwarp.listen(siw.host) as listener:
+        witness = Witness.connect(siw, listener, connections=200, reads=1, region=len(data))
+        for _ in range(200):
+            with iwarp.Connection() as conn:
+                source = conn.register(data, remote_read=True)
+                conn.accept(listener.next_request(PATIENCE), private_data=source.remote.pack())
+                with pytest.raises(iwarp.Closed):
+                    conn.recv(STALL)
+    ((_, whole),) = digest(data)
+    assert [(each["reads"], each["region"]) for each in witness.reports()] == [(1, whole)] * 200
+
+
+@pytest.mark.parametrize("path", CLOSING_PATHS)
+def test_a_send_and_a_prompt_close_lose_nothing(siw, path):
+    options, ird, count = CLOSING_PATHS[path]
+    messages = [b"message %d" % number for number in range(count)]
+    witness = Witness.listen(siw, connections=count, ird=ird)
+    for message in messages:
+        with iwarp.connect(*witness.address, **options) as conn:
+            conn.send(message, timeout=STALL)
+    assert [each["messages"] for each in witness.reports()] == [digest(m) for m in messages]
+    refusals = siw.kernel_log()  # of the closing Read, since revision 1 does not tell the IRD
+    assert len(refusals) == (0 if ird else count)
+    assert all("IRQ exceeded or null" in line for line in refusals)
+
+
+@pytest.mark.parametrize("rtr", ["write", None])
+def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr):
+    body = random.Random(0).randbytes((1 << 20) - 4)
+    messages = [number.to_bytes(4) + body for number in range(40)]
+    witness = Witness.listen(siw, connections=len(messages), size=1 << 20)
+    for message in messages:
+        with iwarp.connect(*witness.address, rtr=rtr) as conn:
+            conn.send(message, timeout=STALL)
+            conn.flush(STALL)
+    assert [each["messages"] for each in witness.reports()] == [digest(m) for m in messages]
+
+
+def test_a_responder_can_send_first(siw):
+    connections, count, size = 20, 10, 100
+    with iwarp.listen(siw.host, send_first=True) as listener, ExitStack() as stack:
+        port = listener.address[1]
+        client = siw.start(
+            f"ucmatose -s {siw.host} -p {port} -c {connections} -C {count} -S {size}"
+        )
+        accepted = []
+        for _ in range(connections):
+            accepted.append(stack.enter_context(listener.next_request(PATIENCE).accept()))
+            assert accepted[-1].negotiated.rtr is None
+            for _ in range(count):
+                accepted[-1].send(bytes(size), timeout=STALL)
+        # ucmatose answers only when it has had every message on every connection.
+        sizes = [len(conn.recv(STALL).data) for conn in accepted for _ in range(count)]
+    assert sizes == [size] * (connections * count)
+    assert "data transfers complete" in client.finish()
