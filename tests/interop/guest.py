@@ -15,6 +15,7 @@ _STOCK = {
     "peer_to_peer": False,
     "try_gso": False,
     "relaxed_ird_negotiation": True,
+    "reply_pause_ms": 0,
 }
 _STOCK_MTU = 1500
 _NO_PORT_MAPPER = "iwpm_register_pid: Unable to send"  # said once; siw needs no such daemon

@@ -42,7 +42,7 @@ def test_odd_sizes_arrive_whole(siw, role, mtu, mulpdu, post):
     messages.append(b"end")
     memory = b"".join(writes)
     room = {"receives": len(messages), "size": LARGEST, "region": len(memory)}
-    conn, witness = pair(siw, role, room, mulpdu=mulpdu)
+    conn, witness = pair(siw, role, room, mulpdu=mulpdu, send_depth=2 * len(messages))
     with conn:
         assert conn.negotiated.crc
         work, rest = [], region_of(conn)

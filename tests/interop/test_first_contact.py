@@ -12,15 +12,17 @@ from tests.interop.witness import Witness, digest
 
 STALL = 10  # nothing that siw has missed is read after this long
 
-CLOSING_PATHS = {  # our options, siw's IRD, and the number of connections
-    "write-rtr": ({"rtr": "write"}, 16, 200),
-    "read-rtr": ({"rtr": "read"}, 16, 200),
-    "no-rtr": ({"rtr": None}, 16, 200),
-    "revision-1": ({"revision": 1}, 16, 200),
-    "revision-1-ird-0": ({"revision": 1}, 0, 200),
-    # With no Read to prove delivery, each of these waits out its nudges.
-    "ord-0": ({"ord": 0}, 16, 40),
+CLOSING_PATHS = {  # our options, and siw's IRD
+    "write-rtr": ({"rtr": "write"}, 16),
+    "read-rtr": ({"rtr": "read"}, 16),
+    "no-rtr": ({"rtr": None}, 16),
+    "revision-1": ({"revision": 1}, 16),
+    "revision-1-ird-0": ({"revision": 1}, 0),
+    "ord-0": ({"ord": 0}, 16),
 }
+
+# A stock siw misses first FPDUs by chance. One that pauses after its Reply always does.
+PAUSE_MS = 30
 
 
 def test_200_pings_in_a_row_do_not_stall(siw):
@@ -49,9 +51,13 @@ def test_200_connections_from_siw_in_a_row(siw, peer_to_peer):
     assert [(each["reads"], each["region"]) for each in witness.reports()] == [(1, whole)] * 200
 
 
+@pytest.mark.parametrize(("pause", "count"), [(0, 200), (PAUSE_MS, 5)], ids=["stock", "paused"])
 @pytest.mark.parametrize("path", CLOSING_PATHS)
-def test_a_send_and_a_prompt_close_lose_nothing(siw, path):
-    options, ird, count = CLOSING_PATHS[path]
+def test_a_send_and_a_prompt_close_lose_nothing(siw, path, pause, count):
+    options, ird = CLOSING_PATHS[path]
+    if path == "ord-0":  # with no Read to prove delivery, each close takes a quarter of a second
+        count = min(count, 40)
+    siw.configure(reply_pause_ms=pause)
     messages = [b"message %d" % number for number in range(count)]
     witness = Witness.listen(siw, connections=count, ird=ird)
     for message in messages:
@@ -63,10 +69,12 @@ def test_a_send_and_a_prompt_close_lose_nothing(siw, path):
     assert all("IRQ exceeded or null" in line for line in refusals)
 
 
-@pytest.mark.parametrize("rtr", ["write", None])
-def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr):
+@pytest.mark.parametrize(("pause", "count"), [(0, 40), (PAUSE_MS, 5)], ids=["stock", "paused"])
+@pytest.mark.parametrize("rtr", ["write", "read", None])
+def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr, pause, count):
+    siw.configure(reply_pause_ms=pause)
     body = random.Random(0).randbytes((1 << 20) - 4)
-    messages = [number.to_bytes(4) + body for number in range(40)]
+    messages = [number.to_bytes(4) + body for number in range(count)]
     witness = Witness.listen(siw, connections=len(messages), size=1 << 20)
     for message in messages:
         with iwarp.connect(*witness.address, rtr=rtr) as conn:
