@@ -243,7 +243,7 @@ class Connection:
         assert self.negotiated
         if isinstance(self._contact, Responding) and self.negotiated.rtr:
             self.events.append(Established(self.negotiated))
-        self._contact, self._sender.held = None, False
+        self._contact, self._queue.gate, self._sender.held = None, None, False
 
     def _peer_terminated(self, header: bytes) -> None:
         if len(header) < 4:

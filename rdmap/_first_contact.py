@@ -9,10 +9,12 @@ from iwarp.mpa._startup import Rtr
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._sender import Sender
-from iwarp.rdmap._work import Read, Send, Write
+from iwarp.rdmap._work import Read, Request, Send, SendWork, Write
 
 # An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
 NOWHERE = RemoteBuffer(1, 0, 0)
+
+_FRAMING = 64  # at least what a small message adds to its payload
 
 
 class Initiating:
@@ -27,6 +29,9 @@ class Initiating:
         self._nudges = [now + delay for delay in reversed(_tolerances.NUDGES)]
         self._patient = True  # the peer may yet be shown to have read what we sent
         self.closing_read: Read | None = None
+        self._room = _tolerances.FIRST_FLIGHT
+        if negotiated.ord and negotiated.peer_ird:  # or else a Read could end the connection
+            queue.gate = self._admits
         if negotiated.rtr is Rtr.SEND:
             queue.post_own(Send(b""))
         elif negotiated.rtr:
@@ -42,6 +47,15 @@ class Initiating:
         self._patient = now < self._replied + _tolerances.CLOSING_NUDGES
         if self._sender.at_rest and (self._sender.framer.fpdus or now >= self._stand_in):
             self._queue.post_own(Write(b"", NOWHERE))
+
+    def _admits(self, work: SendWork) -> bool:
+        size = _FRAMING + (0 if isinstance(work, Request) else work.length)
+        if size <= self._room or not self._nudges:
+            self._room -= size
+            return True
+        if not self._queue.outstanding:
+            self._queue.post_own(Read(NOWHERE))
+        return False
 
     def may_close(self) -> bool:
         """To be asked when all work is done. May post the Read that is then to be waited for."""

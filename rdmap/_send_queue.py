@@ -9,7 +9,7 @@ from iwarp.rdmap._work import Request, SendWork, Work
 
 
 class SendQueue:
-    __slots__ = ("_msn", "_own", "_report", "_unreported", "_waiting", "ord", "outstanding")
+    __slots__ = ("_msn", "_own", "_report", "_unreported", "_waiting", "gate", "ord", "outstanding")
 
     def __init__(self, report: Callable[[Work], None]) -> None:
         self._report = report
@@ -18,6 +18,7 @@ class SendQueue:
         self._own: list[SendWork] = []  # hidden work goes first, whatever ORD is
         self._msn = [0, 0]  # the last used on queues 0 and 1
         self.ord = 0
+        self.gate: Callable[[SendWork], bool] | None = None  # may hold work back, and post its own
         self.outstanding: deque[Request] = deque()  # begun, and not yet answered
 
     @property
@@ -50,6 +51,8 @@ class SendQueue:
                 work.fence or (isinstance(work, Request) and len(self.outstanding) >= self.ord)
             ):
                 return None
+            if self.gate and not self.gate(work):
+                return self.begin() if self._own else None
             self._waiting.popleft()
         msn = 0
         if (queue := work._queue) is not None:

@@ -19,6 +19,10 @@ NUDGES = tuple(0.002 * 2**n for n in range(12))
 # nudging until this long after the Reply instead.
 CLOSING_NUDGES = 0.25
 
+# `first-flight`: no nudge gets through a full TCP window, so siw would never read what filled it.
+# Work beyond this many octets waits for the responder's first FPDU, which an empty Read draws.
+FIRST_FLIGHT = 16 * 1024
+
 # `stand-in-rtr`: a fallback loses the RTR, and a responder that is to speak first would wait for
 # ever. So if nothing has been sent this long after the Reply, the nudges begin all the same.
 STAND_IN_RTR = 0.05
