@@ -32,7 +32,11 @@ class Process:
         with socket.create_connection((machine.GUEST, 2222), PATIENCE) as sock:
             sock.sendall(f"{command}\n".encode())
             self._output = sock.makefile(errors="replace")
-        self.pid = int(self.line())
+        try:
+            self.pid = int(self.line())
+        except BaseException:
+            self.close()
+            raise
 
     def line(self):
         """The next line of output, or None at its end."""
@@ -105,11 +109,12 @@ class Guest:
         lines = self.run("dmesg --read-clear --notime")
         return [line for line in lines if not line.startswith(_NO_PORT_MAPPER)]
 
-    def restore(self):
-        running = [process for process in self._processes if process.status is None]
-        for process in running:
+    def close(self):
+        for process in self._processes:
             process.close()
-        if running:
+
+    def restore(self):
+        if running := [process for process in self._processes if process.status is None]:
             pids = " ".join(str(process.pid) for process in running)
             gone = "while kill -0 $pid; do :; done"
             self.run(f"for pid in {pids}; do kill -9 $pid; {gone}; done")

@@ -23,6 +23,8 @@ CLOSING_PATHS = {  # our options, and siw's IRD
 
 # A stock siw misses first FPDUs by chance. One that pauses after its Reply always does.
 PAUSE_MS = 30
+LONG_PAUSE_MS = 400  # time enough to fill its TCP window to the last octet
+RTRS = None, "write", "read"
 
 
 def test_200_pings_in_a_row_do_not_stall(siw):
@@ -69,8 +71,10 @@ def test_a_send_and_a_prompt_close_lose_nothing(siw, path, pause, count):
     assert all("IRQ exceeded or null" in line for line in refusals)
 
 
-@pytest.mark.parametrize(("pause", "count"), [(0, 40), (PAUSE_MS, 5)], ids=["stock", "paused"])
-@pytest.mark.parametrize("rtr", ["write", "read", None])
+@pytest.mark.parametrize(
+    ("rtr", "pause", "count"),
+    [("write", 0, 40), (None, 0, 40), *((rtr, LONG_PAUSE_MS, 2) for rtr in RTRS)],
+)
 def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr, pause, count):
     siw.configure(reply_pause_ms=pause)
     body = random.Random(0).randbytes((1 << 20) - 4)
@@ -81,6 +85,17 @@ def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr, pause, count):
             conn.send(message, timeout=STALL)
             conn.flush(STALL)
     assert [each["messages"] for each in witness.reports()] == [digest(m) for m in messages]
+
+
+@pytest.mark.parametrize("rtr", RTRS)
+def test_small_sends_beyond_the_window_do_not_stall(siw, rtr):
+    siw.configure(reply_pause_ms=LONG_PAUSE_MS)
+    messages = [random.Random(number).randbytes(400) for number in range(1000)]
+    witness = Witness.listen(siw, receives=len(messages), size=400)
+    with iwarp.connect(*witness.address, rtr=rtr) as conn:
+        for message in messages:
+            conn.send(message, timeout=STALL)
+    assert witness.report()["messages"] == digest(*messages)
 
 
 def test_a_responder_can_send_first(siw):
