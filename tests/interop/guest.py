@@ -25,7 +25,7 @@ _ports = itertools.count(20000)
 
 
 class Process:
-    """A shell line that is running in the guest, its standard error joined to its output."""
+    """A shell line that is running in the guest, whose standard error follows its output."""
 
     def __init__(self, command):
         self.command, self.status = command, None

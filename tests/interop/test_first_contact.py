@@ -27,10 +27,12 @@ LONG_PAUSE_MS = 400  # time enough to fill its TCP window to the last octet
 RTRS = None, "write", "read"
 
 
-def test_200_pings_in_a_row_do_not_stall(siw):
+@pytest.mark.parametrize(("pause", "count"), [(0, 200), (PAUSE_MS, 5)], ids=["stock", "paused"])
+def test_pings_in_a_row_do_not_stall(siw, pause, count):
+    siw.configure(reply_pause_ms=pause)
     port = siw.new_port()
     server = siw.serve(f"stdbuf -oL rping -s -P -v -a {siw.address} -p {port}", port)
-    for _ in range(200):
+    for _ in range(count):
         with iwarp.connect(siw.address, port) as conn:
             next(rping.client_rounds(conn, 64, STALL))
         shown = next(line for line in iter(server.line, None) if "ping data" in line)
@@ -65,6 +67,8 @@ def test_a_send_and_a_prompt_close_lose_nothing(siw, path, pause, count):
     for message in messages:
         with iwarp.connect(*witness.address, **options) as conn:
             conn.send(message, timeout=STALL)
+        # The close ended on siw's answer to a Read, and not by giving up on it.
+        assert conn.counters.fpdus_received == (1 if conn.negotiated.ord else 0)
     assert [each["messages"] for each in witness.reports()] == [digest(m) for m in messages]
     refusals = siw.kernel_log()  # of the closing Read, since revision 1 does not tell the IRD
     assert len(refusals) == (0 if ird else count)
