@@ -2,18 +2,21 @@
 
 import os
 import socket
-import threading
+from concurrent.futures import Future
 
 from iwarp._blocking.service import service
 from tests.interop.machine import TAP
 
 
+def network():
+    return os.readlink("/proc/thread-self/ns/net")
+
+
 def networks():
     """Of the two threads that open iwarp's sockets."""
-    service()
-    threads = [each for each in threading.enumerate() if each.name == "iwarp-service"]
-    tasks = [each.native_id for each in (threading.current_thread(), *threads)]
-    return {os.readlink(f"/proc/self/task/{task}/ns/net") for task in tasks}
+    found = Future()
+    service().call_later(0, lambda: found.set_result(network()))
+    return {network(), found.result(timeout=30)}
 
 
 def test_both_threads_enter_the_namespace_and_leave_it(siw_machine):
