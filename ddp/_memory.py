@@ -33,10 +33,12 @@ class Grant:
         "end",
         "lock",
         "offset",
+        "parent",
         "rights",
         "stag",
         "stream",
         "view",
+        "windows",
     )
 
     def __init__(
@@ -53,6 +55,8 @@ class Grant:
         self.rights = rights
         self.stream = stream  # the only one that may use it, or None for all in the domain
         self.lock = threading.Lock()
+        self.parent: Grant | None = None
+        self.windows: set[Grant] = set()
         self.stag = STAGS.allocate(self)
         domain[self.stag] = self
 
@@ -63,6 +67,17 @@ class Grant:
             if self.domain.get(self.stag) is self:
                 del self.domain[self.stag]
                 STAGS.retire(self.stag)
+            dead = self  # is forgotten, unless a close of its parent must still reach its windows
+            while dead.parent and dead.view is None and not dead.windows:
+                dead.parent.windows.discard(dead)
+                dead = dead.parent
+
+    def close(self) -> None:
+        self.revoke()
+        with STAGS.lock:
+            windows = list(self.windows)
+        for window in windows:
+            window.close()
 
 
 class ProtectionDomain:
@@ -110,13 +125,11 @@ class ProtectionDomain:
 class MemoryRegion:
     """Registered memory, or a window on some. It keeps its buffer from being resized or closed."""
 
-    __slots__ = ("_grant", "_parent", "_pd", "_windows")
+    __slots__ = ("_grant", "_pd")
 
-    def __init__(self, pd: ProtectionDomain, grant: Grant, parent: Self | None = None) -> None:
+    def __init__(self, pd: ProtectionDomain, grant: Grant) -> None:
         self._pd = pd
         self._grant = grant
-        self._parent = parent
-        self._windows: set[MemoryRegion] = set()
 
     def __repr__(self) -> str:
         return f"<MemoryRegion {self.remote}{'' if self.valid else ' invalid'}>"
@@ -155,14 +168,7 @@ class MemoryRegion:
 
     def close(self) -> None:
         """Deregisters the region and its windows. Once this returns, no peer touches them."""
-        self._grant.revoke()
-        with STAGS.lock:
-            windows = list(self._windows)
-        for window in windows:
-            window.close()
-        if self._parent:
-            with STAGS.lock:
-                self._parent._windows.discard(self)
+        self._grant.close()
 
     def __enter__(self) -> Self:
         return self
@@ -205,6 +211,6 @@ def open_window(
         grant = Grant(
             whole.domain, view[start : start + length], whole.offset + start, rights, stream
         )
-        window = MemoryRegion(pd, grant, region)
-        region._windows.add(window)
-        return window
+        grant.parent = whole
+        whole.windows.add(grant)
+        return MemoryRegion(pd, grant)

@@ -32,6 +32,9 @@ class RemoteBuffer:
             f"RemoteBuffer(stag={self.stag:#010x}, offset={self.offset:#x}, length={self.length})"
         )
 
+    def __bool__(self) -> bool:
+        return True  # an empty one still names an STag
+
     def __len__(self) -> int:
         return self.length
 

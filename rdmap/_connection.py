@@ -303,7 +303,9 @@ class Connection:
         if not self.negotiated:
             raise ValueError("the connection is not established yet")
         if not self._queue.ord and isinstance(work, Request):
-            raise ValueError("this connection's ORD is 0, so it can issue no Read or atomic")
+            raise ValueError(
+                "this connection's ORD is 0, which rules out Reads, atomics and flush()"
+            )
 
     def withdraw(self, work: SendWork) -> bool:
         """Takes back unreported work, if none of it has been framed."""

@@ -30,7 +30,8 @@ class Initiating:
         self._patient = True  # the peer may yet be shown to have read what we sent
         self.closing_read: Read | None = None
         self._room = _tolerances.FIRST_FLIGHT
-        if negotiated.ord and negotiated.peer_ird:  # or else a Read could end the connection
+        may_be_siw = negotiated.rtr is not Rtr.SEND and not negotiated.markers_out
+        if may_be_siw and negotiated.ord and negotiated.peer_ird:  # or a Read could be refused
             queue.gate = self._admits
         if negotiated.rtr is Rtr.SEND:
             queue.post_own(Send(b""))
@@ -45,12 +46,14 @@ class Initiating:
         while self._nudges and self._nudges[-1] <= now:
             self._nudges.pop()
         self._patient = now < self._replied + _tolerances.CLOSING_NUDGES
+        if now >= self._replied + _tolerances.FIRST_FLIGHT_WAIT:
+            self._queue.gate = None
         if self._sender.at_rest and (self._sender.framer.fpdus or now >= self._stand_in):
             self._queue.post_own(Write(b"", NOWHERE))
 
     def _admits(self, work: SendWork) -> bool:
         size = _FRAMING + (0 if isinstance(work, Request) else work.length)
-        if size <= self._room or not self._nudges:
+        if size <= self._room:
             self._room -= size
             return True
         if not self._queue.outstanding:

@@ -20,8 +20,9 @@ NUDGES = tuple(0.002 * 2**n for n in range(12))
 CLOSING_NUDGES = 0.25
 
 # `first-flight`: no nudge gets through a full TCP window, so siw would never read what filled it.
-# Work beyond this many octets waits for the responder's first FPDU, which an empty Read draws.
-FIRST_FLIGHT = 16 * 1024
+# Work beyond this many octets waits for the responder's first FPDU, which an empty Read draws, or
+# until this long after the Reply.
+FIRST_FLIGHT, FIRST_FLIGHT_WAIT = 16 * 1024, 2.0
 
 # `stand-in-rtr`: a fallback loses the RTR, and a responder that is to speak first would wait for
 # ever. So if nothing has been sent this long after the Reply, the nudges begin all the same.

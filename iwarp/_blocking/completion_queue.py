@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from iwarp._blocking.driver import Driver
+from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import run
+from iwarp._blocking.waiting import may_close, run
 from iwarp._endpoint.completions import BaseCompletionQueue, Completion, Completions
 from iwarp._errors import Closed
 
@@ -21,6 +22,7 @@ class CompletionQueue(BaseCompletionQueue):
     def __init__(
         self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
     ) -> None:
+        check_handler(handler)
         self._completions = Completions(service(), depth, handler)
 
     def _driver(self) -> Driver | None:
@@ -50,7 +52,7 @@ class CompletionQueue(BaseCompletionQueue):
 
     def close(self) -> None:
         """Refuses new work and wakes waiters. The handler is not called again."""
-        if not self._completions.monitor.inherited:
+        if may_close(self._completions.monitor, self.close):
             run(self._completions.monitor, self._completions.close())
 
     def __iter__(self) -> Iterator[Completion]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 from iwarp._arguments import Buffer, Buffers
 from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.driver import Driver
+from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import run
+from iwarp._blocking.waiting import may_close, run
 from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
 from iwarp._endpoint.lifecycle import hurry
@@ -31,6 +32,7 @@ class Connection(BaseConnection):
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
+        check_handler(options.get("on_event"))
         super().__init__(service(), options)
         self._driver = self._monitor.driver = Driver(self._life.link)
 
@@ -142,8 +144,8 @@ class Connection(BaseConnection):
 
         With no `timeout`, it waits for as long as the peer makes progress.
         """
-        if self._monitor.inherited:
-            return  # a forked child's exit must not end its parent's connection
+        if not may_close(self._monitor, lambda: self._finish(timeout)):
+            return
         try:
             run(self._monitor, self._life.close(timeout), self._driver)
         finally:

@@ -47,7 +47,9 @@ class Driver:
         """Sleeps once, and pumps if the socket woke us. Call `leave` when the wait is over."""
         link, fd, events = self._link, -1, 0
         with link.monitor.lock:
-            if self._leader is None and link.sock and waker.can_poll:
+            # A leader in our own thread has been interrupted by a signal, and we are the handler.
+            vacant = self._leader is None or self._leader.thread == waker.thread
+            if vacant and link.sock and waker.can_poll:
                 self._leader = waker
                 link.borrow(True)
             if self._leader is not waker:

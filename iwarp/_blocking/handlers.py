@@ -1,5 +1,6 @@
 """The threads on which the application's handlers run, so that they may block."""
 
+import inspect
 import threading
 from collections import deque
 
@@ -8,6 +9,11 @@ from iwarp._endpoint.runtime import Deliveries
 
 _MAX_THREADS = 256
 _IDLE_LIFE = 2.0
+
+
+def check_handler(handler: object) -> None:
+    if inspect.iscoroutinefunction(handler):
+        raise TypeError("an async handler needs iwarp.aio")
 
 
 class HandlerPool:

@@ -6,8 +6,9 @@ from typing import Self, Unpack
 
 from iwarp._arguments import Buffer
 from iwarp._blocking.connection import Connection
+from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import run
+from iwarp._blocking.waiting import may_close, run
 from iwarp._endpoint import sockets
 from iwarp._endpoint.listener import BaseListener
 from iwarp._endpoint.options import Options
@@ -40,7 +41,7 @@ class Listener(BaseListener[Request]):
 
     def close(self) -> None:
         """Stops listening, and rejects the requests not yet taken. Connections stay open."""
-        if not self._monitor.inherited:
+        if may_close(self._monitor, self.close):
             run(self._monitor, self._close())
 
     def __iter__(self) -> Iterator[Request]:
@@ -70,6 +71,7 @@ def listen(
 
     Or takes over `sock`: a listening socket, or a connected one, which gives one request.
     """
+    check_handler(options.get("on_event"))
     listener = Listener(service(), backlog, options)
     target = sockets.listen_target(host, port, sock)
     if isinstance(target, tuple):

@@ -36,7 +36,7 @@ class Service:
         self._sees_changes = hasattr(self._selector, "fileno")
         self._signal = Signal()
         self._selector.register(self._signal, READABLE, lambda events: self._signal.clear())
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close something else in between
         self._timers: list[tuple[float, int, _Timer]] = []
         self._sequence = itertools.count()
         self._asleep_until = -inf

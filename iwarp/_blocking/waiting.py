@@ -1,10 +1,12 @@
 """Runs the shared code's steps in the caller's thread."""
 
+import threading
+from collections.abc import Callable
 from typing import TypeVar
 
 from iwarp._blocking.driver import Driver
 from iwarp._blocking.waker import give_back, take_waker
-from iwarp._endpoint.monitor import Monitor
+from iwarp._endpoint.monitor import Monitor, interrupted
 from iwarp._endpoint.runtime import Condition, Steps, now
 
 T = TypeVar("T")
@@ -12,6 +14,8 @@ T = TypeVar("T")
 
 def run(monitor: Monitor, steps: Steps[T], driver: Driver | None = None) -> T:
     """While it waits, drives the socket of `driver` if there is one."""
+    if monitor.held_here():
+        raise interrupted()
     try:
         with monitor.lock:
             condition, deadline = next(steps)
@@ -19,6 +23,17 @@ def run(monitor: Monitor, steps: Steps[T], driver: Driver | None = None) -> T:
     except StopIteration as stop:
         result: T = stop.value
         return result
+
+
+def may_close(monitor: Monitor, later: Callable[[], object]) -> bool:
+    """A forked child's exit must not close what is its parent's; and a signal handler cannot wait
+    for the call that it has interrupted, so it leaves the close to another thread."""
+    if monitor.inherited:
+        return False
+    if monitor.held_here():
+        threading.Thread(target=later, name="iwarp-close").start()
+        return False
+    return True
 
 
 def _wait(

@@ -17,7 +17,7 @@ class Waker:
     can_poll = False
 
     def __init__(self) -> None:
-        self.armed = False
+        self.armed, self.thread = False, threading.get_ident()
         self._event = threading.Event()
 
     def wake(self) -> None:
@@ -36,7 +36,7 @@ class PollingWaker(Waker):
     can_poll = True
 
     def __init__(self) -> None:
-        self.armed = False
+        self.armed, self.thread = False, threading.get_ident()
         self._poll = select.poll()
         self._signal = Signal()
         self._poll.register(self._signal, select.POLLIN)

@@ -1,14 +1,17 @@
 """Completions, and the queues on which posted work reports them."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 from typing import Any
 
 from iwarp._arguments import integer
 from iwarp._endpoint.channel import Channel
+from iwarp._endpoint.inbox import Blockage
 from iwarp._endpoint.monitor import Monitor
-from iwarp._endpoint.runtime import Runtime, Steps, deadline_after
+from iwarp._endpoint.runtime import Runtime, Steps, deadline_after, now
 from iwarp._endpoint.signal import Signal
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 
@@ -64,7 +67,9 @@ class Completions(Channel[Completion]):
             raise TypeError("handler must be callable")
         super().__init__(runtime, handler)
         self.depth = integer("depth", depth, 1, MAX_DEPTH)
-        self.feeders: set[Monitor] = set()  # of the connections that report here
+        # The connections that report here, and whether unread Sends hold up the work of each.
+        self.feeders: dict[Monitor, Callable[[], Blockage | None]] = {}
+        self._end: Error | None = None  # of the connection whose own queue this is
         self._reserved = 0
         self._urgent = 0  # how many items are solicited or flushed
         self._signal: Signal | None = None
@@ -114,15 +119,29 @@ class Completions(Channel[Completion]):
         deadline = deadline_after(timeout)
 
         def ready() -> object:
-            return (self._urgent if solicited else self.items) or self.sealed
+            return (self._urgent if solicited else self.items) or self.sealed or self._end
 
-        if not ready():
-            yield ready, deadline
-        if not ready():
-            raise Timeout(f"no {'solicited ' * solicited}completion came in time")
+        while not ready():
+            # One connection's trouble must not end a wait that serves others too.
+            watchful = deadline == inf and len(self.feeders) == 1
+            before = self._blockage() if watchful else None
+            yield ready, now() + Blockage.PATIENCE if watchful else deadline
+            if not ready() and (not watchful or (before and self._blockage() == before)):
+                why = f": {blockage}" if (blockage := self._blockage()) else ""
+                raise Timeout(f"no {'solicited ' * solicited}completion came in time{why}")
         if not self.items:
-            raise Closed("the completion queue is closed")
+            raise copy.copy(self._end) if self._end else Closed("the completion queue is closed")
         return self.pop()
+
+    def _blockage(self) -> Blockage | None:
+        return next(filter(None, (blockage() for blockage in tuple(self.feeders.values()))), None)
+
+    def end(self, error: Error) -> None:
+        """Its connection has ended, so unless others use it too, there is nothing to wait for."""
+        with self.monitor.lock:
+            if not self.feeders:
+                self._end = error
+                self.monitor.changed()
 
     def fileno(self) -> int:
         with self.monitor.lock:

@@ -9,6 +9,7 @@ from iwarp._endpoint import sockets
 from iwarp._endpoint.completions import BaseCompletionQueue
 from iwarp._endpoint.events import Mailbox
 from iwarp._endpoint.lifecycle import Lifecycle
+from iwarp._endpoint.monitor import interrupted
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.posting import Batch, Posting
 from iwarp._endpoint.runtime import Runtime
@@ -120,15 +121,21 @@ class BaseConnection(Posting):
 
     def disconnect(self, *, abrupt: bool = False) -> None:
         """Begins an orderly end, and does not wait for it. If `abrupt`, resets TCP at once."""
+        if self._monitor.held_here():
+            self._life.link.runtime.call_later(0, lambda: self.disconnect(abrupt=abrupt))
+            return
         with self._monitor.lock:
             self._life.disconnect(abrupt=abrupt)
 
     def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+        if self._monitor.held_here():
+            raise interrupted()
         with self._monitor.lock:
             self._life.queues().submit(sends, receives)
 
     def _own_cq(self) -> Any:
         with self._monitor.lock:
+            self._life.queues()
             return self._life.cq()
 
     @property

@@ -1,7 +1,8 @@
 """The Sends that `recv` has yet to take, where the application posts no buffers."""
 
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from iwarp.ddp._sinks import Collector
 from iwarp.rdmap import Receive
@@ -16,6 +17,23 @@ class Message(NamedTuple):
     solicited: bool = False
     invalidated: int | None = None  # the STag of ours that it invalidated
     immediate: bytes | None = None  # the 8 octets of Immediate Data, which has no other data
+
+
+@dataclass(frozen=True)
+class Blockage:
+    """A connection that has stopped reading. Two of these are equal if nothing moved in between."""
+
+    PATIENCE: ClassVar[float] = 5.0  # how long a call with no timeout waits for something to move
+
+    unread: int
+    sent: int
+    received: int
+
+    def __str__(self) -> str:
+        return (
+            f"it is stuck behind {self.unread} unread Sends from the peer;"
+            " nothing more is read until recv() takes some"
+        )
 
 
 class Inbox:

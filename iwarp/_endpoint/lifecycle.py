@@ -77,7 +77,14 @@ class Lifecycle:
     def queues(self) -> WorkQueues:
         if not self._queues:
             cq = self.cq()._completions
-            self._queues = WorkQueues(self._owner, self.link, self.settings, self._own_receives, cq)
+            self._queues = WorkQueues(
+                self._owner,
+                self.link,
+                self.settings,
+                self._own_receives,
+                cq,
+                self.transfers.blockage,
+            )
         return self._queues
 
     # Set-up

@@ -1,5 +1,6 @@
 """A non-blocking socket joined to the state machine: the only place where FPDUs meet TCP."""
 
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ _DATA_PATIENCE = 10.0  # to take our messages
 _ANSWER_PATIENCE = 2.0  # then to answer our Reads
 _FIN_PATIENCE = 1.0  # then to close too, or to refuse our last message with a Terminate
 _CHECK_INTERVAL = 0.05
+_PROBE_INTERVAL = 0.5
 
 HOLDING = "a responder may not send before the initiator has (see the option send_first)"
 
@@ -49,7 +51,7 @@ class Link:
         self.undelivered: Error | None = None  # why the peer may lack something that we sent
         self._borrowed = False  # a caller is watching the socket, and so the runtime is not
         self._watched = 0
-        self._eof = self._shut = False
+        self._eof = self._shut = self._probing = False
         self._until_mss = 0
         self._deadline: float | None = None
         self._timer: Timer | None = None
@@ -88,6 +90,8 @@ class Link:
         interest = (0 if self.paused or self._eof else READABLE) | (WRITABLE if writing else 0)
         if interest != self.interest and self.sock:
             self._watch(interest)
+            if self.paused and not self._probing:
+                self._probe_later()
         if (deadline := machine.deadline) != self._deadline:
             self._set_timer(deadline)
         self.monitor.changed()
@@ -115,6 +119,8 @@ class Link:
         except BlockingIOError:
             pass
         except OSError as error:
+            if error.errno is None:  # it is not the socket's, but a signal handler's
+                raise
             self._lost(sock, error)
 
     def _read(self, sock: socket.socket) -> int:
@@ -140,7 +146,9 @@ class Link:
             except BlockingIOError:
                 return True
             except OSError as error:
-                self._send_failed(sock, error)
+                if error.errno is None:
+                    raise
+                self._drain(sock, error)
                 return False
             machine.sent(count)
             turn -= count + 8192  # a system call costs about as much as that many octets
@@ -157,7 +165,23 @@ class Link:
 
     # Failure
 
-    def _send_failed(self, sock: socket.socket, error: OSError) -> None:
+    def _probe_later(self) -> None:
+        self._probing = True
+        self.runtime.call_later(_PROBE_INTERVAL, self._probe)
+
+    def _probe(self) -> None:
+        """A socket that is not being read would not tell of a reset."""
+        with self.monitor.lock:
+            self._probing = False
+            if not (self.sock and self.paused):
+                return
+            if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                self._drain(self.sock, OSError(code, os.strerror(code)))
+                self.pump()
+            else:
+                self._probe_later()
+
+    def _drain(self, sock: socket.socket, error: OSError) -> None:
         """What came before the failure may be whole messages, or a Terminate that explains it."""
         try:
             while not self.machine.ended and self._read(sock):

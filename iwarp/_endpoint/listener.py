@@ -2,7 +2,8 @@
 
 import copy
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 from iwarp._arguments import integer
@@ -95,14 +96,17 @@ class BaseListener(Generic[R]):
             if event.request not in self._untaken:  # it timed out, or the listener closed
                 return None
             self._handling.add(mailbox := self._take(event.request)._mailbox)
-        try:
-            assert self._settings.on_event
-            with event.request._answering():
-                return self._settings.on_event(event)
-        finally:
-            with self._monitor.lock:
-                self._handling.discard(mailbox)
-                self._monitor.changed()
+        assert self._settings.on_event
+        with ExitStack() as guards:
+            guards.callback(self._handled, mailbox)
+            guards.enter_context(event.request._answering())
+            result = self._settings.on_event(event)
+            return _within(guards.pop_all(), result) if isinstance(result, Awaitable) else result
+
+    def _handled(self, mailbox: object) -> None:
+        with self._monitor.lock:
+            self._handling.discard(mailbox)
+            self._monitor.changed()
 
     def _next_request(self, timeout: float | None) -> Steps[R]:
         if self._settings.on_event:
@@ -125,3 +129,8 @@ class BaseListener(Generic[R]):
         own = {self._runtime.current_handler()}
         if not self._handling <= own:
             yield (lambda: self._handling <= own), now() + HANDLER_GRACE
+
+
+async def _within(guards: ExitStack, handling: Awaitable[object]) -> None:
+    with guards:
+        await handling

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -21,10 +22,13 @@ class Waker(Protocol):
 class Monitor:
     """Guards one object, and knows who is waiting on it."""
 
-    __slots__ = ("__weakref__", "driver", "lock", "waiters")
+    __slots__ = ("__weakref__", "driver", "held_here", "lock", "waiters")
 
     def __init__(self) -> None:
-        self.lock: AbstractContextManager[object] = threading.Lock()
+        lock: Any = threading.RLock()  # never entered twice; but only this kind knows its owner
+        self.lock: AbstractContextManager[object] = lock
+        # True in a signal handler that has interrupted work on this very object.
+        self.held_here: Callable[[], bool] = lock._is_owned
         self.waiters: dict[Waker, Condition] = {}
         self.driver: Any = None  # for a connection, the blocking front end's way to its socket
         _monitors.add(self)
@@ -38,6 +42,10 @@ class Monitor:
         for waker, condition in self.waiters.items():
             if waker.armed and condition():
                 waker.wake()
+
+
+def interrupted() -> RuntimeError:
+    return RuntimeError("a signal handler that interrupts a call may only close or disconnect")
 
 
 class _Inherited:

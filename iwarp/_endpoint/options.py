@@ -49,6 +49,7 @@ class Options(SetupOptions, total=False):
     receives: Literal["auto", "posted", "none"]
     max_message: int
     max_unread: int
+    busy_poll: float
     cq: BaseCompletionQueue | None
     recv_cq: BaseCompletionQueue | None
     srq: SharedReceiveQueue | None
@@ -93,6 +94,7 @@ class Settings:
         max_message = get("max_message", DEFAULT_MAX_MESSAGE)
         self.max_message = integer("max_message", max_message, 0, MAX_MESSAGE)
         self.max_unread = integer("max_unread", get("max_unread", 16 << 20), 1, 1 << 62)
+        self.busy_poll = seconds("busy_poll", get("busy_poll", 0))
         self.send_depth = integer("send_depth", get("send_depth", 1024), 1, MAX_DEPTH)
         self.recv_depth = integer("recv_depth", get("recv_depth", 1024), 1, MAX_DEPTH)
         self.on_event: Callable[[Event], object] | None = get("on_event")
@@ -104,7 +106,8 @@ class Settings:
         if fixed := overrides.keys() & Options.__optional_keys__ - SetupOptions.__optional_keys__:
             raise TypeError(f"{min(fixed)!r} is fixed when the Connection is made")
         given = inherited.given if inherited else {}
-        passed_on = {name: given[name] for name in given.keys() & SetupOptions.__optional_keys__}
+        names = given.keys() & {*SetupOptions.__optional_keys__, "on_event"}
+        passed_on = {name: given[name] for name in names}
         options = {**passed_on, **self.given, **overrides}
         return self if not overrides and len(options) == len(self.given) else Settings(options)
 

@@ -6,7 +6,7 @@ from math import inf
 from typing import TypeVar
 
 from iwarp._arguments import Buffer, octets
-from iwarp._endpoint.inbox import Inbox, Message
+from iwarp._endpoint.inbox import Blockage, Inbox, Message
 from iwarp._endpoint.link import HOLDING, Link
 from iwarp._endpoint.runtime import Steps, deadline_after, now
 from iwarp._errors import Error, Timeout
@@ -15,8 +15,6 @@ from iwarp.rdmap._work import Request, SendWork
 T = TypeVar("T")
 W = TypeVar("W", bound=SendWork)
 
-# How long a call with no timeout waits behind unread Sends while nothing at all moves.
-_STUCK = 5.0
 # A responder that may not send yet keeps copies of this much, so that its caller need not wait.
 _MAX_HELD = 256 * 1024
 
@@ -41,12 +39,17 @@ class Transfers:
                     yield from self._wait_for(work, deadline)
             except GeneratorExit:
                 # Cancelled. The message goes whole or not at all, and the buffers are given back.
-                if not (work.done or self._machine.withdraw(work)):
+                if not (work.done or self._withdraw(work)):
                     work.detach()
                 raise
         if work.error:
             raise self._failure(work.error)
         return work
+
+    def _withdraw(self, work: SendWork) -> bool:
+        if withdrawn := self._machine.withdraw(work):
+            self._link.pump()  # what waited behind it may now go
+        return withdrawn
 
     def _hold(self, work: SendWork) -> bool:
         cost = work.length + 512
@@ -68,32 +71,29 @@ class Transfers:
             if not link.paused:
                 yield (lambda: work.done or link.paused), inf
                 continue
-            before = self._movement()
-            yield (lambda: work.done or not link.paused), now() + _STUCK
-            if link.paused and self._movement() == before:
+            before = self.blockage()
+            yield (lambda: work.done or not link.paused), now() + Blockage.PATIENCE
+            if self.blockage() == before:
                 break
         if not work.done:
             self._time_out(work)
 
-    def _movement(self) -> tuple[int, int, int]:
-        assert self._inbox
+    def blockage(self) -> Blockage | None:
+        if not (self._link.paused and self._inbox):
+            return None
         counters = self._machine.counters
-        return counters.bytes_sent, counters.bytes_received, self._inbox.held
+        return Blockage(len(self._inbox.unread), counters.bytes_sent, counters.bytes_received)
 
     def _time_out(self, work: SendWork) -> None:
         name = type(work).__name__
         why = (
             "the peer has not answered" if isinstance(work, Request) else "the peer is not reading"
         )
-        if self._link.paused and self._inbox:
-            why = (
-                f"it is stuck behind {len(self._inbox.unread)} unread Sends from the peer;"
-                " nothing more is read until recv() takes some"
-            )
+        if blockage := self.blockage():
+            why = str(blockage)
         elif self._machine.holding:
             why = HOLDING
-        if self._machine.withdraw(work):
-            self._link.pump()
+        if self._withdraw(work):
             raise Timeout(f"the {name} timed out before it began: {why}")
         if isinstance(work, Request):
             work.detach()

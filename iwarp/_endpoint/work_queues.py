@@ -1,9 +1,10 @@
 """One connection's posted work: let in by the queues' depths, and turned into completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from iwarp._endpoint.completions import Completion, Completions, Op
+from iwarp._endpoint.inbox import Blockage
 from iwarp._endpoint.link import Link
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.receive_queues import ReceiveQueue, completion_of
@@ -22,6 +23,7 @@ class WorkQueues:
         settings: Settings,
         own_receives: ReceiveQueue | None,
         cq: Completions,
+        blockage: Callable[[], Blockage | None],
     ) -> None:
         self._connection, self._link, self._receives = connection, link, own_receives
         self._srq, self._depth = settings.srq, settings.send_depth
@@ -31,8 +33,11 @@ class WorkQueues:
         self._sent: list[Completion] = []
         self._received = self._sent if self._recv_cq is cq else []
         self._silent = 0
+        self._owns_cq = not settings.cq
         for queue in (self._send_cq, self._recv_cq):
-            queue.feeders.add(link.monitor)
+            queue.feeders[link.monitor] = lambda: blockage() if self._sending else None
+        if link.machine.ended:
+            self.flush()
 
     def submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
         """Posts all of the work, or raises and posts none."""
@@ -102,4 +107,6 @@ class WorkQueues:
             self._received += self._receives.flush(error, self._connection)
         self.publish()
         for queue in (self._send_cq, self._recv_cq):
-            queue.feeders.discard(self._link.monitor)
+            queue.feeders.pop(self._link.monitor, None)
+        if self._owns_cq:
+            self._send_cq.end(error)

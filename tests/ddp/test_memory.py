@@ -109,3 +109,15 @@ def test_a_window_grants_no_more_than_its_region():
     assert window.valid
     with pytest.raises(ValueError, match="invalidated"):
         region.window(0, 10)
+
+
+def test_dead_windows_are_forgotten_but_not_their_live_ones():
+    region = ProtectionDomain().register(bytearray(8), remote_read=True)
+    outer = region.window(0, 8)
+    inner = outer.window(0, 4)
+    outer.invalidate()
+    for _ in range(10):
+        region.window(0, 8).invalidate()
+    assert (len(region._grant.windows), inner.valid) == (1, True)
+    region.close()
+    assert (len(region._grant.windows), inner.valid) == (0, False)

@@ -45,3 +45,7 @@ def test_only_plain_slices():
 def test_fields_must_fit_the_wire(fields):
     with pytest.raises(ValueError, match=r"must be from|64 bits"):
         RemoteBuffer(*fields)
+
+
+def test_it_is_true_whatever_its_length():
+    assert all([RemoteBuffer(1, 0, 0), RemoteBuffer(1, 0, 2**63)])

@@ -237,3 +237,34 @@ async def test_the_front_ends_do_not_mix():
         aio.Connection(cq=iwarp.CompletionQueue())
     with pytest.raises(ValueError, match="another front end"):
         iwarp.Connection(cq=aio.CompletionQueue())
+
+
+@in_a_loop
+async def test_an_async_request_handler_that_raises_rejects(faults):
+    async def handler(event):
+        await asyncio.sleep(0)
+        raise KeyError
+
+    async with aio.listen(on_event=handler, timeout=None) as listener:
+        with pytest.raises(iwarp.Rejected):
+            await aio.connect(*listener.address)
+    assert [record.exc_info[0] for record in faults] == [KeyError]
+    faults.clear()
+
+
+@in_a_loop
+async def test_cancelling_a_call_frees_those_behind_it():
+    client, server = await pair(ird=1, max_unread=1)
+    await client.send(b"the server reads nothing after this")
+    while not server.counters.messages_received["send"]:
+        await asyncio.sleep(0.001)
+    calls = [
+        asyncio.create_task(call) for call in (client.flush(), client.flush(), client.send(b""))
+    ]
+    assert not (await asyncio.wait(calls, timeout=0.05))[0]
+    calls[1].cancel()
+    await asyncio.wait_for(calls[2], 20)
+    await server.recv()
+    await calls[0]
+    await client.close()
+    await server.close()

@@ -218,3 +218,19 @@ def test_a_request_handler_that_raises_rejects(rig, faults):
     assert rig.scripted_client(listener).startup()[16] & wire.R
     assert len(faults) == 1
     faults.clear()
+
+
+def test_a_connection_made_beforehand_inherits_the_listeners_handler(rig, api):
+    conn = rig.keep(api.Connection(receives="posted"))
+    events = Recorder(lambda event: event.request and conn.accept(event.request))
+    api.connect(*rig.listen(on_event=events).address).close()
+    assert events.kinds(3) == ["request", "established", "disconnected"]
+
+
+def test_the_blocking_front_end_refuses_an_async_handler():
+    async def handler(item):
+        pass
+
+    for make, name in ((iwarp.CompletionQueue, "handler"), (iwarp.listen, "on_event")):
+        with pytest.raises(TypeError, match="async handler"):
+            make(**{name: handler})

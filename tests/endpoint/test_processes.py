@@ -156,3 +156,47 @@ def test_without_what_only_linux_has(monkeypatch):
             client.write(data, remote)
             assert client.read(remote) == data
         assert list(client) == []
+
+
+SIGNALLED = """
+import iwarp, signal, socket, sys
+
+class Interrupted(socket.socket):
+    def send(self, data, flags):
+        if b"now" in bytes(data):
+            signal.raise_signal(signal.SIGALRM)  # with the connection's lock held
+        return super().send(data, flags)
+
+sock = Interrupted()
+sock.connect(("127.0.0.1", int(sys.argv[1])))
+conn = iwarp.connect(sock=sock)
+conn.flush()
+
+def handler(*_):
+    {handler}
+
+signal.signal(signal.SIGALRM, handler)
+try:
+    {call}
+    conn.recv()
+except Exception as error:
+    print(type(error).__name__, error)
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("call", "handler", "printed"),
+    [
+        ('conn.send(b"now")', "conn.close()", "Closed"),
+        ('conn.send(b"now")', "conn.disconnect()", "Closed"),
+        ('conn.send(b"now")', "conn.flush()", "RuntimeError a signal handler"),
+        ('conn.send(b"now")', "raise TimeoutError('my alarm')", "TimeoutError my alarm"),
+        ("signal.setitimer(signal.ITIMER_REAL, 0.1)", "conn.flush(20); conn.close()", "Closed"),
+    ],
+)
+def test_signal_handlers(call, handler, printed):
+    with iwarp.listen() as listener:
+        child = python(SIGNALLED.format(call=call, handler=handler), listener.address[1])
+        with listener.next_request(20).accept():
+            assert child.communicate(timeout=30)[0].startswith(printed)

@@ -336,3 +336,12 @@ def test_atomics_by_call(rig):
     assert client.fetch_add(remote, 1, mask=0x80) == 0x1FF
     assert client.cmp_swap(remote, 0xF00, 0xAB, compare_mask=0x1FF, swap_mask=0xF) == 0x100
     assert int.from_bytes(memory, sys.byteorder) == 0x10B
+
+
+def test_a_connections_own_queue_ends_with_it(rig):
+    client, server = rig.pair(**POSTED)
+    client.post_recv(bytearray(1), id="pending")
+    taking = rig.later(list, client.cq)
+    server.close()
+    assert [completion.id for completion in taking.result()] == ["pending"]
+    assert list(server.cq) == []

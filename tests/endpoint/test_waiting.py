@@ -3,7 +3,7 @@
 import pytest
 
 import iwarp
-from iwarp._endpoint import transfers
+from iwarp._endpoint.inbox import Blockage
 from tests import wire
 from tests.peer import wait_until
 
@@ -102,7 +102,7 @@ def test_empty_sends_count_towards_the_bound(rig):
 
 @pytest.mark.parametrize("timeout", [0.1, None])
 def test_a_wait_behind_unread_sends_names_them(rig, monkeypatch, timeout):
-    monkeypatch.setattr(transfers, "_STUCK", 0.1)
+    monkeypatch.setattr(Blockage, "PATIENCE", 0.1)
     client, server = rig.pair(max_unread=3000)
     remote = server.register(b"data", remote_read=True).remote
     for _ in range(2):
@@ -110,12 +110,16 @@ def test_a_wait_behind_unread_sends_names_them(rig, monkeypatch, timeout):
     wait_until(lambda: client.counters.messages_received["send"] == 2)
     with pytest.raises(iwarp.Timeout, match=r"stuck behind 2 unread Sends.*recv\(\)"):
         client.read(remote, timeout=timeout)
+    client.post_read(remote, bytearray(4))
+    with pytest.raises(iwarp.Timeout, match="stuck behind 2 unread Sends"):
+        client.cq.wait(timeout)
     assert [client.recv(0).data for _ in range(2)] == [bytes(1000)] * 2
+    assert client.cq.wait().status == "done"
     assert client.read(remote) == b"data"
 
 
 def test_two_ends_that_only_send_do_not_hang(rig, monkeypatch):
-    monkeypatch.setattr(transfers, "_STUCK", 0.2)
+    monkeypatch.setattr(Blockage, "PATIENCE", 0.2)
 
     def only_send(conn):
         with pytest.raises(iwarp.Error) as caught:
@@ -154,3 +158,12 @@ def test_send_first(rig):
     conn, peer = rig.against_model(silent=True, send_first=True)
     conn.send(b"hello")
     assert peer.next().payload == b"hello"
+
+
+def test_a_reset_is_noticed_behind_unread_sends(rig):
+    conn, peer = rig.against_model(max_unread=1)
+    peer.send(wire.send(1, b"one"))
+    wait_until(lambda: conn.counters.messages_received["send"])
+    peer.reset()
+    assert isinstance(wait_until(lambda: conn.error), iwarp.ConnectionLost)
+    assert conn.recv(0).data == b"one"

@@ -110,9 +110,9 @@ def test_nudges_end_with_the_responders_first_fpdu():
 
 
 def test_a_nudge_never_splits_a_message():
-    machine = initiator()
+    machine = initiator(wire.reply(data=wire.block(0, 0)))
     machine.post(rdmap.Send(bytes(300_000)))
-    machine.conn.data_to_send()
+    assert machine.conn.data_to_send()
     machine.conn.tick(0.002)
     assert not any(segment.is_nudge for segment in machine.segments())
 
@@ -222,3 +222,20 @@ def test_fallback_is_offered_once():
     assert machine.output() == wire.request(wire.C, 1, b"x")
     machine.conn.receive_eof()
     assert "revision 2 and then to revision 1" in str(machine.conn.error)
+
+
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_large_first_message_waits_until_the_responder_is_reading(answered):
+    """The tolerance `first-flight`"""
+    machine = initiator()
+    machine.post(rdmap.Send(bytes(1000)))
+    large = machine.post(rdmap.Send(bytes(20_000)))
+    small, probe = machine.segments()
+    assert (small.msn, probe.read[2]) == (1, 0)
+    assert all(segment.is_nudge for _, segment in machine.run_until(2))
+    if answered:
+        machine.feed(probe.response())
+        machine.output()
+    else:
+        machine.run_until(2.1)
+    assert large.done
