@@ -328,7 +328,7 @@ class Connection:
         if self._startup.unsent or not self.negotiated:
             return self._startup.unsent
         sender = self._sender
-        if not (sender.unsent or sender.held):
+        if not (sender.unsent or sender.held or sender.idle):
             try:
                 sender.fill()
             except Violation as violation:

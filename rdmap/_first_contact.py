@@ -3,16 +3,12 @@
 from math import inf
 
 from iwarp._errors import SetupTimeout
-from iwarp.ddp._remote import RemoteBuffer
 from iwarp.mpa._negotiation import Negotiated
 from iwarp.mpa._startup import Rtr
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._sender import Sender
-from iwarp.rdmap._work import Read, Request, Send, SendWork, Write
-
-# An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
-NOWHERE = RemoteBuffer(1, 0, 0)
+from iwarp.rdmap._work import NOWHERE, Read, Request, Send, SendWork, Write
 
 _FRAMING = 64  # at least what a small message adds to its payload
 

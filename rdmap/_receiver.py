@@ -16,6 +16,7 @@ from iwarp.ddp._tagged import TaggedBuffers
 from iwarp.ddp._untagged import UntaggedQueue
 from iwarp.mpa._deframer import Run
 from iwarp.mpa._startup import Rtr
+from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import Tally
 from iwarp.rdmap._headers import (
     ATOMIC_REQUEST,
@@ -233,7 +234,9 @@ class Receiver:
             detail = f"a Read Response has offset {offset:#x}, and {sink.length:#x} is due"
             raise Violation(Cause.TO_WRAP if offset + run.length >> 64 else Cause.BOUNDS, detail)
         total = sink.length + run.length
-        if total > read.length or (last and total < read.length):
+        if not read.length and _tolerances.SWOLLEN_EMPTY_READS:
+            sink = read._sink = Sink(0, sink.length)
+        elif total > read.length or (last and total < read.length):
             detail = f"a Read Response has {total} octets, and {read.length} were asked for"
             raise Violation(Cause.BOUNDS, detail)
         sink.place(run)

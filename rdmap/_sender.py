@@ -53,7 +53,7 @@ class Sender:
 
     @property
     def idle(self) -> bool:
-        return self.at_rest and not (self._queue.has_waiting or self._responses.owed)
+        return not (self._message or self.unsent or self._responses.owed or self._queue.has_waiting)
 
     def fill(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""

@@ -32,6 +32,10 @@ STAND_IN_RTR = 0.05
 # the Reply. A responder with `send_first` holds its FPDUs this long, or until it gets one.
 QUIET_AFTER_REPLY = 0.1
 
+# `swollen-empty-read`: siw gives an empty Read that arrives while it is sending the length of what
+# it was sending. So whatever answers an empty Read is dropped unchecked, and `flush` is fenced.
+SWOLLEN_EMPTY_READS = True
+
 # `uncut-request`: siw in Linux 6.1 misreads a Read Request that TCP cuts after its DDP header.
 UNCUT_REQUESTS = True
 

@@ -21,6 +21,9 @@ from iwarp.rdmap._headers import (
     ReadRequest,
 )
 
+# An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
+NOWHERE = RemoteBuffer(1, 0, 0)
+
 
 class Work:
     """Once `done`, its buffers are the caller's again, and `error` says if it was flushed."""
@@ -174,6 +177,15 @@ class Read(Request):
     def _finish(self, error: Error | None) -> None:
         super()._finish(error)
         self._sink.release()
+
+
+class Flush(Read):
+    """An empty Read, whose answer shows that all before it has been placed (RFC 5040 5.5)."""
+
+    fence = _tolerances.SWOLLEN_EMPTY_READS
+
+    def __init__(self) -> None:
+        super().__init__(NOWHERE)
 
 
 class Atomic(Request):

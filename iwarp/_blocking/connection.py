@@ -17,8 +17,8 @@ from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._first_contact import NOWHERE
 from iwarp.rdmap._headers import ALL_ONES
+from iwarp.rdmap._work import Flush
 
 if TYPE_CHECKING:
     from iwarp._blocking.listener import Request
@@ -116,7 +116,7 @@ class Connection(BaseConnection):
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until the peer has placed every earlier Write and Send, by an empty Read."""
-        self.read(NOWHERE, timeout=timeout)
+        run(self._monitor, self._transfers.perform(Flush(), timeout), self._driver)
 
     def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None

@@ -14,9 +14,8 @@ from iwarp.aio._runtime import LoopRuntime
 from iwarp.aio._waiting import Opening, run, run_fairly
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._first_contact import NOWHERE
 from iwarp.rdmap._headers import ALL_ONES
-from iwarp.rdmap._work import SendWork
+from iwarp.rdmap._work import Flush, SendWork
 
 if TYPE_CHECKING:
     from iwarp.aio._listener import Request
@@ -108,7 +107,7 @@ class Connection(BaseConnection):
         return work.data if into is None else work.length
 
     async def flush(self, timeout: float | None = None) -> None:
-        await self.read(NOWHERE, timeout=timeout)
+        await self._perform(Flush(), timeout)
 
     async def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None

@@ -345,3 +345,13 @@ def test_a_connections_own_queue_ends_with_it(rig):
     server.close()
     assert [completion.id for completion in taking.result()] == ["pending"]
     assert list(server.cq) == []
+
+
+def test_flush_is_fenced(rig):
+    conn, peer = rig.against_model()
+    conn.post_read(REMOTE, bytearray(4))
+    flushing = rig.later(conn.flush)
+    [request] = [peer.next(), *peer.during(0.1)]
+    peer.send(request.response(b"data"))
+    peer.send(peer.next().response())
+    flushing.result()

@@ -299,3 +299,14 @@ def test_atomics_count_against_ird():
     stag = machine.conn.register(bytearray(8), remote_read=True, remote_atomic=True).stag
     machine.feed(wire.read_request(1, stag, 0, 8), wire.atomic_request(2, 0, stag, 0, 1))
     assert machine.terminate().code == (1, 2, 2)
+
+
+def test_what_answers_an_empty_read_is_dropped():
+    """The tolerance `swollen-empty-read`"""
+    machine, buffer = established(), bytearray(8)
+    reads = [machine.post(rdmap.Read(REMOTE[:0], into=into)) for into in (buffer, None)]
+    for request in machine.segments():
+        machine.feed(wire.tagged(2, request.read[0], 0, b"ju", last=False))
+        machine.feed(wire.tagged(2, request.read[0], 2, b"nk"))
+    assert (machine.events(), machine.conn.error) == (reads, None)
+    assert (buffer, reads[1].data) == (bytes(8), b"")
