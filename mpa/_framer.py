@@ -36,6 +36,7 @@ class Framer:
         "_careful",
         "_crc",
         "_emss",
+        "_full_size",
         "_limit",
         "_phase",
         "_pieces",
@@ -59,6 +60,7 @@ class Framer:
         """Follows TCP's segment size. To be called between records."""
         self._emss = emss
         self.mulpdu = min(self._cap, mulpdu_for(emss, markers=self._phase is not None))
+        self._full_size = fpdu_size(self.mulpdu, None)
         cuts_are_safe = emss % 4 == 0 and emss < _UNSTEADY_EMSS
         self._roomy = _LARGEST_RECORD if cuts_are_safe or not self._careful else emss
         self._limit = self._roomy
@@ -69,13 +71,12 @@ class Framer:
         If that is not all of them, the record is complete. `uncut` asks that the message's last
         FPDU lie within one TCP segment.
         """
-        room = self.mulpdu - header_size
+        room, limit, full_size = self.mulpdu - header_size, self._limit, self._full_size
         full = (left - 1) // room if left > room else 0  # the FPDUs before the last
-        one_segment = min(self._limit, self._emss)
-        limit = one_segment if self._careful and full and (self.mulpdu + 2) % 4 else self._limit
+        one_segment = limit if limit < self._emss else self._emss
+        if full and self._careful and (self.mulpdu + 2) % 4:
+            limit = one_segment
         last_limit = one_segment if uncut or (self._careful and left % 4) else limit
-
-        full_size = fpdu_size(self.mulpdu, None)
         last_size = fpdu_size(header_size + left - full * room, None)
         alone = not self._size  # a record takes at least one FPDU, however small the MSS
         if self._size + full * full_size + last_size <= last_limit or (alone and not full):

@@ -37,7 +37,7 @@ class CompletionQueue(BaseCompletionQueue):
         """Takes the completions that are there now, oldest first. It works after `close` too."""
         if not self._completions.items:
             if driver := self._driver():
-                driver.poke()
+                driver.poke(keep=not self._completions.selected)
             else:
                 time.sleep(0)  # a loop of polls must let the service thread have the GIL
         return self._completions.poll(limit)

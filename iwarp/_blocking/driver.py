@@ -76,10 +76,18 @@ class Driver:
             if self._followers and not self._leader:
                 next(iter(self._followers)).wake()
 
-    def poke(self) -> None:
+    def poke(self, *, keep: bool) -> None:
         """Takes in what has come, for a caller that polls and so keeps the GIL from others."""
-        with self._link.monitor.lock:
-            self._link.pump(READABLE)
+        link = self._link
+        if link.monitor.held_here():
+            return
+        with link.monitor.lock:
+            if keep:
+                self._uses += 1
+                if not self._checking:
+                    link.borrow(True)
+                    self._check_later()
+            link.pump(READABLE)
 
     def _check_later(self) -> None:
         self._checking, self._seen = True, self._uses

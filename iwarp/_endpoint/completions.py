@@ -74,6 +74,11 @@ class Completions(Channel[Completion]):
         self._urgent = 0  # how many items are solicited or flushed
         self._signal: Signal | None = None
 
+    @property
+    def selected(self) -> bool:
+        """Someone may be asleep on its descriptor, and so counts on the service thread."""
+        return self._signal is not None
+
     def reserve(self, count: int) -> None:
         with self.monitor.lock:
             if self.sealed:

@@ -15,7 +15,8 @@ from iwarp.rdmap._events import Event
 
 _READ_SIZE = 512 * 1024
 _TURN = 2 << 20  # octets sent in one go, before other threads and connections have their turn
-_MSS_INTERVAL = 32 * 1024  # the MSS grows with the peer's window, so it is read again this often
+# The MSS grows with the peer's window, so it is read again: soon at first, and then seldom.
+_MSS_INTERVALS = 32 * 1024, 1 << 20
 
 # How long a close waits, while nothing moves, for the peer:
 _DATA_PATIENCE = 10.0  # to take our messages
@@ -52,7 +53,7 @@ class Link:
         self._borrowed = False  # a caller is watching the socket, and so the runtime is not
         self._watched = 0
         self._eof = self._shut = self._probing = False
-        self._until_mss = 0
+        self._until_mss, self._mss_interval = 0, _MSS_INTERVALS[0]
         self._deadline: float | None = None
         self._timer: Timer | None = None
         self._closing_timer: Timer | None = None
@@ -160,7 +161,8 @@ class Link:
         return False
 
     def _read_mss(self, sock: socket.socket) -> None:
-        self._until_mss = _MSS_INTERVAL
+        self._until_mss = self._mss_interval
+        self._mss_interval = min(2 * self._mss_interval, _MSS_INTERVALS[1])
         self.machine.set_emss(sockets.emss(sock))
 
     # Failure

@@ -49,7 +49,6 @@ class Options(SetupOptions, total=False):
     receives: Literal["auto", "posted", "none"]
     max_message: int
     max_unread: int
-    busy_poll: float
     cq: BaseCompletionQueue | None
     recv_cq: BaseCompletionQueue | None
     srq: SharedReceiveQueue | None
@@ -94,7 +93,6 @@ class Settings:
         max_message = get("max_message", DEFAULT_MAX_MESSAGE)
         self.max_message = integer("max_message", max_message, 0, MAX_MESSAGE)
         self.max_unread = integer("max_unread", get("max_unread", 16 << 20), 1, 1 << 62)
-        self.busy_poll = seconds("busy_poll", get("busy_poll", 0))
         self.send_depth = integer("send_depth", get("send_depth", 1024), 1, MAX_DEPTH)
         self.recv_depth = integer("recv_depth", get("recv_depth", 1024), 1, MAX_DEPTH)
         self.on_event: Callable[[Event], object] | None = get("on_event")
