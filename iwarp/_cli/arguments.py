@@ -2,11 +2,13 @@
 
 import argparse
 import re
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, cast
 
 from iwarp._cli.output import complain
-from iwarp._endpoint.options import Options
+from iwarp._endpoint.options import Options, Settings
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,6 +69,32 @@ def _hexadecimal(text: str) -> bytes:
         return bytes.fromhex(text.strip().lower().removeprefix("0x").replace(":", " "))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text[:40]!r} is not pairs of hex digits") from None
+
+
+def add_roles(parser: argparse.ArgumentParser, port: int) -> None:
+    role = parser.add_mutually_exclusive_group(required=True)
+    role.add_argument("target", nargs="?", metavar="HOST[:PORT]", help=f"default port: {port}")
+    role.add_argument(
+        "--listen",
+        nargs="?",
+        const=str(port),
+        metavar="[HOST:]PORT",
+        help="serve clients until interrupted, on 127.0.0.1 unless a HOST is given",
+    )
+
+
+@contextmanager
+def until_interrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM end the block quietly, even in a shell's background job."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+
+
+def patience(arguments: argparse.Namespace) -> float:
+    """How long to wait for each answer of the peer's, once connected."""
+    return Settings(connection_options(arguments)).handshake_timeout
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:

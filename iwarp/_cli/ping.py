@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import signal
 import threading
 import time
 
@@ -10,7 +9,6 @@ import iwarp
 from iwarp._cli import arguments as common
 from iwarp._cli import rping
 from iwarp._cli.output import Output, complain
-from iwarp._endpoint.options import Settings
 from iwarp._endpoint.sockets import show
 
 
@@ -20,15 +18,7 @@ def add_to(commands: common.Commands) -> None:
         help="move verified data to and from rping, or another iwarp ping",
         description="Speaks the protocol of rdma-core's rping, as its client or as its server.",
     )
-    role = parser.add_mutually_exclusive_group(required=True)
-    role.add_argument("target", nargs="?", metavar="HOST[:PORT]", help=f"the port is {rping.PORT}")
-    role.add_argument(
-        "--listen",
-        nargs="?",
-        const=str(rping.PORT),
-        metavar="[HOST:]PORT",
-        help="serve clients until interrupted, on 127.0.0.1 unless a HOST is given",
-    )
+    common.add_roles(parser, rping.PORT)
     parser.add_argument(
         "--count",
         type=common.whole_number(0, 1 << 62),
@@ -46,7 +36,7 @@ def add_to(commands: common.Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    timeout = Settings(common.connection_options(arguments)).handshake_timeout
+    timeout = common.patience(arguments)
     if arguments.listen is None:
         return _ping(arguments, timeout)
     if arguments.count is not None or arguments.size is not None:
@@ -92,18 +82,14 @@ def _hint(error: iwarp.Error, conn: iwarp.Connection, rounds: int, size: int) ->
 def _listen(arguments: argparse.Namespace, timeout: float) -> int:
     output, where = Output(arguments.json), common.listen_address(arguments.listen, rping.PORT)
     options = common.connection_options(arguments)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
     # Every Send of the protocol has 16 octets, and a client needs no more memory than that.
     options.update({"max_message": 4096, "max_unread": 4096})
-    try:
-        with iwarp.listen(*where, **options) as listener:
-            output.listening(listener)
-            for id, request in enumerate(listener, 1):
-                client = id, request, output, timeout
-                threading.Thread(target=_serve, args=client, daemon=True).start()
-    except KeyboardInterrupt:
-        pass
+    with common.until_interrupted(), iwarp.listen(*where, **options) as listener:
+        output.listening(listener)
+        for id, request in enumerate(listener, 1):
+            threading.Thread(
+                target=_serve, args=(id, request, output, timeout), daemon=True
+            ).start()
     return 0
 
 

@@ -1,0 +1,117 @@
+"""The command's arguments, and its two connections."""
+
+import argparse
+import itertools
+
+import iwarp
+from iwarp._cli import arguments as common
+from iwarp._cli.output import Output, complain
+from iwarp._cli.perf.control import PORT, Control, PerfFailed
+from iwarp._cli.perf.display import Display
+from iwarp._cli.perf.plan import MAX_COUNT, MAX_SIZE, OPS, Plan
+from iwarp._cli.perf.script import play
+from iwarp._cli.perf.traffic import Traffic
+
+_MISMATCH = "a stock tool must be the same test, with -R and the same size and count"
+
+
+def add_to(commands: common.Commands) -> None:
+    parser = commands.add_parser(
+        "perf",
+        help="measure bandwidth or latency, against perftest -R or another iwarp perf",
+        description="Speaks the protocol of ib_write_bw -R and its five siblings."
+        " A listener follows another iwarp perf's choices, and must be given a stock client's.",
+    )
+    add = parser.add_argument
+    add("op", nargs="?", choices=OPS, help="the operation; a listener's default is write")
+    common.add_roles(parser, PORT)
+    add("--latency", action="store_true", help="time round trips, one at a time")
+    sizes = parser.add_mutually_exclusive_group().add_argument
+    size = common.whole_number(1, MAX_SIZE)
+    sizes("--size", type=size, metavar="OCTETS", help="default: 65536, or 2 for --latency")
+    sizes("--sweep", action="store_true", help="each power of two from 2 octets to 8 MiB")
+    count = common.whole_number(1, MAX_COUNT)
+    add("--count", type=count, metavar="N", help="default: 1000, or 5000 for Write bandwidth")
+    common.add_connection_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    op, latency = arguments.op or "write", arguments.latency
+    size = None if arguments.sweep else arguments.size or (2 if latency else 65536)
+    count = arguments.count or (5000 if op == "write" and not latency else 1000)
+    if latency and count < 2:
+        raise ValueError("--latency needs a --count of 2 or more")
+    run = _measure if arguments.listen is None else _listen
+    run(arguments, Plan(op, latency, size, count))
+    return 0
+
+
+def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
+    output, timeout = Output(arguments.json), common.patience(arguments)
+    target, options = common.address(arguments.target, PORT), common.connection_options(arguments)
+    with iwarp.connect(*target, **options) as conn:
+        control = Control(conn, client=True, timeout=timeout)
+        is_stock = control.open(plan) is None
+        # A stock server stops listening in between, and listens again about now.
+        options.update({"connect_retries": 50, "max_message": max(plan.sizes)})
+        with iwarp.connect(*target, **options) as data:
+            if not data.negotiated.ord and (
+                plan.op == "read" or (plan.op, plan.latency) == ("write", False)
+            ):
+                raise PerfFailed("this test needs Reads, and the ORD that was agreed is 0")
+            output.connection(1, data, initiator=True)
+            try:
+                _perform(control, data, plan, Display(output, plan, 1), timeout)
+            except iwarp.Error as error:
+                raise PerfFailed(f"{error}; {_MISMATCH}" if is_stock else error) from None
+
+
+def _perform(
+    control: Control, data: iwarp.Connection, plan: Plan, display: Display, timeout: float
+) -> None:
+    with display:
+        for result in play(control, Traffic(data, plan, timeout, display.progress), plan):
+            display.add(result)
+
+
+def _listen(arguments: argparse.Namespace, plan: Plan) -> None:
+    """Serves one client at a time, since two would spoil each other's figures."""
+    output, where = Output(arguments.json), common.listen_address(arguments.listen, PORT)
+    with (
+        common.until_interrupted(),
+        iwarp.listen(*where, **common.connection_options(arguments)) as listener,
+    ):
+        output.listening(listener)
+        for id in itertools.count(1):
+            request = listener.next_request()
+            try:
+                _serve(id, listener, request, plan, arguments)
+            except (iwarp.Error, ValueError, MemoryError) as error:
+                complain(f"{request.peer[0]}: {str(error) or 'out of memory'}")
+
+
+def _serve(
+    id: int,
+    listener: iwarp.Listener,
+    request: iwarp.Request,
+    plan: Plan,
+    arguments: argparse.Namespace,
+) -> None:
+    output, timeout = Output(arguments.json), common.patience(arguments)
+    with request.accept(max_message=4096) as conn:
+        control = Control(conn, client=False, timeout=timeout)
+        theirs = control.open(plan)
+        plan = theirs or plan
+        while (second := listener.next_request(timeout)).peer[0] != request.peer[0]:
+            second.reject(b"another test is running")
+        with second.accept(
+            max_message=max(plan.sizes),
+            send_first=(plan.op, plan.latency) == ("write", True),
+        ) as data:
+            output.connection(id, data, initiator=False)
+            try:
+                _perform(control, data, plan, Display(output, plan, id), timeout)
+            except iwarp.Error as error:
+                raise PerfFailed(error if theirs else f"{error}; {_MISMATCH}") from None
+    output.say(f"finished: {plan.title}")
