@@ -1,0 +1,83 @@
+"""Runs the two sides of a measurement in two fresh processes."""
+
+import multiprocessing
+import os
+import random
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection as Pipe
+from time import perf_counter
+from typing import Any
+
+MIB = 1 << 20
+SECONDS = 0.6  # of each measurement
+
+Address = tuple[str, int]
+Announce = Callable[[Address], None]
+
+
+def payload(size: int) -> bytes:
+    return random.Random(size).randbytes(size)
+
+
+def check(received: bytes | bytearray) -> None:
+    if received != payload(len(received)):
+        raise AssertionError("the data arrived changed")
+
+
+def repeat(step: Callable[[], object], finish: Callable[[], object] = lambda: None) -> float:
+    """Steps a second. The clock stops after `finish`, which waits until all has arrived."""
+    for _ in range(20):
+        step()
+    finish()
+    started, count = perf_counter(), 0
+    while perf_counter() < started + SECONDS:
+        step()
+        count += 1
+    finish()
+    return count / (perf_counter() - started)
+
+
+def median_time(step: Callable[[], object]) -> float:
+    """In microseconds."""
+    times, end = [], perf_counter() + SECONDS
+    while (started := perf_counter()) < end:
+        step()
+        times.append(perf_counter() - started)
+    return statistics.median(times) * 1e6
+
+
+def pin(side: int) -> None:
+    """Gives each side a core of its own, or the scheduler's choice would decide the result."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[side % len(cores)]])
+
+
+def _serve(server: Callable[..., object], pipe: Pipe, arguments: dict[str, Any]) -> object:
+    pin(0)
+    return server(pipe.send, **arguments)
+
+
+def _drive(client: Callable[..., float], pipe: Pipe, arguments: dict[str, Any]) -> float:
+    pin(1)
+    if not pipe.poll(60):
+        raise TimeoutError("the server did not start")
+    return client(pipe.recv(), **arguments)
+
+
+def both_sides(
+    server: Callable[..., Any], client: Callable[..., float], **arguments: Any
+) -> tuple[Any, float]:
+    """The server is given a function by which to announce its address, and the client that."""
+    context = multiprocessing.get_context("spawn")
+    heard, told = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(1, context) as first, ProcessPoolExecutor(1, context) as second:
+        serving = first.submit(_serve, server, told, arguments)
+        figure = second.submit(_drive, client, heard, arguments).result()
+        return serving.result(), figure
+
+
+def measure(server: Callable[..., Any], client: Callable[..., float], **arguments: Any) -> float:
+    return both_sides(server, client, **arguments)[1]

@@ -1,0 +1,176 @@
+"""iwarp's side of each measurement, through the public API alone."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+import iwarp
+from benchmarks.harness import (
+    MIB,
+    SECONDS,
+    Address,
+    Announce,
+    check,
+    median_time,
+    payload,
+    repeat,
+)
+from iwarp import aio
+
+_READS_AT_ONCE = 4
+_BATCH = 128
+
+
+def _memory(op: str, size: int) -> bytearray:
+    return bytearray(payload(size) if op == "read" else size)
+
+
+@contextlib.contextmanager
+def accepted(announce: Announce, **options: Any) -> Iterator[iwarp.Connection]:
+    with iwarp.listen(**options) as listener:
+        announce(listener.address)
+        with listener.next_request(60).accept() as conn:
+            yield conn
+
+
+def target(announce: Announce, op: str, size: int, busy: bool = False, **options: Any) -> None:
+    """Takes Sends until an empty one, which it answers. The rest is one-sided."""
+    memory = _memory(op, size)
+    with accepted(announce, **options) as conn, contextlib.suppress(iwarp.Closed):
+        conn.send(conn.register(memory, remote_read=True, remote_write=True).remote.pack())
+        while busy and not conn.error:
+            sum(range(100))
+        while True:
+            if not conn.recv_into(memory):
+                conn.send(b"")
+    check(memory)
+
+
+def stream(address: Address, op: str, size: int, busy: bool = False, **options: Any) -> float:
+    """Octets a second."""
+    data, sink = payload(size), bytearray(size)
+    with iwarp.connect(*address, **options) as conn:
+        remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
+        if op == "write":
+            return size * repeat(lambda: conn.write(data, remote), conn.flush)
+        if op == "send":
+            return size * repeat(lambda: conn.send(data), lambda: (conn.send(b""), conn.recv()))
+
+        def read() -> None:
+            conn.post_read(remote, sink)
+            if error := conn.cq.wait().error:
+                raise error
+
+        for _ in range(_READS_AT_ONCE - 1):
+            conn.post_read(remote, sink)
+        rate = size * repeat(read)
+    check(sink)
+    return rate
+
+
+def one_at_a_time(address: Address, op: str, size: int, busy: bool = False) -> float:
+    """Microseconds until a Read has come back, or a Write is known to be placed."""
+    data, sink = payload(size), bytearray(size)
+    with iwarp.connect(*address) as conn:
+        remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
+        if op == "write":
+            return median_time(lambda: (conn.write(data, remote), conn.flush()))
+        time = median_time(lambda: conn.read(remote, sink))
+    check(sink)
+    return time
+
+
+def echo(announce: Announce, **options: Any) -> None:
+    with accepted(announce, **options) as conn:
+        for message in conn:
+            conn.send(message.data)
+
+
+def ping(address: Address, **options: Any) -> float:
+    data = payload(64)
+    with iwarp.connect(*address, **options) as conn:
+        time = median_time(lambda: conn.send(data) or conn.recv())
+        conn.send(data)
+        check(conn.recv().data)
+    return time
+
+
+def batches(address: Address, op: str, size: int) -> float:
+    """Sends a second."""
+    data = payload(size)
+    with iwarp.connect(*address) as conn:
+        conn.recv()
+
+        def post() -> None:
+            with conn.batch() as batch:
+                for _ in range(_BATCH - 1):
+                    batch.post_send(data, signalled=False)
+                batch.post_send(data)
+            if error := conn.cq.wait().error:
+                raise error
+
+        return _BATCH * repeat(post, lambda: (conn.send(b""), conn.recv()))
+
+
+def doorman(announce: Announce) -> None:
+    with iwarp.listen() as listener:
+        announce(listener.address)
+        for request in listener:
+            with request.accept() as conn:
+                list(conn)
+            if request.private_data:
+                return
+
+
+def visitor(address: Address) -> float:
+    """Connections a second, each set up and closed in order."""
+    rate = repeat(lambda: iwarp.connect(*address).close())
+    iwarp.connect(*address, private_data=b"last").close()
+    return rate
+
+
+def asyncio_target(announce: Announce, op: str) -> None:
+    async def main() -> None:
+        async with aio.listen() as listener:
+            announce(listener.address)
+            async with (await listener.next_request(60)).accept() as conn:
+                region = conn.register(memory, remote_read=True, remote_write=True)
+                await conn.send(region.remote.pack())
+                while True:
+                    if not await conn.recv_into(memory):
+                        await conn.send(b"")
+
+    memory = _memory(op, MIB)
+    with contextlib.suppress(iwarp.Closed):
+        asyncio.run(main())
+    check(memory)
+
+
+def asyncio_stream(address: Address, op: str) -> float:
+    async def main() -> float:
+        data, sink = payload(MIB), bytearray(MIB)
+        async with aio.connect(*address) as conn:
+            remote = iwarp.RemoteBuffer.unpack((await conn.recv()).data)
+            started, count = perf_counter(), 0
+
+            async def keep_going() -> None:
+                nonlocal count
+                while perf_counter() < started + SECONDS:
+                    if op == "read":
+                        await conn.read(remote, sink)
+                    else:
+                        await (conn.write(data, remote) if op == "write" else conn.send(data))
+                    count += 1
+
+            await asyncio.gather(
+                *(keep_going() for _ in range(_READS_AT_ONCE if op == "read" else 1))
+            )
+            await conn.send(b"")
+            await conn.recv()
+            rate = MIB * count / (perf_counter() - started)
+        check(sink if op == "read" else data)
+        return rate
+
+    return asyncio.run(main())

@@ -1,0 +1,142 @@
+"""Runs iwarp and its peers in turn on loopback, and prints medians and ratios.
+
+uv run --group bench python -m benchmarks.run [--rounds N] [--plot FILE] [WORD ...]
+"""
+
+import argparse
+import os
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import iwarp
+from benchmarks import checksum, ours, plain, tools
+from benchmarks.harness import MIB, measure
+
+Trial = Callable[[], float]
+OPS = "write", "read", "send"
+_SCALES = {"GB/s": 1e9, "MB/s": 1e6, "us": 1, "k/s": 1e3}
+
+
+class Row(NamedTuple):
+    work: str
+    unit: str
+    trial: Trial
+    peers: dict[str, Trial]
+
+
+def _stream(op: str, **options: Any) -> Trial:
+    return partial(measure, ours.target, ours.stream, op=op, size=MIB, **options)
+
+
+def _twin() -> float:
+    with mock.patch.dict(os.environ, IWARP_ACCEL="python"):
+        return measure(ours.target, ours.stream, op="write", size=1 << 14)
+
+
+def _rows() -> list[Row]:
+    socket: dict[str, Trial] = {"socket": partial(measure, plain.sink, plain.source)}
+    loop: dict[str, Trial] = {"asyncio": partial(measure, plain.asyncio_sink, plain.asyncio_source)}
+    ping: dict[str, Trial] = {"socket": partial(measure, plain.echo, plain.ping)}
+    others: dict[str, dict[str, Trial]] = {
+        "write": {
+            "iperf3": tools.iperf3,
+            "UCX put": partial(tools.ucx_bandwidth, "ucp_put_bw", 300),
+        },
+        "read": {"UCX get": partial(tools.ucx_bandwidth, "ucp_get", 300)},
+        "send": {"UCX tag": partial(tools.ucx_bandwidth, "tag_bw", 2000)},
+    }
+    rows = []
+    for size in (65536, 1460, 64):
+        sums: dict[str, Trial] = {
+            name: partial(checksum.rate, name, size) for name in checksum.PEERS
+        }
+        rows.append(Row(f"CRC32c of {size:,}", "GB/s", partial(checksum.rate, "iwarp", size), sums))
+    for op in OPS:
+        name, awaited = f"1 MiB {op.title()}", (ours.asyncio_target, ours.asyncio_stream)
+        rows += [
+            Row(name, "GB/s", _stream(op), socket | others[op]),
+            Row(f"{name}, MULPDU 1,442", "GB/s", _stream(op, mulpdu=1442), socket),
+            Row(f"{name}, markers", "GB/s", _stream(op, markers=True), socket),
+            Row(f"{name}, asyncio", "GB/s", partial(measure, *awaited, op=op), loop),
+        ]
+    small = partial(measure, ours.target, size=64)
+    libraries = {"UCX": tools.ucx_round_trip, "libfabric": tools.libfabric_round_trip}
+    batches = partial(small, ours.batches, op="send")
+    return [
+        *rows,
+        Row(
+            "64-octet Send and answer",
+            "us",
+            partial(measure, ours.echo, ours.ping),
+            ping | libraries,
+        ),
+        Row("64-octet Write and flush", "us", partial(small, ours.one_at_a_time, op="write"), ping),
+        Row("64-octet Read", "us", partial(small, ours.one_at_a_time, op="read"), ping),
+        Row(
+            "64-octet Read, target busy",
+            "us",
+            partial(small, ours.one_at_a_time, op="read", busy=True),
+            {},
+        ),
+        Row("64-octet Sends in batches", "k/s", batches, {"UCX tag": tools.ucx_message_rate}),
+        Row("Connections", "k/s", partial(measure, ours.doorman, ours.visitor), {}),
+        Row("16 KiB Write, Python twin", "MB/s", _twin, {}),
+    ]
+
+
+def _measure(row: Row, rounds: int) -> tuple[float, dict[str, tuple[float, float]]]:
+    """Our median; and for each peer, its median and that of our ratio to it in each round."""
+    mine: list[float] = []
+    theirs: dict[str, list[float]] = {name: [] for name in row.peers}
+    for _ in range(rounds):
+        mine.append(row.trial())
+        for name, trial in row.peers.items():
+            theirs[name].append(trial())
+    median = statistics.median
+    return median(mine), {
+        name: (median(figures), median(a / b for a, b in zip(mine, figures, strict=True)))
+        for name, figures in theirs.items()
+    }
+
+
+def _plot(ratios: dict[str, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 1 + 0.28 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f", padding=3)
+    axes.axvline(1, color="gray", linestyle="--")
+    axes.invert_yaxis()
+    axes.set_xlabel("iwarp's rate, as a fraction of a plain socket's or asyncio's")
+    figure.savefig(path, metadata={"Software": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compares iwarp with its peers on loopback.")
+    parser.add_argument("words", nargs="*", help="run only the rows that hold one of these")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", metavar="PNG")
+    arguments = parser.parse_args()
+    print(
+        f"Backend {iwarp.accel.BACKEND}\n\n| Work | iwarp | Peers, and iwarp's figure over theirs |"
+    )
+    print("|---|---|---|")
+    ratios = {}
+    for row in _rows():
+        if arguments.words and not any(word in row.work for word in arguments.words):
+            continue
+        mine, peers = _measure(row, arguments.rounds)
+        scale = _SCALES[row.unit]
+        cells = [f"{name} {its / scale:.3g}: {ratio:.2f}x" for name, (its, ratio) in peers.items()]
+        print(f"| {row.work} | {mine / scale:.4g} {row.unit} | {'; '.join(cells)} |", flush=True)
+        if "MiB" in row.work:
+            ratios[row.work] = next(iter(peers.values()))[1]
+    if arguments.plot:
+        _plot(ratios, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
