@@ -4,6 +4,9 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple, Self
 
+from iwarp._causes import Cause, Violation
+from iwarp.mpa._startup import Rtr
+
 VERSION_BITS = 0x40  # version 1, in the RDMAP Control field
 SEND_QUEUE, REQUEST_QUEUE, TERMINATE_QUEUE, RESPONSE_QUEUE = range(4)
 IMMEDIATE_SIZE = 8
@@ -51,6 +54,31 @@ READ_REQUEST = struct.Struct(">IQIIQ")
 ATOMIC_REQUEST = struct.Struct(">IIIQQQQQ")
 ATOMIC_RESPONSE = struct.Struct(">IQ")  # the request's identifier, and the original value
 FETCH_ADD, CMP_SWAP = 0, 2
+RTR_OPCODES = {Rtr.SEND: Opcode.SEND, Rtr.WRITE: Opcode.WRITE, Rtr.READ: Opcode.READ_REQUEST}
+FIXED_SIZES: dict[int, int] = {
+    Opcode.READ_REQUEST: READ_REQUEST.size,
+    Opcode.ATOMIC_REQUEST: ATOMIC_REQUEST.size,
+    Opcode.ATOMIC_RESPONSE: ATOMIC_RESPONSE.size,
+}
+
+
+def check_operation(control: int, queue: int | None) -> Operation:
+    """Takes the RDMAP Control field, and the queue of an untagged segment."""
+    operation = OPERATIONS.get(control & 0xF)
+    if operation and operation.queue == queue and control & 0xC0 == VERSION_BITS:
+        return operation
+    if queue is not None and queue > RESPONSE_QUEUE:
+        raise Violation(Cause.INVALID_QN, f"the peer sent to queue {queue}, which is not there")
+    if control & 0xC0 != VERSION_BITS:
+        raise Violation(Cause.RDMAP_VERSION, f"a segment has RDMAP version {control >> 6}")
+    if operation is None:
+        detail = f"the peer sent opcode {control & 0xF}, which is reserved"
+        raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+    if queue is None or operation.queue is None:
+        detail = f"the peer's {operation.title} is {'tagged' if queue is None else 'untagged'}"
+        raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+    detail = f"the peer's {operation.title} is on queue {queue}, not {operation.queue}"
+    raise Violation(Cause.INVALID_QN, detail)
 
 
 class ReadRequest(NamedTuple):

@@ -19,30 +19,23 @@ from iwarp.mpa._startup import Rtr
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import Tally
 from iwarp.rdmap._headers import (
-    ATOMIC_REQUEST,
     ATOMIC_RESPONSE,
+    FIXED_SIZES,
     IMMEDIATE_SIZE,
     OPERATIONS,
     READ_REQUEST,
-    RESPONSE_QUEUE,
+    RTR_OPCODES,
     SEND_QUEUE,
     TERMINATE_QUEUE,
-    VERSION_BITS,
     AtomicRequest,
     Opcode,
     Operation,
     ReadRequest,
+    check_operation,
 )
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._work import Atomic, Read, Receive, Work
-
-_RTR_OPCODES = {Rtr.SEND: Opcode.SEND, Rtr.WRITE: Opcode.WRITE, Rtr.READ: Opcode.READ_REQUEST}
-_SIZES: dict[int, int] = {
-    Opcode.READ_REQUEST: READ_REQUEST.size,
-    Opcode.ATOMIC_REQUEST: ATOMIC_REQUEST.size,
-    Opcode.ATOMIC_RESPONSE: ATOMIC_RESPONSE.size,
-}
 
 
 class Receives(Protocol):
@@ -125,7 +118,7 @@ class Receiver:
         check_header(header)
         opcode, last = header[1] & 0xF, header[0] & L_FLAG
         if header[0] & T_FLAG:
-            self._check_operation(header[1], None)
+            check_operation(header[1], None)
             if self.rtr:
                 self._check_rtr(run, opcode, last)
             _, _, stag, offset = TAGGED.unpack(header)
@@ -137,7 +130,7 @@ class Receiver:
                 self._writing = not last
         else:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
-            operation = self._check_operation(header[1], queue)
+            operation = check_operation(header[1], queue)
             if queue == TERMINATE_QUEUE:  # never answered by another, so nothing more is checked
                 self._tally.fpdus += run.count
                 self._tally.messages[opcode] += 1
@@ -156,30 +149,13 @@ class Receiver:
         if last:
             self._tally.messages[opcode] += 1
 
-    def _check_operation(self, control: int, queue: int | None) -> Operation:
-        operation = OPERATIONS.get(control & 0xF)
-        if operation and operation.queue == queue and control & 0xC0 == VERSION_BITS:
-            return operation
-        if queue is not None and queue > RESPONSE_QUEUE:
-            raise Violation(Cause.INVALID_QN, f"the peer sent to queue {queue}, which is not there")
-        if control & 0xC0 != VERSION_BITS:
-            raise Violation(Cause.RDMAP_VERSION, f"a segment has RDMAP version {control >> 6}")
-        if operation is None:
-            detail = f"the peer sent opcode {control & 0xF}, which is reserved"
-            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
-        if queue is None or operation.queue is None:
-            detail = f"the peer's {operation.title} is {'tagged' if queue is None else 'untagged'}"
-            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
-        detail = f"the peer's {operation.title} is on queue {queue}, not {operation.queue}"
-        raise Violation(Cause.INVALID_QN, detail)
-
     def _check_rtr(self, run: Run, opcode: int, last: int) -> None:
         """No other FPDU may come before the RTR that was agreed (RFC 6581 section 5)."""
         assert self.rtr
         empty = not run.length
         if opcode == Opcode.READ_REQUEST and run.length == READ_REQUEST.size:
             empty = not ReadRequest.unpack(run.payload()).length
-        if opcode != _RTR_OPCODES[self.rtr] or not (empty and last):
+        if opcode != RTR_OPCODES[self.rtr] or not (empty and last):
             came = f"{'an empty' if empty else 'a non-empty'} {OPERATIONS[opcode].title}"
             detail = f"an empty {self.rtr.title()} was agreed as the RTR, but {came} came first"
             raise Violation(Cause.NO_MATCHING_RTR, detail)
@@ -245,7 +221,7 @@ class Receiver:
 
     def _fixed_size(self, run: Run, opcode: int, number: int, offset: int, last: int) -> None:
         """A message that is all RDMAP header."""
-        queue, size = self._queues[number], _SIZES[opcode]
+        queue, size = self._queues[number], FIXED_SIZES[opcode]
         sink = queue.sink or Collector(size)
         assert isinstance(sink, Collector)
         queue.check_fit(sink, offset, run.length)
