@@ -1,0 +1,95 @@
+"""From frames to records. This needs neither a file nor scapy."""
+
+from collections.abc import Iterable, Iterator
+
+from iwarp.capture._conversation import Conversation
+from iwarp.capture._esp import Decryptor
+from iwarp.capture._exchange import Address, Exchange
+from iwarp.capture._keys import Key
+from iwarp.capture._packets import Frame, Unwrapper, unknown_link_type
+from iwarp.capture._reassembler import MAX_FLOWS, Reassembler
+from iwarp.capture._records import Record, Stamp, Unreadable
+from iwarp.capture._rules import Fault, Rule
+
+_FALLBACK_WITHIN = 10.0  # seconds
+_MAX_SUSPENDED = 256
+
+
+def _parties(exchange: Exchange) -> tuple[str, Address]:
+    return exchange.address("initiator")[0], exchange.address("responder")
+
+
+class Analyser:
+    def __init__(self, *, keys: Iterable[Key] = (), keep: int = 0, prompt: bool = False) -> None:
+        self._keep = keep
+        self._esp = Decryptor(keys)
+        self._unwrapper = Unwrapper(self._esp)
+        self._reassembler = Reassembler(self._observe, prompt=prompt)
+        self._records: list[Record] = []
+        self._suspended: list[Conversation] = []  # hung up on, so a fallback may follow
+        self._ids = 0
+        self.last = Stamp(0, 0.0)
+
+    def read(self, frames: Iterable[Frame]) -> Iterator[Record]:
+        records, unwrap, add = self._records, self._unwrapper.segment, self._reassembler.add
+        packet, time = 0, 0.0
+        for packet, (link_type, data, length, time) in enumerate(frames, 1):
+            if segment := unwrap(link_type, data, length):
+                add(segment, packet, time)
+                if records:
+                    yield from records
+                    records.clear()
+        self.last = Stamp(packet, time)
+        unknown = self._unwrapper.unknown_links
+        if packet and unknown.total() == packet:
+            raise Unreadable(unknown_link_type(next(iter(unknown))))
+        for _ in self._reassembler.finish():
+            yield from records
+            records.clear()
+        while self._suspended:
+            self._resume(self._suspended[0])
+        yield from records
+        for rule, text in self._faults():
+            yield rule.finding(text, self.last)
+
+    def _faults(self) -> Iterator[Fault]:
+        yield from self._esp.faults()
+        for number, count in self._unwrapper.unknown_links.items():
+            text = f"{unknown_link_type(number)}, so its packets ({count} in all) were not read"
+            yield Rule.UNKNOWN_LINK_TYPE, text
+        if count := self._reassembler.evicted:
+            text = f"more than {MAX_FLOWS} connections were open at once, so the longest idle"
+            yield Rule.LIMIT, f"{text} ({count} in all) were ended early, and may appear twice"
+
+    def _observe(self, exchange: Exchange) -> Conversation:
+        earlier = self._earlier(exchange)
+        self._ids += not earlier
+        id = earlier.id if earlier else self._ids
+        return Conversation(id, exchange, self._keep, self._records.append, self._suspend, earlier)
+
+    # A fallback to revision 1 is a second TCP connection (RFC 6581 section 10).
+
+    def _suspend(self, conversation: Conversation) -> None:
+        conversation.suspended = True
+        self._suspended.append(conversation)
+        if len(self._suspended) > _MAX_SUSPENDED:
+            self._resume(self._suspended[0])
+
+    def _resume(self, conversation: Conversation) -> None:
+        self._suspended.remove(conversation)
+        conversation.suspended = False
+        if conversation.over:
+            conversation.finish()
+
+    def _earlier(self, exchange: Exchange) -> Conversation | None:
+        if not (self._suspended and exchange.request):
+            return None
+        now = exchange.stream("initiator").window.stamp(0).time
+        for each in list(self._suspended):
+            assert each.ending
+            if now - each.ending.stamp.time > _FALLBACK_WITHIN or each.exchange.reply:
+                self._resume(each)
+            elif exchange.request.revision == 1 and _parties(each.exchange) == _parties(exchange):
+                self._suspended.remove(each)
+                return each
+        return None

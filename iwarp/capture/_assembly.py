@@ -1,0 +1,196 @@
+"""One side's segments, joined into messages and checked as its peer's DDP would check them."""
+
+from collections.abc import Callable, Iterator
+
+from iwarp._causes import Violation
+from iwarp.capture._framing import Sighting
+from iwarp.capture._records import Message, Sender, Stamp
+from iwarp.capture._rules import Rule
+from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header
+from iwarp.ddp._untagged import MSN_MASK, UntaggedQueue
+from iwarp.rdmap._headers import OPERATIONS, TERMINATE_QUEUE, Opcode, check_operation
+
+Report = Callable[[Stamp, Rule, str], None]
+
+HEAD = 512  # how much of an untagged message is kept for the rules, if no payload is wanted
+OPS = {opcode.value: opcode.name.lower() for opcode in Opcode}
+TITLES = {OPS[opcode]: operation.title for opcode, operation in OPERATIONS.items()}
+_QUEUE_NAMES = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
+_ANY = 1 << 32
+
+
+class Assembly:
+    """A message, and what is known of it beyond what users see."""
+
+    __slots__ = ("body", "due", "ended", "headless", "holed", "keep", "message", "opcode", "slack")
+
+    def __init__(self, message: Message, opcode: int, keep: int) -> None:
+        self.message, self.opcode, self.keep = message, opcode, keep
+        self.body = bytearray()  # the payload, up to its first hole
+        self.due = message.offset or 0  # the TO or MO of the next segment
+        self.slack = 0  # how far beyond that it may be, for what the capture lacks
+        self.ended = message.time
+        self.headless = False  # it may have begun in a gap
+        self.holed = False
+
+
+class Assembler:
+    def __init__(self, connection: int, sender: Sender, keep: int, report: Report) -> None:
+        self._connection, self._sender, self._keep, self._report = connection, sender, keep, report
+        self._queues = [UntaggedQueue(name) for name in _QUEUE_NAMES]
+        self._unsure = set(range(len(self._queues)))  # the queues whose next MSN is unknown
+        self._last_msn = 0  # on any queue
+        self._shares_msns = False
+        self._open: dict[int, Assembly] = {}  # by queue, or by the complement of a tagged opcode
+        self._after_gap = False
+
+    def begin(self) -> None:
+        """The stream is seen from its first FPDU."""
+        self._unsure.clear()
+
+    def lost(self, octets: int | None) -> None:
+        self._unsure.update(range(len(self._queues)))
+        self._after_gap = True
+        for assembly in self._open.values():
+            assembly.slack = _ANY if octets is None else octets
+
+    def unfinished(self) -> Iterator[Assembly]:
+        while self._open:
+            yield self._abandon(next(iter(self._open)))
+
+    def add(self, seen: Sighting) -> list[Assembly]:
+        """Returns the messages that have ended, whole or not."""
+        header = seen.run.header
+        if not self._is_legible(seen):
+            self.lost(None)
+            return []
+        opcode = header[1] & 0xF
+        done: list[Assembly] = []
+        if header[0] & T_FLAG:
+            _, _, stag, offset = TAGGED.unpack(header)
+            key = ~opcode
+            assembly = self._tagged(seen, key, opcode, stag, offset, done)
+        else:
+            _, _, stag, key, msn, offset = UNTAGGED.unpack(header)
+            assembly = self._untagged(seen, key, opcode, stag, msn, offset, done)
+        self._extend(assembly, seen, offset)
+        if header[0] & L_FLAG:
+            done.append(self._open.pop(key))
+        self._after_gap = False
+        if seen.damaged:  # its header may have misled us
+            self._unsure.update(range(len(self._queues)))
+        return done
+
+    def _is_legible(self, seen: Sighting) -> bool:
+        header, rule = seen.run.header, Rule.BAD_DDP_HEADER
+        try:
+            check_header(header)
+            rule = Rule.BAD_RDMAP_HEADER
+            check_operation(header[1], None if header[0] & T_FLAG else int.from_bytes(header[6:10]))
+        except Violation as violation:
+            self._blame(seen, rule, str(violation))
+            return False
+        return True
+
+    def _blame(self, seen: Sighting, rule: Rule, text: str) -> None:
+        if not seen.damaged:
+            self._report(seen.first, rule, text)
+
+    def _abandon(self, key: int) -> Assembly:
+        assembly = self._open.pop(key)
+        assembly.message.cut = True
+        return assembly
+
+    def _start(self, seen: Sighting, key: int, opcode: int, offset: int | None) -> Assembly:
+        packet, time = seen.first
+        message = Message(
+            connection=self._connection,
+            sender=self._sender,
+            packet=packet,
+            time=time,
+            op=OPS[opcode],
+            offset=offset,
+        )
+        keep = self._keep if key < 0 else max(self._keep, HEAD)
+        assembly = self._open[key] = Assembly(message, opcode, keep)
+        return assembly
+
+    def _tagged(
+        self, seen: Sighting, key: int, opcode: int, stag: int, offset: int, done: list[Assembly]
+    ) -> Assembly:
+        if assembly := self._open.get(key):
+            message, empty = assembly.message, not seen.run.length
+            follows = stag == message.stag and 0 <= offset - assembly.due <= assembly.slack
+            if follows or (empty and not assembly.slack):  # RFC 5041 section 5.2
+                return assembly
+            if not assembly.slack:
+                text = f"a segment of the peer's {TITLES[message.op]} is for STag {stag:#010x}"
+                text += f" at {offset:#x}, and {message.stag:#010x} at {assembly.due:#x} is due"
+                self._blame(seen, Rule.WRONG_OFFSET, text)
+                assembly.due = offset
+                return assembly
+            done.append(self._abandon(key))
+        assembly = self._start(seen, key, opcode, offset)
+        assembly.message.stag, assembly.headless = stag, self._after_gap
+        return assembly
+
+    def _untagged(
+        self,
+        seen: Sighting,
+        queue: int,
+        opcode: int,
+        stag: int,
+        msn: int,
+        offset: int,
+        done: list[Assembly],
+    ) -> Assembly:
+        assembly, unsure = self._open.get(queue), queue in self._unsure
+        if not assembly or assembly.message.msn != msn:
+            if assembly:
+                self._queues[queue].msn = assembly.message.msn or 0
+                done.append(self._abandon(queue))
+            if not unsure and queue != TERMINATE_QUEUE:
+                self._check_msn(seen, queue, msn)
+            self._queues[queue].msn, self._last_msn = msn + 1 & MSN_MASK, msn
+            assembly = self._start(seen, queue, opcode, None)
+            assembly.message.msn, assembly.slack = msn, _ANY if unsure else 0
+        self._unsure.discard(queue)
+        if OPERATIONS[opcode].invalidates:
+            assembly.message.stag = stag
+        if not 0 <= offset - assembly.due <= assembly.slack:
+            title = TITLES[assembly.message.op]
+            text = f"a segment of the peer's {title} has MO {offset}, and {assembly.due} is due"
+            self._blame(seen, Rule.WRONG_OFFSET, text)
+            assembly.due = offset
+        return assembly
+
+    def _check_msn(self, seen: Sighting, queue: int, msn: int) -> None:
+        try:
+            self._queues[queue].check_msn(msn)
+        except Violation as violation:
+            if msn != self._last_msn + 1 or msn < self._queues[queue].msn:
+                self._blame(seen, Rule.WRONG_MSN, str(violation))
+            elif not self._shares_msns:  # early software stacks did, and understood each other
+                self._shares_msns = True
+                text = f"{violation}: it numbers all of its queues in one sequence"
+                self._blame(seen, Rule.SHARED_MSN, text)
+
+    def _extend(self, assembly: Assembly, seen: Sighting, offset: int) -> None:
+        run, message = seen.run, assembly.message
+        skipped = offset - assembly.due if run.length else 0
+        if skipped:
+            message.cut = assembly.holed = True
+        wanted = assembly.keep - len(assembly.body)
+        if wanted > 0 and not assembly.holed:
+            size = min(wanted, run.length if seen.present is None else seen.present)
+            run.place(memoryview(piece := bytearray(size)))
+            assembly.body += piece
+        if seen.present is not None:
+            message.cut = assembly.holed = True
+        message.length += skipped + run.length
+        message.fpdus += run.count
+        message.wire_length += run.wire_size
+        message.damaged |= seen.damaged
+        message.last_packet, assembly.ended = seen.last
+        assembly.due += skipped + run.length
+        assembly.slack = 0

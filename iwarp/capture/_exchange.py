@@ -1,0 +1,106 @@
+"""What the two directions of a TCP connection share: whether it is iWARP, and who is who."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from iwarp.capture._framing import Sighting
+from iwarp.capture._records import Sender, Stamp
+from iwarp.capture._rules import Rule
+from iwarp.capture._stream import Stream
+from iwarp.capture._window import Batch
+from iwarp.mpa import StartupFrame
+
+Address = tuple[str, int]
+
+
+class Observer(Protocol):
+    """Is told what happens on one iWARP connection, in order."""
+
+    def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None: ...
+
+    def fpdus(self, sender: Sender, seen: Sighting) -> None: ...
+
+    def report(self, sender: Sender, stamp: Stamp, rule: Rule, text: str) -> None: ...
+
+    def lost(self, sender: Sender, octets: int | None) -> None:
+        """FPDUs of the sender's may have gone unseen, in that many octets if that is known."""
+
+    def ended(self, sender: Sender, stamp: Stamp, *, reset: bool) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Exchange:
+    __slots__ = (
+        "_active",
+        "_addresses",
+        "_observe",
+        "observer",
+        "reply",
+        "request",
+        "streams",
+    )
+
+    def __init__(
+        self,
+        addresses: Callable[[], tuple[Address, Address]],
+        observe: Callable[["Exchange"], Observer],
+        batch: Batch,
+    ) -> None:
+        self._addresses, self._observe = addresses, observe
+        self.streams = Stream(self, batch), Stream(self, batch)
+        self._active: Stream | None = None  # the one that sent the first SYN
+        self.observer: Observer | None = None
+        self.request: StartupFrame | None = None
+        self.reply: StartupFrame | None = None
+
+    @property
+    def is_iwarp(self) -> bool:
+        return self.observer is not None
+
+    @property
+    def buffered(self) -> int:
+        return sum(stream.window.cost for stream in self.streams)
+
+    def peer(self, stream: Stream) -> Stream:
+        return self.streams[stream is self.streams[0]]
+
+    def stream(self, sender: Sender) -> Stream:
+        return self.streams[self.streams[0].sender != sender]
+
+    def address(self, sender: Sender) -> Address:
+        return self._addresses()[self.streams[0].sender != sender]
+
+    def opened(self, stream: Stream, *, active: bool) -> None:
+        self._active = self._active or (stream if active else self.peer(stream))
+
+    def started(self, stream: Stream, frame: StartupFrame) -> Observer:
+        if frame.reply:
+            self.reply = frame
+        else:
+            self.request = frame
+        observer = self.confirm(self.peer(stream) if frame.reply else stream)
+        # Either side's C turns CRCs on; M asks for the other's markers (RFC 5044 section 7.1.1).
+        for each in self.streams:
+            if frame.crc or (self.request and self.reply and not self.request.crc):
+                each.framing.crc = frame.crc
+        self.peer(stream).framing.markers = frame.markers
+        return observer
+
+    def confirm(self, initiator: Stream | None = None) -> Observer:
+        """This is iWARP. With neither a startup frame nor a SYN, the higher port initiated it."""
+        if not self.observer:
+            first, second = self._addresses()
+            initiator = initiator or self._active or self.streams[first[1] < second[1]]
+            initiator.sender, self.peer(initiator).sender = "initiator", "responder"
+            self.observer = self._observe(self)
+            for stream in self.streams:
+                if stream.ending:
+                    self.observer.ended(stream.sender, stream.ending[0], reset=stream.ending[1])
+        return self.observer
+
+    def finish(self) -> None:
+        for stream in self.streams:
+            stream.conclude()
+        if self.observer:
+            self.observer.finish()

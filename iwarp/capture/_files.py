@@ -1,0 +1,184 @@
+"""Frames from pcap and pcapng files, gzipped or not, by scapy's raw readers.
+
+Those readers stop in silence at a cut or at damage, and trust a block's length. So they read
+through streams of ours, which count the octets and bound each read.
+"""
+
+import gzip
+import io
+import os
+import stat
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from scapy.error import Scapy_Exception
+from scapy.utils import RawPcapNgReader, RawPcapReader
+
+from iwarp.capture._packets import LINK_TYPES, Frame, unknown_link_type
+from iwarp.capture._records import Unreadable
+
+MAX_BLOCK = 16 << 20
+
+_BUFFER = 256 * 1024
+_GZIP, _PCAPNG = b"\x1f\x8b", b"\n\r\r\n"
+_PCAP = b"\xa1\xb2\xc3\xd4", b"\xd4\xc3\xb2\xa1", b"\xa1\xb2\x3c\x4d", b"\x4d\x3c\xb2\xa1"
+_PCAP_HEADER, _RECORD_HEADER = 24, 16
+_OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
+    b"\xfd7zX": "it is compressed with xz; unpack it first",
+    b"\x04\x22\x4d\x18": "it is compressed with lz4; unpack it first",
+    b"BZh": "it is compressed with bzip2; unpack it first",
+    b"PK\x03\x04": "it is a zip archive; unpack it first",
+    b"GMBU": "it is a Network Monitor file, which editcap can convert",
+    b"snoo": "it is a snoop file, which editcap can convert",
+    b"\xff\xfe": "it is UTF-16 text, which is what PowerShell's > makes of a capture",
+}
+_CUT = "is cut off"
+
+
+class _Damaged(Exception):
+    """Not an OSError, which scapy would swallow."""
+
+
+class _Source(io.RawIOBase):
+    """Counts what is read. An error ends the data, so that what came before it is not lost."""
+
+    def __init__(
+        self, file: IO[bytes] | gzip.GzipFile, on_read: Callable[[int], object] | None = None
+    ) -> None:
+        # `read` would wait on a pipe until the whole buffer was full.
+        self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
+        self._on_read = on_read
+        self._ahead = b""
+        self.count = 0
+        self.problem: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def magic(self) -> bytes:
+        while len(self._ahead) < 4 and (more := self._take(4 - len(self._ahead))):
+            self._ahead += more
+        return self._ahead
+
+    def readinto(self, buffer: Any) -> int:
+        if self._on_read:
+            self._on_read(self.count)
+        data, self._ahead = self._ahead or self._take(len(buffer)), b""
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, size: int) -> bytes:
+        try:
+            data = b"" if self.problem else self._read(size)
+        except EOFError:
+            data, self.problem = b"", _CUT
+        except (OSError, zlib.error) as error:
+            data, self.problem = b"", f"cannot be read ({error})"
+        self.count += len(data)
+        return data
+
+
+class _Blocks:
+    """What the pcapng reader reads from."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._read = stream.read
+        self.between = False  # nothing of the next block has been read
+
+    def read(self, size: int) -> bytes:
+        if size > MAX_BLOCK:
+            raise _Damaged(f"is damaged (a block claims {size} octets)")
+        if data := self._read(size):
+            self.between = False
+        if len(data) < size and not self.between:
+            raise _Damaged(_CUT)
+        return data
+
+
+class _PcapNgReader(RawPcapNgReader):
+    def _read_block_shb(self) -> None:
+        self.interfaces.clear()  # each section numbers its own, which scapy overlooks
+        super()._read_block_shb()
+
+    def _check_interface_id(self, intid: int) -> bool:
+        if intid >= len(self.interfaces):
+            raise _Damaged(f"is damaged (a packet names interface {intid}, which is not there)")
+        return True
+
+
+class CaptureFile:
+    """`problem` says afterwards why the frames ended early, if they did."""
+
+    def __init__(self, file: IO[bytes], progress: Callable[[int, int | None], object] | None):
+        size = _size(file)
+        self.live = size is None and not isinstance(file, io.BytesIO)
+        self.problem: str | None = None
+        outer = self._source = _Source(file, lambda count: progress and progress(count, size))
+        if outer.magic().startswith(_GZIP):
+            self._source = _Source(gzip.GzipFile(fileobj=io.BufferedReader(outer)))
+
+    def frames(self) -> Iterator[Frame]:
+        magic = self._source.magic()
+        stream = io.BufferedReader(self._source, _BUFFER)
+        if magic in _PCAP:
+            return self._pcap(_open(RawPcapReader, stream))
+        if magic == _PCAPNG:
+            blocks = _Blocks(stream)
+            return self._pcapng(_open(_PcapNgReader, blocks), blocks)
+        if self._source.problem or not magic:
+            raise Unreadable(f"the file {self._source.problem or 'is empty'}")
+        known = (why for start, why in _OTHER_FORMATS.items() if magic.startswith(start))
+        why = next(known, f"it begins with {magic!r}")
+        raise Unreadable(f"not a pcap or pcapng capture: {why}")
+
+    def _pcap(self, reader: Any) -> Iterator[Frame]:
+        link_type = reader.linktype & 0xFFFF  # the bits above tell of an FCS
+        if link_type not in LINK_TYPES:
+            raise Unreadable(unknown_link_type(link_type))
+        tick, used = 1e-9 if reader.nano else 1e-6, _PCAP_HEADER
+        read = reader._read_packet  # iteration would cut a packet to 65,535 octets
+        try:
+            while True:
+                data, (seconds, ticks, length, captured) = read(MAX_BLOCK)
+                if captured > MAX_BLOCK or not (length or captured):
+                    self.problem = f"is damaged (a packet claims {captured} octets)"
+                    return
+                used += _RECORD_HEADER + captured
+                if data:
+                    yield link_type, data, length, seconds + ticks * tick
+        except EOFError:
+            self.problem = self._source.problem or (_CUT if used != self._source.count else None)
+
+    def _pcapng(self, reader: Any, blocks: _Blocks) -> Iterator[Frame]:
+        time = 0.0
+        try:
+            while True:
+                blocks.between = True
+                if found := reader._read_block(MAX_BLOCK):
+                    data, (link_type, resolution, high, low, length, *_) = found
+                    if high is not None:  # a Simple Packet Block has no time
+                        time = (high << 32 | low) / resolution
+                    yield link_type, data, length, time
+        except (EOFError, Scapy_Exception):
+            self.problem = self._source.problem or (None if blocks.between else "is damaged")
+        except _Damaged as damage:
+            self.problem = self._source.problem or str(damage)
+
+
+def _open(kind: type[RawPcapReader], stream: Any) -> RawPcapReader:
+    reader = object.__new__(kind)  # the metaclass would sniff the format again, and seek
+    try:
+        kind.__init__(reader, "capture", stream, stream.read(4))
+    except (Scapy_Exception, _Damaged):
+        raise Unreadable("the capture's own header is cut off or damaged") from None
+    return reader
+
+
+def _size(file: IO[bytes]) -> int | None:
+    try:
+        status = os.fstat(file.fileno())
+    except (OSError, AttributeError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None

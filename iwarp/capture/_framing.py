@@ -1,0 +1,257 @@
+"""The FPDUs of one direction: followed by their lengths, and searched for when that fails."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from iwarp._arguments import Octets
+from iwarp.accel._backend import scan
+from iwarp.accel._python import BAD_CRC
+from iwarp.capture import _boundaries
+from iwarp.capture._boundaries import MARKER_INTERVAL, Clues, is_header
+from iwarp.capture._damage import explain
+from iwarp.capture._records import Stamp
+from iwarp.capture._rules import Fault, Rule
+from iwarp.ddp._headers import T_FLAG
+from iwarp.mpa._deframer import Run
+
+if TYPE_CHECKING:
+    from iwarp.capture._exchange import Exchange
+    from iwarp.capture._stream import Stream
+
+_SEARCHED = 140 * 1024  # a search keeps enough for two of the largest FPDUs
+_CHEAP = 4096  # a search of more than this is repeated only when it has grown by half
+_DOUBTS = 8  # CRC fields that match nothing, after which CRCs are taken to be off
+
+
+class Sighting(NamedTuple):
+    """A run of FPDUs, which is valid only during the call that it is passed to."""
+
+    run: Run
+    data: Octets
+    start: int
+    phase: int | None
+    first: Stamp
+    last: Stamp
+    summed: bool = False  # its CRCs were checked, and are good
+    damaged: bool = False
+    present: int | None = None  # if the capture cut it, the octets of payload that are there
+
+
+class Framing:
+    __slots__ = (
+        "_bad_markers",
+        "_doubts",
+        "_exchange",
+        "_marker",
+        "_next",
+        "_origin",
+        "_probation",
+        "_retry",
+        "_searching",
+        "_stag",
+        "_stream",
+        "_unread",
+        "_vetted",
+        "crc",
+        "found",
+        "inferred",
+        "markers",
+    )
+
+    def __init__(self, stream: "Stream", exchange: "Exchange") -> None:
+        self._stream, self._exchange = stream, exchange
+        self.crc: bool | None = None
+        self.markers: bool | None = None  # as the peer's startup frame asked
+        self.found = self.inferred = False
+        # These are offsets in the stream.
+        self._origin: int | None = None  # where the startup frame ended
+        self._next = 0  # where the next FPDU begins, or where the search for one began
+        self._unread = 0  # where the present search, or the last gap in it, began
+        self._marker: int | None = None  # of any one marker, if there are markers
+        self._vetted = -1  # the last FPDU that a search has vouched for
+        self._probation = 0  # until here, markers that were not announced may yet show
+        self._retry = 0  # the size at which the window is worth another search
+        self._searching = True
+        self._bad_markers = False
+        self._stag = b""
+        self._doubts: list[tuple[Stamp, Fault]] = []
+
+    @property
+    def skipped(self) -> int:
+        return self._stream.window.offset - self._next
+
+    @property
+    def inside_fpdu(self) -> bool:
+        return not self._searching and bool(self._stream.window.data)
+
+    @property
+    def has_markers(self) -> bool | None:
+        return self._marker is not None if self.found else self.markers
+
+    @property
+    def _agreed(self) -> bool:
+        return self._origin is not None and self.markers is not None
+
+    def begin(self, origin: int) -> None:
+        self._origin = self._next = self._unread = origin
+        self._searching = False
+
+    def passed_gap(self) -> None:
+        self._unread, self._retry = self._stream.window.offset, 0
+        if self.skipped > 0 and not self._searching:
+            self._searching = True
+            self._exchange.confirm().lost(self._stream.sender, None)
+
+    def read(self, missing: int | None) -> None:
+        window = self._stream.window
+        while window.data:
+            if self._next == self._origin and not (self.found or self._searching):
+                if len(window.data) < 8 and missing is None:
+                    return
+                self._check_first()
+            if self._searching and not self._search(missing):
+                return
+            self._follow(missing)
+            window.drop(self._next - window.offset)
+            if not self._searching:
+                return
+
+    def _check_first(self) -> None:
+        """A sender that is wrong about markers would otherwise show only as garbage."""
+        window, sender = self._stream.window, self._stream.sender
+        if self.markers is None:
+            self._searching = True
+            return
+        marked = not any(window.data[:4])
+        if marked != self.markers and _boundaries.may_begin(window.data):
+            how = "markers that were not" if marked else "no markers, though they were"
+            self._report(window.stamp(0), (Rule.BAD_MARKER, f"the {sender} sends {how} asked for"))
+            self.markers = marked
+        self._marker = self._origin if self.markers else None
+
+    def _phase(self, offset: int) -> int | None:
+        return None if self._marker is None else (offset - self._marker) % MARKER_INTERVAL
+
+    def _report(self, stamp: Stamp, fault: Fault) -> None:
+        self._exchange.confirm().report(self._stream.sender, stamp, *fault)
+
+    # With a boundary
+
+    def _follow(self, missing: int | None) -> None:
+        window = self._stream.window
+        data = window.data
+        while (start := self._next - window.offset) < len(data):
+            phase = self._phase(self._next)
+            scanned = scan(data, start, len(data), phase, self.crc is not False)
+            if not scanned:
+                if missing is not None:
+                    self._take_cut(start, phase)
+                return
+            fault, stop, header = scanned[:3]
+            summed = self.crc is not False and not fault
+            sound = summed or (not fault and is_header(header))
+            doubtful = not sound or (not summed and self._next < self._probation)
+            if doubtful and not self._agreed and self._next != self._vetted:
+                self._lose()
+                return
+            first, damaged = window.stamp(start), False
+            if fault:
+                damaged = self._take_fault(fault, bytes(data[start:stop]), phase, first)
+            elif summed and self.crc is None:
+                self._turn_crc_on()
+            run, last = Run(data, start, phase, scanned), window.stamp(stop - 1)
+            self._hand_on(Sighting(run, data, start, phase, first, last, summed, damaged))
+            self._next = window.offset + stop
+            if not (sound or is_header(header)):  # so its length is not to be trusted either
+                self._next = window.offset + start
+                self._lose(keep_first=False)
+                return
+            if damaged:  # perhaps in its length, so what that leads to has to prove itself
+                self._lose()
+                return
+
+    def _hand_on(self, seen: Sighting) -> None:
+        header = seen.run.header
+        if header and header[0] & T_FLAG:
+            self._stag = header[2:6]
+        self.found = True
+        self._exchange.confirm().fpdus(self._stream.sender, seen)
+
+    def _take_fault(self, fault: int, wire: bytes, phase: int | None, stamp: Stamp) -> bool:
+        """Returns whether the FPDU is damaged."""
+        rule, text = explain(fault, wire, phase, first=not self.found)
+        if fault == BAD_CRC and self.crc is None:
+            # With CRCs off the field may hold anything (RFC 5044 section 4.1).
+            self._doubts.append((stamp, (rule, text)))
+            if not any(wire[-4:]) or len(self._doubts) == _DOUBTS:
+                self.crc = False
+            return False
+        self._report(stamp, (rule, text))
+        self._bad_markers |= rule is Rule.BAD_MARKER
+        return rule is not Rule.UNSUMMED_TERMINATE
+
+    def _turn_crc_on(self) -> None:
+        self.crc = True
+        for stamp, fault in self._doubts:
+            self._report(stamp, fault)
+
+    def _take_cut(self, start: int, phase: int | None) -> None:
+        """The last FPDU before a gap. Its length still tells where the next one is."""
+        window = self._stream.window
+        measured = _boundaries.measure(window.data, start, phase)
+        if not measured:
+            return
+        size, header = measured
+        if not is_header(header):
+            self._lose(keep_first=False)
+            return
+        part = window.data[start:]
+        padded = part + bytes(size - len(part))
+        scanned = scan(padded, 0, size, phase, False)
+        assert scanned
+        run = Run(padded, 0, phase, scanned)
+        present = min(run.length, len(_boundaries.unmarked(part, phase)) - 2 - len(header))
+        first, last = window.stamp(start), window.stamp(len(window.data) - 1)
+        self._hand_on(Sighting(run, part, 0, phase, first, last, present=present))
+        self._next += size
+
+    # Without one
+
+    def _lose(self, *, keep_first: bool = True) -> None:
+        self._searching, self._unread, self._retry = True, self._next, 0
+        self._next += 0 if keep_first else 4
+
+    def _search(self, missing: int | None) -> bool:
+        window, exchange = self._stream.window, self._exchange
+        if missing is None and len(window.data) < self._retry:
+            return False
+        clues = Clues(
+            is_iwarp=exchange.is_iwarp,
+            fresh=window.offset == self._unread,
+            missing=missing,
+            phases=[self._phase(window.offset)] if self._agreed and self.found else None,
+            stag=self._stag,
+            bad_markers=self._bad_markers,
+        )
+        boundary = _boundaries.find(window.data, clues)
+        if not boundary:
+            window.drop(max(0, len(window.data) - _SEARCHED))
+            self._retry = len(window.data) * 3 // 2 if len(window.data) > _CHEAP else 0
+            return False
+
+        offset, stamp = window.offset + boundary.start, window.stamp(boundary.start)
+        skipped, sender = offset - self._next, self._stream.sender
+        observer = exchange.confirm()
+        if skipped:
+            observer.lost(sender, skipped)
+        if not self.inferred and (skipped or self._origin is None):
+            self.inferred = True
+            why = f"after {skipped} octets that could not be followed"
+            why = why if self._origin is not None else "since the capture lacks its startup frame"
+            text = f"the {sender}'s FPDU boundaries are inferred from here, {why}"
+            observer.report(sender, stamp, Rule.INFERRED, text)
+        if not self.found:
+            self._probation = offset + 2 * MARKER_INTERVAL
+        self._marker = None if boundary.phase is None else offset - boundary.phase
+        self._next = self._vetted = offset
+        self._searching, self._retry = False, 0
+        return True

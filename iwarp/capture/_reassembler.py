@@ -1,0 +1,131 @@
+"""Every TCP connection in a capture, within bounded memory."""
+
+import ipaddress
+from collections.abc import Callable, Iterator
+
+from iwarp.capture._exchange import Address, Exchange, Observer
+from iwarp.capture._flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._packets import Segment
+from iwarp.capture._records import Stamp
+from iwarp.capture._window import Batch
+
+MAX_FLOWS = 8192
+MAX_BUFFERED = 32 << 20
+
+_KINDS = FIN | SYN | RST | ACK
+_AFTER_RESET = 2.0  # seconds for which segments that were under way may still appear
+_SWEEP_PACKETS, _SWEEP_OCTETS = 256, 4 << 20
+
+
+def _addresses(key: bytes) -> tuple[Address, Address]:
+    size = len(key) // 2 - 2
+    return (
+        (str(ipaddress.ip_address(key[:size])), int.from_bytes(key[-4:-2])),
+        (str(ipaddress.ip_address(key[size:-4])), int.from_bytes(key[-2:])),
+    )
+
+
+def _reverse(key: bytes) -> bytes:
+    size = len(key) // 2 - 2
+    return key[size:-4] + key[:size] + key[-2:] + key[-4:-2]
+
+
+class Reassembler:
+    """Calls `observe` for each connection that proves to be iWARP, and feeds what that returns.
+
+    `prompt` hands FPDUs on as soon as they are whole, which is slower than a batch at a time.
+    """
+
+    def __init__(self, observe: Callable[[Exchange], Observer], *, prompt: bool) -> None:
+        self._observe = observe
+        self._batch = Batch(prompt=prompt)
+        self._halves: dict[bytes, Half] = {}
+        self._flows: dict[Flow, bytes] = {}  # oldest first
+        self._next_sweep = self._unswept = 0
+        self.evicted = 0  # iWARP connections that were dropped while open
+
+    def add(self, segment: Segment, packet: int, time: float) -> None:
+        key, seq, ack, flags, payload, missing = segment
+        if packet >= self._next_sweep:
+            self._sweep(Stamp(packet, time))
+        half = self._halves.get(key)
+        if half and flags & _KINDS == ACK and not missing:
+            # The usual cases: a bare ACK, or the octets that are due, with nothing to wait for.
+            flow = half.flow
+            if not (flow.held or flow.finished):
+                half.ack, flow.last_time = ack, time
+                if not payload:
+                    return
+                due = seq == half.next & MASK and not half.ended and half.origin is not None
+                if due and (ack == half.peer.next & MASK or not half.peer.owes(ack)):
+                    half.next += len(payload)
+                    half.overtaken = False
+                    half.stream.data(payload, packet, time)
+                    return
+        if not half or half.flow.is_new(half, seq, flags, len(payload)):
+            if not (payload or missing or flags & (SYN | FIN | RST)):
+                return
+            half = self._open(key)
+        if not half.flow.finished:
+            half.flow.last_time = time
+            half.flow.add(half, seq, ack, flags, payload, missing, Stamp(packet, time))
+            self._unswept += len(payload)
+            if self._unswept > _SWEEP_OCTETS:
+                self._next_sweep = 0
+
+    def finish(self) -> Iterator[None]:
+        """Pauses after each connection, so that what they held does not all pile up at once."""
+        self._batch.flush()
+        for flow in self._flows:
+            flow.finish()
+            yield
+
+    def _open(self, key: bytes) -> Half:
+        if old := self._halves.get(key):
+            self._forget(old.flow)
+        elif len(self._flows) >= MAX_FLOWS:
+            self._evict()
+        flow = Flow(Exchange(lambda: _addresses(key), self._observe, self._batch))
+        self._flows[flow] = key
+        self._halves[_reverse(key)], self._halves[key] = reversed(flow.halves)
+        return flow.halves[0]
+
+    def _forget(self, flow: Flow) -> None:
+        flow.finish()
+        key = self._flows.pop(flow)
+        del self._halves[key]
+        self._halves.pop(_reverse(key), None)
+
+    def _evict(self) -> None:
+        """Makes room for many: other traffic goes first, and of each kind the longest idle."""
+
+        def worth(flow: Flow) -> tuple[bool, float]:
+            return flow.exchange.is_iwarp and not flow.finished, flow.last_time
+
+        self._batch.flush()
+        ranked = sorted(self._flows, key=worth)
+        for flow in ranked[: MAX_FLOWS // 8]:
+            self.evicted += worth(flow)[0]
+            self._forget(flow)
+
+    def _sweep(self, now: Stamp) -> None:
+        self._next_sweep, self._unswept = now.packet + max(_SWEEP_PACKETS, len(self._flows)), 0
+        sizes: dict[Flow, int] = {}
+        for flow in self._flows:
+            if flow.finished:
+                continue
+            flow.hurry(now)
+            if now.time - flow.last_time > _AFTER_RESET and flow.reset:
+                flow.finish()
+            elif size := flow.held + flow.exchange.buffered:
+                sizes[flow] = size
+        excess = sum(sizes.values()) - MAX_BUFFERED
+        for flow in sorted(sizes, key=sizes.__getitem__, reverse=True) if excess > 0 else ():
+            flow.release()
+            excess -= sizes[flow] - flow.exchange.buffered
+            if excess > 0 and flow.exchange.buffered:
+                excess -= flow.exchange.buffered
+                for stream in flow.exchange.streams:
+                    stream.shed()
+            if excess <= 0:
+                return

@@ -1,0 +1,188 @@
+"""What `dissect` yields. docs/captures.md explains each field."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from iwarp._errors import Error
+from iwarp.mpa import Rtr
+
+Sender = Literal["initiator", "responder"]
+Severity = Literal["error", "warning", "note"]
+
+PEER: dict[Sender, Sender] = {"initiator": "responder", "responder": "initiator"}
+
+
+class Unreadable(Error, ValueError):
+    """The file is missing, is no capture, or has a link type that is not known."""
+
+    __module__ = "iwarp.capture"
+
+
+class Stamp(NamedTuple):
+    packet: int  # counted from 1, as Wireshark does
+    time: float
+
+
+@dataclass(slots=True)
+class _Fields:
+    _type: ClassVar[str | None] = None
+    _sparse: ClassVar[bool] = False  # fields that do not apply are left out, and not null
+
+    def as_dict(self) -> dict[str, Any]:
+        """The record as `iwarp dissect --json` prints it."""
+        kind = type(self)
+        if kind not in _NAMES:
+            _NAMES[kind] = [each.name for each in fields(self)]
+        found: dict[str, Any] = {"type": self._type} if self._type else {}
+        for name in _NAMES[kind]:
+            value = getattr(self, name)
+            if value is not None or not self._sparse:
+                found[name] = value if type(value) in _PLAIN else _plain(value)
+        return found
+
+
+_NAMES: dict[type, list[str]] = {}
+_PLAIN = {int, str, bool, float}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, _Fields):
+        return value.as_dict()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return list(value)
+    return value.hex() if isinstance(value, bytes) else value
+
+
+@dataclass(slots=True, kw_only=True)
+class Startup(_Fields):
+    """An MPA Request or Reply."""
+
+    connection: int
+    sender: Sender
+    packet: int
+    time: float
+    wire_length: int
+    revision: int
+    crc: bool
+    markers: bool
+    rejected: bool
+    ird: int | None
+    ord: int | None
+    peer_to_peer: bool
+    rtr: tuple[Rtr, ...]
+    private_data: bytes
+    application: dict[str, Any] | None  # what the private data says, where it is recognised
+
+
+@dataclass(slots=True, kw_only=True)
+class Message(_Fields):
+    """One RDMAP message, however many FPDUs and packets it took."""
+
+    _type = "message"
+    _sparse = True
+
+    connection: int
+    sender: Sender
+    packet: int
+    time: float
+    op: str
+    length: int = 0
+    stag: int | None = None
+    offset: int | None = None
+    msn: int | None = None
+    last_packet: int = 0
+    fpdus: int = 0
+    wire_length: int = 0
+    cut: bool = False  # the capture lacks some of it
+    damaged: bool = False  # it has a bad CRC or marker
+    rtr: bool = False
+    # Reads and atomics
+    sink_stag: int | None = None
+    sink_offset: int | None = None
+    request_packet: int | None = None
+    request_msn: int | None = None
+    latency: float | None = None
+    atomic: str | None = None
+    identifier: int | None = None
+    data: int | None = None
+    mask: int | None = None
+    compare: int | None = None
+    compare_mask: int | None = None
+    original: int | None = None
+    # Terminate
+    layer: int | None = None
+    etype: int | None = None
+    code: int | None = None
+    swapped: bool | None = None
+    payload: bytes | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Finding(_Fields):
+    """A rule that was broken, or something to know. One about the file has no connection."""
+
+    _type = "finding"
+
+    connection: int | None
+    sender: Sender | None
+    packet: int
+    time: float
+    severity: Severity
+    rule: str
+    section: str | None
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Totals(_Fields):
+    """What one side sent. The latencies are those of its own Reads, in seconds."""
+
+    messages: dict[str, int] = field(default_factory=dict)
+    octets: dict[str, int] = field(default_factory=dict)
+    fpdus: int = 0
+    good_crcs: int = 0
+    cut: int = 0
+    most_reads_outstanding: int = 0
+    reads_timed: int = 0
+    min_read_latency: float | None = None
+    mean_read_latency: float | None = None
+    max_read_latency: float | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Connection(_Fields):
+    """A whole connection. What was agreed is as the initiator sees it, and None where unknown."""
+
+    _type = "connection"
+
+    id: int
+    initiator: str
+    responder: str
+    packet: int
+    time: float
+    last_packet: int
+    duration: float
+    revision: int | None = None
+    crc: bool | None = None
+    markers_in: bool | None = None
+    markers_out: bool | None = None
+    rtr: Rtr | None = None
+    ird: int | None = None
+    ord: int | None = None
+    peer_ird: int | None = None
+    peer_ord: int | None = None
+    private_data: bytes | None = None
+    fell_back: bool = False
+    inferred: bool
+    first_request: Startup | None  # the one that was hung up on, before a fallback
+    request: Startup | None
+    reply: Startup | None
+    totals: dict[Sender, Totals]
+    findings: dict[str, int]  # how often each rule was found, reported or not
+    end: Literal["closed", "reset", "terminated", "rejected", "unanswered", "open"]
+    ended_by: Sender | None
+
+
+Record = Startup | Message | Finding | Connection
