@@ -34,6 +34,7 @@ _NEGOTIATION = (
     "private_data",
     "mulpdu",
     "timeout",
+    "pcap",
 )
 
 
@@ -109,6 +110,7 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
     add("--private-data", type=_hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
     add("--mulpdu", type=int, metavar="OCTETS", help="largest ULPDU (default: from TCP's MSS)")
     add("--timeout", type=float, metavar="SECONDS", help="for each wait on the peer (default: 10)")
+    add("--pcap", metavar="FILE", help="record the traffic, for iwarp dissect or Wireshark")
 
 
 def connection_options(arguments: argparse.Namespace) -> Options:

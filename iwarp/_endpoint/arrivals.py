@@ -103,6 +103,8 @@ class Arrivals:
     def add(self, sock: socket.socket, peer: sockets.Address) -> None:
         if len(self._clients) >= self._limit:
             self._evict()
+        if self._settings.pcap:
+            sock = self._settings.pcap.tap(sock, peer, initiator=False)
         sock.setblocking(False)
         client = self._clients[sock] = _Client(peer)
         self._runtime.watch(sock, READABLE, partial(self._on_data, sock))

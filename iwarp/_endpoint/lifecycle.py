@@ -125,6 +125,8 @@ class Lifecycle:
         self._initiate(sock)
 
     def _initiate(self, sock: socket.socket) -> None:
+        if self.settings.pcap and self.peer:
+            sock = self.settings.pcap.tap(sock, self.peer, initiator=True)
         self._attach(sock)
         offer, timeout = self.settings.offer, self.settings.handshake_timeout
         self.machine.initiate(offer, now(), timeout=timeout, may_retry=bool(self._dialled))
@@ -143,6 +145,8 @@ class Lifecycle:
         mailbox: Mailbox | None,
     ) -> None:
         self._begin(settings, peer, mailbox)
+        if settings.pcap:
+            sock = settings.pcap.tap(sock, peer, initiator=False, received=received)
         self._attach(sock)
         self.machine.receive_data(received, now())
         timeout, send_first = settings.handshake_timeout, settings.send_first

@@ -9,6 +9,7 @@ from iwarp._arguments import Buffer, integer, seconds
 from iwarp._endpoint import sockets
 from iwarp._endpoint.completions import MAX_DEPTH, BaseCompletionQueue
 from iwarp._endpoint.receive_queues import SharedReceiveQueue
+from iwarp._endpoint.recording import Recording, recording
 from iwarp.ddp import ProtectionDomain
 from iwarp.ddp._sources import MAX_MESSAGE
 from iwarp.mpa import Offer
@@ -39,6 +40,7 @@ class SetupOptions(TypedDict, total=False):
     handshake_timeout: float | None
     resolve_retries: int
     connect_retries: int
+    pcap: str | os.PathLike[str] | None
 
 
 class Options(SetupOptions, total=False):
@@ -98,6 +100,7 @@ class Settings:
         self.on_event: Callable[[Event], object] | None = get("on_event")
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError("on_event must be callable")
+        self.pcap: Recording | None = recording(get("pcap"))
 
     def for_set_up(self, overrides: Mapping[str, Any], inherited: "Settings | None") -> "Settings":
         """These settings, over a listener's if there is one, and under the overrides."""
