@@ -1,0 +1,164 @@
+"use strict";
+// Whatever came from the capture enters the page through textContent alone.
+
+const ROW_HEIGHT = 28;
+const SPARE_ROWS = 10;
+const LISTED_FINDINGS = 200;
+const SEVERITIES = ["error", "warning", "note"];
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const connections = new Map(
+  data.connections.sort((a, b) => a.id - b.id).map((each) => [each.id, { ...each, rows: [] }]),
+);
+let current, shown, chosen;
+
+function element(tag, text = "", className = "") {
+  return Object.assign(document.createElement(tag), { textContent: text, className });
+}
+
+function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+function isFinding(row) {
+  return SEVERITIES.includes(row.kind);
+}
+
+// Marks the rows that a long capture's page leaves out before the one with this number.
+function markOmitted(connection, number) {
+  const omitted = number - 1 - (connection.rows.at(-1)?.number ?? 0);
+  if (omitted > 0) {
+    const text = `${count(omitted, "row")} left out; --connection or --timeline shows more`;
+    connection.rows.push({ number: number - 1, kind: "omitted", title: "...", text });
+  }
+}
+
+function load() {
+  for (const [id, number, packet, time, outward, kind, title, text] of data.rows) {
+    const connection = connections.get(id);
+    if (connection) {
+      markOmitted(connection, number);
+      connection.rows.push({ number, packet, time, outward, kind, title, text });
+    } else if (id === null) {
+      byId("about").append(element("p", `${title}: ${text}`, kind));
+    }
+  }
+  if (data.unlisted) {
+    byId("about").append(element("p", `${count(data.unlisted, "connection")} left out`, "warning"));
+  }
+  for (const connection of connections.values()) {
+    markOmitted(connection, connection.total + 1);
+    connection.findings = connection.rows.filter(isFinding);
+    byId("connections").append((connection.button = connectionButton(connection)));
+  }
+  byId("files").textContent = data.files.join(", ");
+  document.title = `${data.files.join(", ")}: iwarp dissect`;
+}
+
+function connectionButton(connection) {
+  const button = element("button", `Connection ${connection.id}`);
+  for (const severity of ["error", "warning"]) {
+    const number = connection.findings.filter((row) => row.kind === severity).length;
+    if (number) {
+      button.append(element("span", count(number, severity), severity));
+      connection.worst = severity;
+      break;
+    }
+  }
+  button.append(element("small", `${connection.initiator} \u2192 ${connection.responder}`));
+  button.onclick = () => select((location.hash = `#${connection.id}`));
+  return button;
+}
+
+// With no connection named, the first that has an error is the one to see.
+function select(hash) {
+  const all = [...connections.values()];
+  const named = connections.get(Number(hash.slice(1)));
+  const connection = named ?? all.find((each) => each.worst === "error") ?? all[0];
+  if (connection === current) return;
+  current?.button.removeAttribute("aria-current");
+  current = connection;
+  current.button.setAttribute("aria-current", "true");
+  byId("heading").textContent = `Connection ${current.id}`;
+  for (const end of ["initiator", "responder"]) {
+    Object.assign(byId(end), { textContent: current[end], title: `the ${end}` });
+  }
+  byId("story").replaceChildren(
+    ...current.story.flatMap(([label, line]) => [element("dt", label), element("dd", line)]),
+  );
+  byId("findings").replaceChildren(...current.findings.slice(0, LISTED_FINDINGS).map(findingButton));
+  filter();
+  choose(null);
+}
+
+function findingButton(row) {
+  const button = element("button", `${row.title}, packet ${row.packet}: ${row.text}`, row.kind);
+  button.onclick = () => reveal(row);
+  return button;
+}
+
+function filter() {
+  const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const matches = (row) => {
+    row.words ??= `${row.title} ${row.text}`.toLowerCase();
+    return words.every((word) => row.words.includes(word));
+  };
+  shown = words.length ? current.rows.filter(matches) : current.rows;
+  const total = count(current.rows.length, "row");
+  byId("count").textContent = words.length ? `${shown.length.toLocaleString("en")} of ${total}` : total;
+  byId("rungs").style.height = `${shown.length * ROW_HEIGHT}px`;
+  byId("ladder").scrollTop = 0;
+  draw();
+}
+
+function reveal(row) {
+  if (!shown.includes(row)) {
+    byId("filter").value = "";
+    filter();
+  }
+  byId("ladder").scrollTop = shown.indexOf(row) * ROW_HEIGHT - byId("ladder").clientHeight / 2;
+  choose(row);
+}
+
+function choose(row) {
+  chosen = row;
+  byId("detail").textContent = row ? `${row.title}: ${row.text}` : "Click a row to see all of it.";
+  draw();
+}
+
+function goToPacket() {
+  const packet = Number(byId("packet").value);
+  const row = current.rows.find((each) => each.packet >= packet) ?? current.rows.at(-1);
+  if (packet && row) reveal(row);
+}
+
+function draw() {
+  const { scrollTop, clientHeight } = byId("ladder");
+  const first = Math.max(0, Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS);
+  const last = Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT) + SPARE_ROWS;
+  byId("rungs").replaceChildren(...shown.slice(first, last).map((row, at) => rung(row, first + at)));
+}
+
+function rung(row, index) {
+  const isArrow = !isFinding(row) && row.kind !== "omitted";
+  const direction = isArrow ? (row.outward ? "out" : "in") : "";
+  const line = element("div", "", row === chosen ? "row chosen" : "row");
+  line.style.top = `${index * ROW_HEIGHT}px`;
+  line.append(
+    element("span", row.packet ?? ""),
+    element("span", row.packet ? (row.time - current.time).toFixed(6) : ""),
+    element("span", row.title, `rung ${row.kind} ${direction}`),
+    element("span", row.text, isArrow ? "" : row.kind),
+  );
+  line.onclick = () => choose(row);
+  return line;
+}
+
+load();
+select(location.hash);
+byId("filter").oninput = filter;
+byId("packet").onchange = goToPacket;
+byId("ladder").onscroll = draw;
+new ResizeObserver(draw).observe(byId("ladder"));
+window.onhashchange = () => select(location.hash);
