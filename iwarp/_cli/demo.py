@@ -2,19 +2,40 @@
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import iwarp
 from iwarp._cli import arguments as common
 from iwarp._cli.output import Output, summary
-from iwarp._cli.wiretap import Crossing, Wiretap
 from iwarp._endpoint.options import Options, Settings
+from iwarp._endpoint.recording import ETHERNET, Recording
+
+if TYPE_CHECKING:
+    from iwarp.capture import Message, Startup
 
 _GREETING = b"hello, RDMA"
 
 
+class _Memory(Recording):
+    """Keeps the frames, where another recording would write a file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._frames: list[tuple[int, bytes, int, float]] = []
+
+    def write(self, frames: list[bytes], nanoseconds: int) -> None:
+        self._frames += [(ETHERNET, frame, len(frame), nanoseconds / 1e9) for frame in frames]
+
+    def crossings(self) -> "list[Startup | Message]":
+        from iwarp.capture import Message, Startup
+        from iwarp.capture._analyser import Analyser
+
+        records = Analyser(keep=64).read(self._frames)
+        return [record for record in records if isinstance(record, Startup | Message)]
+
+
 class _Story(NamedTuple):
-    crossings: list[Crossing]
+    crossings: "list[Startup | Message]"
     client: iwarp.Connection
     in_memory: bytes
     read_back: bytes
@@ -39,8 +60,8 @@ def _run(arguments: argparse.Namespace) -> int:
         output = Output(as_json=True)
         output.connection(1, story.client, initiator=True)
         for crossing in story.crossings:
-            if crossing.fields:
-                output.say("", "message", connection=1, sender=crossing.sender, **crossing.fields)
+            if "type" in (fields := crossing.as_dict()):
+                output.say("", **fields)
     else:
         _draw(story)
     return 0
@@ -50,8 +71,8 @@ def _play(options: Options) -> _Story:
     memory, timeout = bytearray(4096), Settings(options).handshake_timeout
     with iwarp.listen(**options) as listener, ThreadPoolExecutor() as pool:
         accepting = pool.submit(lambda: listener.next_request(timeout).accept())
-        tap = Wiretap.connected_to(listener.address)
-        with iwarp.connect(sock=tap, **options) as client, accepting.result() as server:
+        tapped = cast(Options, {**options, "pcap": (tap := _Memory())})
+        with iwarp.connect(*listener.address, **tapped) as client, accepting.result() as server:
             client.send(b"where may I write?")
             server.recv(timeout)
             region = server.register(memory, remote_read=True, remote_write=True)
@@ -65,13 +86,15 @@ def _play(options: Options) -> _Story:
             client.send(b"done")
             server.recv(timeout)
     in_memory = bytes(memory[remote.offset :][: remote.length])
-    return _Story(tap.crossings(client.negotiated), client, in_memory, read_back)
+    return _Story(tap.crossings(), client, in_memory, read_back)
 
 
 def _draw(story: _Story) -> None:
     from rich import box  # only here, since it is slow to import
     from rich.console import Console
     from rich.table import Table
+
+    from iwarp._cli import wording
 
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table("client", "", "server", "octets", "contents", box=box.SIMPLE_HEAD)
@@ -80,9 +103,10 @@ def _draw(story: _Story) -> None:
         column.no_wrap = True
     for crossing in story.crossings:
         outward = crossing.sender == "initiator"
-        ends = (crossing.title, "->", "") if outward else ("", "<-", crossing.title)
+        title = wording.title(crossing)
+        ends = (title, "->", "") if outward else ("", "<-", title)
         style = "cyan" if outward else "green"
-        table.add_row(*ends, str(crossing.octets), crossing.contents, style=style)
+        table.add_row(*ends, str(crossing.wire_length), wording.gist(crossing), style=style)
     console.print("Two iWARP endpoints on loopback. This crossed the wire:")
     console.print(table)
     console.print(f"Agreed: {summary(story.client.negotiated)}.")
