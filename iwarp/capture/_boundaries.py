@@ -55,6 +55,7 @@ class _Walk(NamedTuple):
     end: int
     broken: bool  # it led to something that is no FPDU
     summed: bool
+    junk: int  # tagged FPDUs whose CRC field is neither right nor zero
 
 
 def is_header(header: Octets) -> bool:
@@ -161,20 +162,21 @@ def _score(data: Octets, boundary: Boundary, clues: Clues) -> int:
         points += bool(clues.stag) and data[start + 4 : start + 8] == clues.stag
         needed = _HINT if final and not walk.broken else _PROOF
         return points if points >= needed else 0
+    points -= 2 * _TAGGED * walk.junk  # any repeated pattern can pass for a train of those
     # Other traffic may carry an FPDU, as when a capture file is copied, but not a train of them.
     train = not walk.broken and (at_start or final or walk.fpdus > 2 or walk.end - start > 1 << 14)
     return points if points >= _PROOF and (train or (at_start and walk.summed)) else 0
 
 
 def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False) -> _Walk:
-    (at, phase), points, fpdus, summed = boundary, 0, 0, False
+    (at, phase), points, fpdus, summed, junk = boundary, 0, 0, False, 0
     while fpdus < most and (found := measure(data, at, phase)):
         size, header = found
         wire = data[at : at + size]
         places = marker_places(0 if bad_markers else len(wire) - 3, phase)
         pointers = [int.from_bytes(wire[place : place + 4]) & ~3 for place in places]
         if not is_header(header) or pointers != [pointer_due(place, phase) for place in places]:
-            return _Walk(points, fpdus, at, True, summed)
+            return _Walk(points, fpdus, at, True, summed, junk)
         points += _TAGGED if len(header) == TAGGED.size else _UNTAGGED
         points += _MARKER * sum(map(bool, pointers))
         if len(wire) == size:
@@ -182,5 +184,6 @@ def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False
             good = stored == crc32c(wire[:-4])
             points += _GOOD_CRC if good else _ZERO_CRC * (not stored)
             summed |= good
+            junk += bool(stored) and not good and len(header) == TAGGED.size
         at, phase, fpdus = at + size, advance(phase, size), fpdus + 1
-    return _Walk(points, fpdus, at, False, summed)
+    return _Walk(points, fpdus, at, False, summed, junk)

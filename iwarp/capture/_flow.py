@@ -67,7 +67,7 @@ class Half:
         """Whether the peer has acknowledged octets that have not been delivered."""
         if ack is None or self.ended or self.overtaken:
             return False
-        return bool(self.held) if self.origin is None else 0 < distance(ack, self.next) < NEAR
+        return self.origin is None or 0 < distance(ack, self.next) < NEAR
 
     def deliver(self, held: _Held) -> None:
         stream, stamp = self.stream, Stamp(held.packet, held.time)
@@ -123,6 +123,8 @@ class Flow:
             self.exchange.opened(half.stream, active=not flags & ACK)
             if half.origin is None:
                 half.begin(half.position(seq), at_syn=True)
+        elif half.origin is None and half.overtaken and (payload or missing):
+            half.begin(half.position(seq), at_syn=False)
         position = half.position(seq)
         ahead = 0 if half.origin is None else position - half.next
         if flags & RST:  # its payload is a diagnostic, and its number may be anything

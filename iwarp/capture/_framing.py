@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from iwarp._arguments import Octets
 from iwarp.accel._backend import scan
-from iwarp.accel._python import BAD_CRC
+from iwarp.accel._python import BAD_CRC, BAD_MARKER
 from iwarp.capture import _boundaries
 from iwarp.capture._boundaries import MARKER_INTERVAL, Clues, is_header
 from iwarp.capture._damage import explain
@@ -64,9 +64,9 @@ class Framing:
         self.found = self.inferred = False
         # These are offsets in the stream.
         self._origin: int | None = None  # where the startup frame ended
-        self._next = 0  # where the next FPDU begins, or where the search for one began
+        self._next = 0  # where the next FPDU begins, or was to have begun
         self._unread = 0  # where the present search, or the last gap in it, began
-        self._marker: int | None = None  # of any one marker, if there are markers
+        self._marker: int | None = None  # of any one marker, if markers have been inferred
         self._vetted = -1  # the last FPDU that a search has vouched for
         self._probation = 0  # until here, markers that were not announced may yet show
         self._retry = 0  # the size at which the window is worth another search
@@ -85,7 +85,7 @@ class Framing:
 
     @property
     def has_markers(self) -> bool | None:
-        return self._marker is not None if self.found else self.markers
+        return self._phase(0) is not None if self.found else self.markers
 
     @property
     def _agreed(self) -> bool:
@@ -111,7 +111,7 @@ class Framing:
             if self._searching and not self._search(missing):
                 return
             self._follow(missing)
-            window.drop(self._next - window.offset)
+            window.drop((self._unread if self._searching else self._next) - window.offset)
             if not self._searching:
                 return
 
@@ -126,10 +126,10 @@ class Framing:
             how = "markers that were not" if marked else "no markers, though they were"
             self._report(window.stamp(0), (Rule.BAD_MARKER, f"the {sender} sends {how} asked for"))
             self.markers = marked
-        self._marker = self._origin if self.markers else None
 
     def _phase(self, offset: int) -> int | None:
-        return None if self._marker is None else (offset - self._marker) % MARKER_INTERVAL
+        marker = (self._origin if self.markers else None) if self._agreed else self._marker
+        return None if marker is None else (offset - marker) % MARKER_INTERVAL
 
     def _report(self, stamp: Stamp, fault: Fault) -> None:
         self._exchange.confirm().report(self._stream.sender, stamp, *fault)
@@ -151,9 +151,9 @@ class Framing:
             sound = summed or (not fault and is_header(header))
             doubtful = not sound or (not summed and self._next < self._probation)
             if doubtful and not self._agreed and self._next != self._vetted:
-                self._lose()
+                self._lose(self._next)
                 return
-            first, damaged = window.stamp(start), False
+            first, damaged = window.stamp(start), self._bad_markers and not sound
             if fault:
                 damaged = self._take_fault(fault, bytes(data[start:stop]), phase, first)
             elif summed and self.crc is None:
@@ -161,12 +161,9 @@ class Framing:
             run, last = Run(data, start, phase, scanned), window.stamp(stop - 1)
             self._hand_on(Sighting(run, data, start, phase, first, last, summed, damaged))
             self._next = window.offset + stop
-            if not (sound or is_header(header)):  # so its length is not to be trusted either
-                self._next = window.offset + start
-                self._lose(keep_first=False)
-                return
-            if damaged:  # perhaps in its length, so what that leads to has to prove itself
-                self._lose()
+            if damaged or not (sound or is_header(header)):
+                # Its length may be wrong too, so the next FPDU may be anywhere.
+                self._lose(self._next if fault == BAD_MARKER else window.offset + start + 4)
                 return
 
     def _hand_on(self, seen: Sighting) -> None:
@@ -202,7 +199,7 @@ class Framing:
             return
         size, header = measured
         if not is_header(header):
-            self._lose(keep_first=False)
+            self._lose(self._next + 4)
             return
         part = window.data[start:]
         padded = part + bytes(size - len(part))
@@ -216,9 +213,9 @@ class Framing:
 
     # Without one
 
-    def _lose(self, *, keep_first: bool = True) -> None:
-        self._searching, self._unread, self._retry = True, self._next, 0
-        self._next += 0 if keep_first else 4
+    def _lose(self, offset: int) -> None:
+        """Begins a search there."""
+        self._searching, self._unread, self._retry = True, offset, 0
 
     def _search(self, missing: int | None) -> bool:
         window, exchange = self._stream.window, self._exchange
@@ -228,7 +225,7 @@ class Framing:
             is_iwarp=exchange.is_iwarp,
             fresh=window.offset == self._unread,
             missing=missing,
-            phases=[self._phase(window.offset)] if self._agreed and self.found else None,
+            phases=[self._phase(window.offset)] if self._agreed else None,
             stag=self._stag,
             bad_markers=self._bad_markers,
         )
@@ -242,10 +239,11 @@ class Framing:
         skipped, sender = offset - self._next, self._stream.sender
         observer = exchange.confirm()
         if skipped:
-            observer.lost(sender, skipped)
+            observer.lost(sender, skipped if skipped > 0 else None)
         if not self.inferred and (skipped or self._origin is None):
             self.inferred = True
-            why = f"after {skipped} octets that could not be followed"
+            why = f"after {skipped} octets" if skipped > 0 else "inside an FPDU"
+            why += " that could not be followed"
             why = why if self._origin is not None else "since the capture lacks its startup frame"
             text = f"the {sender}'s FPDU boundaries are inferred from here, {why}"
             observer.report(sender, stamp, Rule.INFERRED, text)
