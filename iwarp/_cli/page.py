@@ -4,6 +4,7 @@ import base64
 import hashlib
 import heapq
 import json
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from iwarp.capture import Connection, Finding, Message
 from iwarp.capture._records import Record
 
 # A failure is usually near the start or the end, so of a longer capture the middle is left out.
-FIRST_ROWS, LAST_ROWS, MAX_FINDINGS, MAX_CONNECTIONS = 100_000, 25_000, 10_000, 10_000
+FIRST_ROWS, LAST_ROWS, MAX_CONNECTIONS = 100_000, 25_000, 10_000
+FINDING_ROWS, _CONTEXT = 25_000, 10  # but for findings, each with the rows before it
 
 _Row = tuple[int, str]  # its place among all rows, and its JSON
 
@@ -47,7 +49,7 @@ class Page(View):
         self._counts: dict[int | None, int] = {}  # of each open connection's rows
 
     def show(self, file: str, record: Record) -> None:
-        self._files[printable(file)] = None
+        self._files[printable(os.path.basename(file))] = None
         if isinstance(record, Connection):
             self._add_connection(record)
             return
@@ -64,8 +66,9 @@ class Page(View):
         self._rows += 1
         if len(self._first) < FIRST_ROWS:
             self._first.append((self._rows, _json(row)))
-        elif isinstance(shown, Finding) and len(self._findings) < MAX_FINDINGS:
-            self._findings.append((self._rows, _json(row)))
+        elif isinstance(shown, Finding) and len(self._findings) < FINDING_ROWS:
+            before = [self._last.pop() for _ in range(min(_CONTEXT, len(self._last)))]
+            self._findings += [*before, (self._rows, _json(row))]
         else:
             self._last.append((self._rows, _json(row)))
 
@@ -106,6 +109,6 @@ class Page(View):
         unlisted = self._connections_seen - len(self._connections)
         yield f'{{"files":{_json(list(self._files))},"unlisted":{unlisted},'
         yield f'"connections":[{",".join(self._connections)}],"rows":['
-        rows = heapq.merge(self._first, self._findings, self._last)
+        rows = heapq.merge(self._first, sorted(self._findings), self._last)
         yield from (f"{',' * bool(index)}\n{row}" for index, (_, row) in enumerate(rows))
         yield "]}"

@@ -7,6 +7,7 @@ from scapy.packet import Packet, Raw
 
 from iwarp.ddp._headers import T_FLAG, VERSION, is_whole
 from iwarp.rdmap._headers import OPERATIONS, Opcode
+from iwarp.scapy._layer import Layer
 
 _OPCODES = {opcode.value: opcode.name.lower() for opcode in Opcode}
 _QUEUES = {0: "send", 1: "request", 2: "terminate", 3: "atomic_response"}
@@ -30,7 +31,7 @@ def header_class(ulpdu: bytes) -> type[Packet]:
     return DDPTagged if ulpdu[0] & T_FLAG else DDPUntagged
 
 
-class _Header(Packet):
+class _Header(Layer):
     def guess_payload_class(self, payload: bytes) -> type[Packet]:
         """The opcode alone decides, so that a message on the wrong queue still shows."""
         operation = OPERATIONS.get(self.opcode)
@@ -46,14 +47,14 @@ class _Header(Packet):
         if s:
             super().do_dissect_payload(s)
         elif (kind := self.guess_payload_class(s)) is not Raw:  # an empty message is a message
-            self.add_payload(kind())
+            self.add_payload(kind(data=b""))
 
 
 class DDPTagged(_Header):
     name = "DDP tagged"
     fields_desc = [*_control(1, Opcode.WRITE), XIntField("stag", 0), XLongField("offset", 0)]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         return f"DDP STag {self.stag:#010x} TO {self.offset:#x}{'' if self.last else ' more'}"
 
 
@@ -67,6 +68,6 @@ class DDPUntagged(_Header):
         IntField("offset", 0),
     ]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         rest = f"{f' MO {self.offset}' if self.offset else ''}{'' if self.last else ' more'}"
         return f"DDP QN {self.queue} MSN {self.msn}{rest}"

@@ -21,9 +21,10 @@ from iwarp.capture import _boundaries
 from iwarp.capture._startup import ERDMA
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 from iwarp.scapy._ddp import header_class
+from iwarp.scapy._layer import Layer
 
 
-class _Framed(Packet):
+class _Framed(Layer):
     """What follows it in the stream is not a part of it."""
 
     def extract_padding(self, s: bytes) -> tuple[bytes, bytes]:
@@ -41,7 +42,7 @@ class MPAEnhanced(_Framed):
         BitField("ord", 0, 14),
     ]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         kinds = [kind for kind in ("send", "write", "read") if self.getfieldval(f"{kind}_rtr")]
         rtr = f" RTR {'/'.join(kinds) or 'none'}" if self.peer_to_peer else ""
         return f"IRD {self.ird} ORD {self.ord}{rtr}"
@@ -88,10 +89,10 @@ class _Startup(_Framed):
         length = len(pkt) - 20 + len(pay) if self.pd_length is None else self.pd_length
         return pkt[:16] + bytes([flags, self._revision()]) + length.to_bytes(2) + pkt[20:] + pay
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         words = [str(self.name), *["rejected"] * self.rejected, f"revision {self._revision()}"]
         words += ["CRC"] * self.crc + ["markers"] * self.markers
-        words += [] if self.enhanced is None else [self.enhanced.mysummary()]
+        words += [] if self.enhanced is None else [self.enhanced.words()]
         words += [f"+ {len(self.private_data)} octets"] * bool(self.private_data)
         return " ".join(words)
 
@@ -112,19 +113,20 @@ class MPAReply(_Startup):
 class _Elsewhere(Field[Any, Any]):
     """A field that does not come before the payload, and so is placed by its layer."""
 
-    def __init__(self, name: str, form: str = "{!r}") -> None:
-        super().__init__(name, None)
-        self._form = form
-        self.islist = name == "pointers"
-
     def addfield(self, pkt: Packet, s: bytes, val: Any) -> bytes:
         return s
 
+
+class _Crc(_Elsewhere):
     def i2repr(self, pkt: Packet | None, x: Any) -> str:
-        return "None" if x is None else self._form.format(x)
+        return f"{x:#010x}" if isinstance(x, int) else repr(x)
 
 
-class FPDU(Packet):
+class _Pointers(_Elsewhere):
+    islist = 1
+
+
+class FPDU(Layer):
     """`length`, `pad`, `crc` and `pointers` are computed when unset, and kept when set.
 
     `phase` puts markers in: it is the FPDU's position in the stream, modulo 512. Give it when
@@ -134,10 +136,10 @@ class FPDU(Packet):
     name = "FPDU"
     fields_desc = [
         ShortField("length", None),
-        _Elsewhere("pad"),
-        _Elsewhere("crc", "{:#010x}"),
-        _Elsewhere("phase"),
-        _Elsewhere("pointers"),
+        _Elsewhere("pad", None),
+        _Crc("crc", None),
+        _Elsewhere("phase", None),
+        _Pointers("pointers", None),
     ]
 
     def __init__(self, _pkt: bytes = b"", *args: Any, **fields: Any) -> None:
@@ -191,7 +193,7 @@ class FPDU(Packet):
     def crc_is_good(self) -> bool:
         return self.crc in (None, crc32c(self._summed(self.do_build_payload())))
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         # A zero field is how nearly everyone sends no CRC.
         return "FPDU" if not self.crc or self.crc_is_good else "FPDU (bad CRC)"
 
@@ -212,12 +214,12 @@ class _FPDUList(PacketListField):
         return b"", split(s, boundary.phase if boundary else None)
 
 
-class FPDUs(Packet):
+class FPDUs(Layer):
     """Several FPDUs in one TCP segment. `packet[FPDU]` is the first."""
 
     name = "FPDUs"
     fields_desc = [_FPDUList("fpdus", [], FPDU)]
 
-    def mysummary(self) -> str:
-        shown = "; ".join(each.lastlayer().mysummary() for each in self.fpdus[:3])
+    def words(self) -> str:
+        shown = "; ".join(each.lastlayer().summary() for each in self.fpdus[:3])
         return f"{len(self.fpdus)} FPDUs ({shown}{'; ...' * (len(self.fpdus) > 3)})"

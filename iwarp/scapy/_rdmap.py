@@ -22,18 +22,19 @@ from iwarp.rdmap import _headers
 from iwarp.rdmap._headers import ALL_ONES, CMP_SWAP, FETCH_ADD, OPERATIONS, Opcode
 from iwarp.rdmap._tolerances import read_terminate
 from iwarp.scapy._ddp import DDPTagged, DDPUntagged, header_class
+from iwarp.scapy._layer import Layer
 
 _LAYERS = {0: "RDMAP", 1: "DDP", 2: "MPA"}
 
 
-class _Operation(Packet):
+class _Operation(Layer):
     header_size: ClassVar[int] = 0
 
 
 class _Data(_Operation):
     fields_desc = [StrField("data", b"")]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         return f"{self.name} {len(self.data) + len(self.payload)} octets"
 
 
@@ -54,9 +55,9 @@ class RDMASendSE(_Data):
 
 
 class _Invalidating(_Data):
-    def mysummary(self) -> str:
+    def words(self) -> str:
         stag = self.underlayer.invalidate_stag if isinstance(self.underlayer, DDPUntagged) else 0
-        return f"{super().mysummary()} STag {stag:#010x}"
+        return f"{super().words()} STag {stag:#010x}"
 
 
 class RDMASendInv(_Invalidating):
@@ -70,7 +71,7 @@ class RDMASendSEInv(_Invalidating):
 class _Immediate(_Operation):
     fields_desc = [XStrField("data", bytes(_headers.IMMEDIATE_SIZE))]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         return f"{self.name} {self.data.hex()}"
 
 
@@ -93,7 +94,7 @@ class RDMAReadRequest(_Operation):
         XLongField("source_offset", 0),
     ]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         source = f"STag {self.source_stag:#010x} TO {self.source_offset:#x}"
         return f"Read Request {self.size} octets from {source}"
 
@@ -113,7 +114,7 @@ class RDMAAtomicRequest(_Operation):
         XLongField("compare_mask", ALL_ONES),
     ]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         return self.sprintf("%operation% %data% at STag %remote_stag% TO %remote_offset%")
 
 
@@ -122,7 +123,7 @@ class RDMAAtomicResponse(_Operation):
     header_size = _headers.ATOMIC_RESPONSE.size
     fields_desc = [IntField("identifier", 0), XLongField("original", 0)]
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         return self.sprintf("Atomic Response %original% to request %identifier%")
 
 
@@ -193,7 +194,7 @@ class RDMATerminate(_Operation):
         )
         return m, d, r
 
-    def mysummary(self) -> str:
+    def words(self) -> str:
         reading, *_ = read_terminate(self.self_build(), first=False, provoked=True)
         return f"Terminate {describe(reading.code)}{' in siw layout' * reading.swapped}"
 
