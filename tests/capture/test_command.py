@@ -1,0 +1,215 @@
+"""`iwarp dissect` and `--pcap`, as a user runs them."""
+
+import gzip
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from iwarp._cli import main
+from tests import wire
+from tests.capture.packets import PCAPS, Result, Talk, pcap, send
+from tests.capture.test_esp import HEX, XFRM, encrypted
+from tests.cli.commands import IWARP, complaint, iwarp, listening, records
+
+NASTY = b"\x1b]0;owned\x07\x9b2J\r\n[red]</script>"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+
+@pytest.fixture
+def dissect(capsys, tmp_path):
+    """Runs the command in this process, since importing scapy takes half a second."""
+
+    def run(*arguments):
+        words = []
+        for each in arguments:
+            if isinstance(each, Talk | bytes):
+                path = tmp_path / f"{len(words)}.pcap"
+                path.write_bytes(each if isinstance(each, bytes) else pcap(each.segments))
+            words.append(str(path if isinstance(each, Talk | bytes) else each))
+        status = main(["dissect", *words])
+        return subprocess.CompletedProcess(words, status, *capsys.readouterr())
+
+    return run
+
+
+def test_the_summary(dissect):
+    done = dissect(PCAPS / "self-fallback.pcap")
+    assert (done.returncode, done.stderr, done.stdout.count("Connection ")) == (0, "", 1)
+    for words in (
+        "First try",
+        "revision 1 (fell back from 2)",
+        "latency",
+        "closed by the",
+        "0 errors",
+    ):
+        assert words in done.stdout
+    assert len(done.stdout.splitlines()) < 20
+
+
+def test_an_error_is_status_1_and_a_warning_is_not(dissect):
+    done = dissect(Talk().start().send(0, *[wire.send(9)] * 10))
+    assert done.returncode == 1
+    assert (
+        "packet 6: the initiator's Send has MSN 9, and 1 is due [wrong-msn, RFC 5041" in done.stdout
+    )
+    assert (done.stdout.count("MSN 9"), "and 7 more of wrong-msn" in done.stdout) == (3, True)
+    assert dissect(Talk().start().send(1, wire.send(1))).returncode == 0
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in PCAPS.glob("*.pcap")))
+def test_the_timeline_has_a_line_for_each_message(dissect, name):
+    lines = dissect("--timeline", PCAPS / name).stdout.splitlines()
+    arrows = [line for line in lines if line[:7].strip().isdigit() and line[26:28] in ("->", "<-")]
+    packets = [int(line[:7]) for line in arrows if "MPA Re" not in line]
+    assert packets == [each.packet for each in Result(PCAPS / name).messages]
+
+
+def test_json(dissect):
+    talk = Talk().start().send(0, wire.write(7, 8, b"secret")).send(1, wire.terminate("11000000"))
+    write, terminate, finding, connection = records(dissect("--json", talk).stdout)
+    where = {"connection": 1, "sender": "initiator", "packet": 6, "time": 0.006}
+    wanted = {"type": "message", "op": "write", "length": 6, "stag": 7, "offset": 8}
+    assert write.items() >= (where | wanted).items()
+    assert not {"msn", "payload"} & write.keys()
+    assert terminate.items() >= {"op": "terminate", "layer": 1, "etype": 1, "code": 0}.items()
+    assert finding.keys() == {"type", "severity", "rule", "section", "text", *where}
+    ends = {
+        "type": "connection",
+        "id": 1,
+        "initiator": "192.0.2.1:50000",
+        "responder": "192.0.2.2:7471",
+    }
+    assert connection.items() >= ends.items()
+    assert records(iwarp("demo", "--json").stdout)[0].keys() <= connection.keys()
+
+
+@pytest.mark.parametrize("form", [[], ["--timeline"], ["--json"], ["--html", "-"]])
+def test_payloads_are_shown_only_when_asked_for(dissect, form, tmp_path):
+    talk = Talk().start().send(0, wire.send(1, b"secret"))
+    spelling = b"secret".hex() if "--json" in form else "secret"
+    assert spelling not in dissect(talk, *form, "--extract", tmp_path / "out").stdout
+    assert spelling in dissect(talk, *form, "--payloads").stdout
+
+
+def test_captured_octets_stay_text(dissect):
+    talk = Talk().start(wire.request(0, 1, NASTY), wire.reply(wire.R, 1, NASTY))
+    other = Talk(isn=(7, 9)).raw(0, wire.request()).raw(1, NASTY)
+    shown = dissect("--payloads", talk.send(0, wire.send(1, NASTY)), other).stdout
+    assert "\\x1b]0;owned" in shown
+    assert shown.replace("\n", "").isprintable()
+
+
+def test_extraction(dissect, tmp_path):
+    payload = os.urandom(5000)
+    talk = Talk().start().send(0, *send(1, payload), wire.read_request(1, 1, 0, 1))
+    talk.send(0, wire.write(1, 0, b"abc"))
+    assert dissect(talk, "--extract", tmp_path / "all").stderr == ""
+    files = {path.name: path.read_bytes() for path in (tmp_path / "all").iterdir()}
+    assert files == {"1-000001-initiator-send.bin": payload, "1-000003-initiator-write.bin": b"abc"}
+    done = dissect(talk, "--extract", tmp_path / "some", "--max-payload", 10)
+    assert (tmp_path / "some/1-000001-initiator-send.partial.bin").read_bytes() == payload[:10]
+    assert "1 payload named .partial" in done.stderr
+
+
+def test_several_files_and_one_connection(dissect):
+    files = PCAPS / "self-terminate-read.pcap", PCAPS / "self-atomics.pcap"
+    done = dissect("--json", *files)
+    found = [(each["id"], each["file"]) for each in records(done.stdout) if "id" in each]
+    assert (done.returncode, found) == (1, [(1, str(files[0])), (2, str(files[1]))])
+    done = dissect("--json", "--connection", 2, *files)
+    ids = {each.get("connection") or each["id"] for each in records(done.stdout)}
+    assert (done.returncode, ids) == (0, {2})
+    assert "no connection 3" in complaint(dissect("--json", "--connection", 3, *files), 2)
+
+
+def test_esp_keys(dissect, tmp_path):
+    (tmp_path / "keys").write_text(XFRM, encoding="utf-16")
+    capture = pcap(encrypted())
+    assert "2 messages" in dissect(capture, "--esp-key", f"0x1001:{HEX}").stdout
+    assert "2 messages" in dissect(capture, "--esp-keys", tmp_path / "keys").stdout
+    assert "SPI 0x1001" in complaint(dissect(capture), 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["missing.pcap"], 2, "missing.pcap: no such file"),
+        (["."], 2, "is a directory"),
+        ([b"\x1b[2J"], 2, "not a pcap or pcapng capture"),
+        ([pcap([], link_type=247)], 2, "link type 247 (InfiniBand)"),
+        ([pcap([])], 1, "holds no iWARP"),
+        ([Talk().raw(0, b"GET / HTTP/1.1\r\n")], 1, "holds no iWARP"),
+        ([Talk().start(), "--esp-key", "1:00"], 2, "--esp-key: aes-gcm takes"),
+        ([Talk().start(), "--esp-keys", "missing"], 2, "missing: no such file"),
+        ([Talk().start(), "--html", "missing/page.html"], 2, "cannot write"),
+        ([Talk().start(), "--html", "other.pcap"], 2, "names the page to write"),
+        ([Talk().start(), "--html", "-", "--json"], 2, "takes stdout"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_one_line_names_the_cause(dissect, arguments, status, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert words in complaint(dissect(*arguments), status)
+
+
+def test_a_cut_off_file(dissect):
+    done = dissect(gzip.compress(pcap(Talk().start().send(0, wire.send(1)).close().segments)[:-9]))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "warning: the file is cut off" in done.stdout
+    assert "1 message, 0 errors, 1 warning" in done.stdout
+
+
+def test_a_live_pipe_is_shown_as_it_comes_and_summed_up_at_ctrl_c():
+    with subprocess.Popen([*IWARP, "dissect", "--json", "-"], **PIPES) as process:
+        process.stdin.write(pcap(Talk().start().send(0, wire.send(1)).segments))
+        process.stdin.flush()
+        assert records(process.stdout.readline())[0]["op"] == "send"
+        process.send_signal(signal.SIGINT)
+        assert records(process.stdout.read())[0]["end"] == "open"
+    assert process.returncode == 0
+
+
+def test_long_work_shows_progress_on_a_terminal():
+    data, (screen, terminal) = pcap(Talk().start().send(0, wire.send(1)).segments), pty.openpty()
+    command, env = [*IWARP, "dissect", "--json", "-"], {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stderr=terminal, env=env, **PIPES) as process:
+        process.stdin.write(data)
+        process.stdin.flush()
+        process.stdout.readline()
+        time.sleep(1.1)
+        process.stdin.write(data[24:])
+        process.stdin.flush()
+        shown = b""
+        while b"standard input" not in shown:
+            shown += os.read(screen, 4096)
+        assert records(process.communicate()[0])[0]["type"] == "connection"
+    os.close(screen), os.close(terminal)
+
+
+def without_scapy(*arguments):
+    code = "import sys; sys.modules['scapy'] = None; from iwarp._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_only_dissect_needs_scapy(tmp_path):
+    done = without_scapy("demo", "--pcap", tmp_path / "demo.pcap")
+    assert (done.returncode, "'hello, RDMA'" in done.stdout) == (0, True)
+    assert Result(tmp_path / "demo.pcap").ops["send"] == 3
+    assert "iwarp[capture]" in complaint(without_scapy("dissect", tmp_path / "demo.pcap"), 2)
+
+
+def test_ping_records_at_both_ends(tmp_path):
+    with listening("ping", "--listen", "0", "--pcap", str(tmp_path / "server")) as server:
+        assert (
+            iwarp("ping", server.where, "--count", 2, "--pcap", tmp_path / "client").returncode == 0
+        )
+    for name in "client", "server":
+        result = Result(tmp_path / name)
+        assert (result.ops["send"], result.findings) == (8, [])
+    assert "cannot record to" in complaint(iwarp("demo", "--pcap", tmp_path / "no/file"), 2)

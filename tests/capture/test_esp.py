@@ -1,0 +1,107 @@
+"""ESP as scapy's own IPsec encrypts it, and keys as people write them."""
+
+import warnings
+
+import pytest
+
+from iwarp.capture import _keys
+from tests.capture.packets import Result, ethernet
+from tests.capture.test_files import V4, V6, check
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # it names ciphers that cryptography has deprecated
+    from scapy.layers.inet import IP, UDP
+    from scapy.layers.inet6 import IPv6
+    from scapy.layers.ipsec import ESP, SecurityAssociation
+
+KEY = bytes(range(20))
+HEX = KEY.hex()
+SHA1 = {"auth_algo": "HMAC-SHA1-96", "auth_key": b"k"}
+SHA256 = {"auth_algo": "SHA2-256-128", "auth_key": b"k"}
+
+
+def encrypted(segments=V4, algorithm="AES-GCM", key=KEY, **options):
+    association = SecurityAssociation(ESP, 0x1001, crypt_algo=algorithm, crypt_key=key, **options)
+    network = IPv6 if segments is V6 else IP
+    return [ethernet(bytes(association.encrypt(network(each.ip())))) for each in segments]
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm", "size", "options"),
+    [
+        ("aes-gcm", "AES-GCM", 20, {}),
+        ("aes-gcm", "AES-GCM", 36, {"crypt_icv_size": 8}),
+        ("aes-gcm", "AES-GCM", 20, {"esn_en": True}),
+        ("aes-gcm", "AES-GCM", 20, {"tunnel_header": IP(src="10.0.0.1", dst="10.0.0.2")}),
+        ("aes-cbc", "AES-CBC", 16, SHA1),
+        ("aes-cbc", "AES-CBC", 32, SHA256),
+        ("aes-ctr", "AES-CTR", 20, SHA1),
+        ("chacha20-poly1305", "CHACHA20-POLY1305", 36, {}),
+        ("null", "NULL", 0, SHA256),
+    ],
+)
+@pytest.mark.parametrize("segments", [V4, V6], ids=["v4", "v6"])
+def test_algorithms(name, algorithm, size, options, segments):
+    key = bytes(range(size))
+    frames = encrypted(segments, algorithm, key or None, **options)
+    check(frames, esp_keys=[f"7:{HEX}", f"0x1001:{name}:{key.hex()}"])
+
+
+def test_esp_in_udp():
+    wrapper = IP(src="10.0.0.1", dst="10.0.0.2") / UDP(sport=4500, dport=4500)
+    tunnelled = encrypted(tunnel_header=IP(src="10.0.0.1", dst="10.0.0.2"))
+    check([ethernet(bytes(wrapper / each[34:])) for each in tunnelled], esp_keys=f"*:{HEX}")
+
+
+def test_no_key_or_a_wrong_one():
+    assert Result(encrypted()).finding.rule == "esp-no-key"
+    failed = Result(encrypted(), esp_keys=f"0x1001:{'00' * 20}").finding
+    assert (failed.rule, "SPI 0x1001 (10 in all)" in failed.text) == ("esp-failed", True)
+
+
+XFRM = f"""src 192.0.2.1 dst 192.0.2.2
+\tproto esp spi 0x00001001 reqid 1 mode transport
+\treplay-window 0
+\taead rfc4106(gcm(aes)) 0x{HEX} 128
+\tsel src 0.0.0.0/0 dst 0.0.0.0/0
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"0x1001:{HEX}",
+        f"4097 0x{HEX.upper()}",
+        f"00001001\tAES_GCM\t{HEX}  # the first\r\n\r\n",
+        f"# keys\nSPI;Algorithm;Key\n0x1001;aes-gcm-16;{HEX};;\n;;;\n",
+        f'"0x1001","aes-gcm","{HEX}"',
+        f"0X1001 = {KEY.hex(':')}",
+        f"0x1001\u00a0{KEY.hex(' ', 4)}",
+        XFRM,
+        XFRM.replace("spi 0x00001001", "spi 0x00001001(4097)"),
+        f"ip xfrm state add dst ::2 proto esp spi 0x1001 aead 'rfc4106(gcm(aes))' 0x{HEX} 128",
+        f'"IPv4","*","*","0x00001001","AES-GCM with 16 octet ICV [RFC4106]","0x{HEX}","NULL",""',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_keys_as_people_write_them(text, encoding):
+    assert _keys.parse(_keys.decode(text.encode(encoding))) == [(0x1001, "aes-gcm", KEY)]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (HEX, "SPI:KEY"),
+        (f"0x1001:{HEX[:32]}", "salt included, not 16"),
+        (f"0x1001:{HEX[:-1]}", "hex digits"),
+        (f"0x1001:{HEX[:-1]}g", "hex digits"),
+        (f"0x1001:des:{HEX}", "not one of aes-gcm"),
+        (f"1:{HEX}\nfirst:{HEX}", "line 2: the SPI"),
+        (XFRM.replace(f"0x{HEX}", "<<Keys hidden>>"), "hidden"),
+        ("# nothing", "no ESP key"),
+    ],
+)
+def test_a_bad_key_is_named_and_never_quoted(text, words):
+    with pytest.raises(ValueError, match=words) as raised:
+        Result(b"", esp_keys=text)
+    assert HEX[:16] not in str(raised.value)

@@ -1,0 +1,29 @@
+"""The captures that ship with the project."""
+
+from random import Random
+
+import pytest
+
+from tests.capture import mangling, scenarios
+from tests.capture.packets import PCAPS, Result, segments
+
+KEPT = scenarios.kept()
+
+
+def test_every_file_is_listed():
+    assert sorted(path.name for path in PCAPS.glob("*.pcap")) == list(KEPT)
+    assert all(f"| {name} |" in (PCAPS / "README.md").read_text() for name in KEPT)
+    assert {f"self-{name}.pcap" for name in scenarios.OURS} <= KEPT.keys()
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_each_gives_its_expected_result(name):
+    scenarios.check(PCAPS / name, KEPT[name])
+    for mangle in mangling.recut, mangling.mirror, mangling.retransmit, mangling.wrap:
+        scenarios.check(mangle(segments(PCAPS / name), Random(name)), KEPT[name])
+
+
+@pytest.mark.parametrize("name", KEPT)
+@pytest.mark.parametrize("mangle", [mangling.everything, *mangling.STRIPPING])
+def test_the_messages_survive(name, mangle):
+    assert Result(mangle(segments(PCAPS / name), Random(name))).ops == KEPT[name]["messages"]

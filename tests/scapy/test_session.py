@@ -1,0 +1,79 @@
+"""`sniff` with the session, and `rdpcap` without."""
+
+import io
+import socket
+from random import Random
+
+import pytest
+from scapy.layers.inet import TCP
+from scapy.layers.l2 import Ether
+from scapy.sendrecv import sniff
+from scapy.supersocket import SimpleSocket
+from scapy.utils import rdpcap
+
+from iwarp.scapy import FPDU, MPAReply, MPARequest, MPASession, RDMAAtomicRequest
+from tests import wire
+from tests.capture import mangling
+from tests.capture.packets import PCAPS, Talk, pcap
+from tests.capture.test_tcp import MODES, traffic
+
+
+def sniffed(segments, **options):
+    return sniff(offline=io.BytesIO(pcap(segments, **options)), session=MPASession)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mangle", [mangling.everything, mangling.mirror, mangling.strip])
+def test_every_fpdu_comes_once(mode, mangle):
+    talk, _ = traffic(random := Random(7), MODES[mode], count=6)
+    packets = sniffed(mangle(talk.segments, random))
+    for _, port in talk.ends:
+        sent = [each.data for each in talk.segments[5:] if each.data and each.source[1] == port]
+        assert [bytes(each[FPDU]) for each in packets[FPDU] if each.sport == port] == sent
+    assert len(packets[MPARequest]) == len(packets[MPAReply]) == (mangle is not mangling.strip)
+
+
+def test_connections_stay_apart_and_other_traffic_is_dropped():
+    ends = [(("::1", 5), ("::2", 6)), (("::1", 6), ("::2", 5))]
+    talks = [Talk(*pair).start().send(0, wire.send(1, b"x" * 99)) for pair in ends]
+    cut = [mangling.recut(talk.segments, Random(1)) for talk in talks]
+    mixed = [each for pair in zip(*cut, strict=True) for each in pair]
+    packets = sniffed(Talk().raw(0, b"hello, world").segments + mixed)
+    assert len(packets) == 6
+    assert [(each.sport, each.data) for each in packets[FPDU]] == [(5, b"x" * 99), (6, b"x" * 99)]
+    assert float(packets[-1].time) == pytest.approx(0.006)
+
+
+def test_a_cut_fpdu_has_no_crc():
+    talk = Talk().start().send(0, wire.send(1, bytes(500))).send(0, wire.send(2))
+    fpdus = [each[FPDU] for each in sniffed(talk.segments, snap=128)[FPDU]]
+    assert [(each.msn, each.length, each.crc is None) for each in fpdus] == [
+        (1, 518, True),
+        (2, 18, False),
+    ]
+
+
+def test_a_list_of_packets():
+    packets = [Ether(each.ethernet()) for each in Talk().start().send(0, wire.send(1)).segments]
+    assert len(sniff(offline=packets, session=MPASession)[FPDU]) == 1
+
+
+def test_a_live_socket_yields_each_fpdu_as_it_is_whole():
+    talk, (near, far) = Talk().start(), socket.socketpair(type=socket.SOCK_DGRAM)
+    fpdu = wire.fpdu(wire.send(1, b"hello"))
+    with near, far:
+        for each in talk.raw(0, fpdu[:1]).raw(0, fpdu[1:]).segments:
+            far.send(each.ethernet())
+        source = SimpleSocket(near, Ether)
+        packets = sniff(opened_socket=source, session=MPASession, count=3, timeout=20)
+    assert packets[2].data == b"hello"
+
+
+def test_rdpcap():
+    packets = rdpcap(str(PCAPS / "self-atomics.pcap"))
+    assert [each[RDMAAtomicRequest].data for each in packets[RDMAAtomicRequest]] == [5, 9]
+    assert all(
+        FPDU in each or MPARequest in each or MPAReply in each
+        for each in packets
+        if each[TCP].payload
+    )
