@@ -117,6 +117,8 @@ def main() -> None:
     print(f"Python {platform.python_version()}, {BACKEND}, load {os.getloadavg()[0]:.1f}")
 
     with tempfile.TemporaryDirectory() as folder:
+        # As in an installed package, whatever this environment says about bytecode.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder)
         prepare(path := Path(folder, "capture"), arguments.megabytes, arguments)
         commands = {"iwarp dissect": dissect(path), "tshark -r": ["tshark", "-n", "-r", str(path)]}
         runs = [[measure(each) for each in commands.values()] for _ in range(arguments.runs)]

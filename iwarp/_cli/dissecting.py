@@ -14,7 +14,6 @@ from typing import IO
 
 from iwarp._cli import views
 from iwarp._cli.output import complain, printable
-from iwarp._cli.page import Page
 from iwarp.capture import Connection, Finding, Unreadable, _keys, dissect
 from iwarp.capture._records import Record
 
@@ -41,6 +40,8 @@ def _views(arguments: argparse.Namespace) -> Iterator[views.View]:
     if arguments.extract:
         yield views.Extractor(Path(arguments.extract))
     if arguments.html:
+        from iwarp._cli.page import Page
+
         files = set(arguments.files) - {"-"}
         if arguments.html == "-" and (arguments.json or arguments.timeline):
             raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")

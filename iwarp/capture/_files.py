@@ -1,13 +1,15 @@
-"""Frames from pcap and pcapng files, gzipped or not, by scapy's raw readers.
+"""Frames from pcap and pcapng files, gzipped or not.
 
-Those readers stop in silence at a cut or at damage, and trust a block's length. So they read
-through streams of ours, which count the octets and bound each read.
+scapy's raw readers take the file's headers, its interfaces and the rarer blocks. The packet
+records themselves are unpacked here: scapy spends as long on one as all the rest of the analyser
+does, cuts it to 65,535 octets, and takes a file that is cut off for one that has ended.
 """
 
 import gzip
 import io
 import os
 import stat
+import struct
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -23,7 +25,10 @@ MAX_BLOCK = 16 << 20
 _BUFFER = 256 * 1024
 _GZIP, _PCAPNG = b"\x1f\x8b", b"\n\r\r\n"
 _PCAP = b"\xa1\xb2\xc3\xd4", b"\xd4\xc3\xb2\xa1", b"\xa1\xb2\x3c\x4d", b"\x4d\x3c\xb2\xa1"
-_PCAP_HEADER, _RECORD_HEADER = 24, 16
+_RECORD_HEADER = 16
+_ENHANCED_PACKET, _ENHANCED_SIZE, _SMALLEST_BLOCK = 6, 32, 12
+_BLOCK = {order: struct.Struct(f"{order}3I").unpack for order in "<>"}
+_ENHANCED = {order: struct.Struct(f"{order}4I").unpack_from for order in "<>"}
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
     b"\xfd7zX": "it is compressed with xz; unpack it first",
@@ -51,7 +56,7 @@ class _Source(io.RawIOBase):
         self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
         self._on_read = on_read
         self._ahead = b""
-        self.count = 0
+        self._count = 0
         self.problem: str | None = None
 
     def readable(self) -> bool:
@@ -64,7 +69,7 @@ class _Source(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._on_read:
-            self._on_read(self.count)
+            self._on_read(self._count)
         data, self._ahead = self._ahead or self._take(len(buffer)), b""
         buffer[: len(data)] = data
         return len(data)
@@ -76,23 +81,23 @@ class _Source(io.RawIOBase):
             data, self.problem = b"", _CUT
         except (OSError, zlib.error) as error:
             data, self.problem = b"", f"cannot be read ({error})"
-        self.count += len(data)
+        self._count += len(data)
         return data
 
 
 class _Blocks:
-    """What the pcapng reader reads from."""
+    """What scapy's pcapng reader reads from."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._read = stream.read
-        self.between = False  # nothing of the next block has been read
+        self.stream = stream
+        self.ahead = b""  # taken from the stream already
 
     def read(self, size: int) -> bytes:
         if size > MAX_BLOCK:
             raise _Damaged(f"is damaged (a block claims {size} octets)")
-        if data := self._read(size):
-            self.between = False
-        if len(data) < size and not self.between:
+        data, self.ahead = self.ahead[:size], self.ahead[size:]
+        data += self.stream.read(size - len(data))
+        if len(data) < size:
             raise _Damaged(_CUT)
         return data
 
@@ -102,10 +107,10 @@ class _PcapNgReader(RawPcapNgReader):
         self.interfaces.clear()  # each section numbers its own, which scapy overlooks
         super()._read_block_shb()
 
-    def _check_interface_id(self, intid: int) -> bool:
-        if intid >= len(self.interfaces):
-            raise _Damaged(f"is damaged (a packet names interface {intid}, which is not there)")
-        return True
+    def interface(self, number: int) -> tuple[int, int, dict[str, Any]]:
+        if number >= len(self.interfaces):
+            raise _Damaged(f"is damaged (a packet names interface {number}, which is not there)")
+        return self.interfaces[number]
 
 
 class CaptureFile:
@@ -123,7 +128,7 @@ class CaptureFile:
         magic = self._source.magic()
         stream = io.BufferedReader(self._source, _BUFFER)
         if magic in _PCAP:
-            return self._pcap(_open(RawPcapReader, stream))
+            return self._pcap(_open(RawPcapReader, stream), stream.read)
         if magic == _PCAPNG:
             blocks = _Blocks(stream)
             return self._pcapng(_open(_PcapNgReader, blocks), blocks)
@@ -133,38 +138,49 @@ class CaptureFile:
         why = next(known, f"it begins with {magic!r}")
         raise Unreadable(f"not a pcap or pcapng capture: {why}")
 
-    def _pcap(self, reader: Any) -> Iterator[Frame]:
+    def _pcap(self, reader: Any, read: Callable[[int], bytes]) -> Iterator[Frame]:
         link_type = reader.linktype & 0xFFFF  # the bits above tell of an FCS
         if link_type not in LINK_TYPES:
             raise Unreadable(unknown_link_type(link_type))
-        tick, used = 1e-9 if reader.nano else 1e-6, _PCAP_HEADER
-        read = reader._read_packet  # iteration would cut a packet to 65,535 octets
-        try:
-            while True:
-                data, (seconds, ticks, length, captured) = read(MAX_BLOCK)
-                if captured > MAX_BLOCK or not (length or captured):
-                    self.problem = f"is damaged (a packet claims {captured} octets)"
-                    return
-                used += _RECORD_HEADER + captured
-                if data:
-                    yield link_type, data, length, seconds + ticks * tick
-        except EOFError:
-            self.problem = self._source.problem or (_CUT if used != self._source.count else None)
+        per_second = 10**9 if reader.nano else 10**6
+        unpack = struct.Struct(f"{reader.endian}4I").unpack
+        while len(header := read(_RECORD_HEADER)) == _RECORD_HEADER:
+            seconds, ticks, captured, length = unpack(header)
+            if captured > MAX_BLOCK or not (length or captured):
+                self.problem = f"is damaged (a packet claims {captured} octets)"
+                return
+            data = read(captured)
+            yield link_type, data, length, seconds + ticks / per_second
+            if len(data) < captured:
+                break
+        self.problem = self._source.problem or (_CUT if header else None)
 
     def _pcapng(self, reader: Any, blocks: _Blocks) -> Iterator[Frame]:
-        time = 0.0
+        read, time = blocks.stream.read, 0.0
         try:
-            while True:
-                blocks.between = True
-                if found := reader._read_block(MAX_BLOCK):
+            while head := read(_SMALLEST_BLOCK):
+                kind, size, interface = _BLOCK[reader.endian](head.ljust(_SMALLEST_BLOCK))
+                if kind == _ENHANCED_PACKET and _ENHANCED_SIZE <= size <= MAX_BLOCK:
+                    if len(body := read(size - _SMALLEST_BLOCK)) < size - _SMALLEST_BLOCK:
+                        raise _Damaged(_CUT)
+                    high, low, captured, length = _ENHANCED[reader.endian](body)
+                    if body[-4:] != head[4:8] or captured > size - _ENHANCED_SIZE:
+                        raise _Damaged("is damaged (a block's lengths disagree)")
+                    link_type, _, options = reader.interface(interface)
+                    data, resolution = body[16 : 16 + captured], options["tsresol"]
+                else:
+                    blocks.ahead = head
+                    if not (found := reader._read_block(MAX_BLOCK)):
+                        continue
                     data, (link_type, resolution, high, low, length, *_) = found
-                    if high is not None:  # a Simple Packet Block has no time
-                        time = (high << 32 | low) / resolution
-                    yield link_type, data, length, time
+                if high is not None:  # a Simple Packet Block has no time
+                    time = (high << 32 | low) / resolution
+                yield link_type, data, length, time
         except (EOFError, Scapy_Exception):
-            self.problem = self._source.problem or (None if blocks.between else "is damaged")
+            self.problem = "is damaged"
         except _Damaged as damage:
-            self.problem = self._source.problem or str(damage)
+            self.problem = str(damage)
+        self.problem = self._source.problem or self.problem
 
 
 def _open(kind: type[RawPcapReader], stream: Any) -> RawPcapReader:

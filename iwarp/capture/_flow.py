@@ -43,7 +43,19 @@ class _Held(NamedTuple):
 class Half:
     """One direction. A position is a sequence number that does not wrap."""
 
-    __slots__ = ("ack", "ended", "flow", "held", "next", "origin", "overtaken", "peer", "stream")
+    __slots__ = (
+        "ack",
+        "ended",
+        "flow",
+        "flowing",
+        "held",
+        "next",
+        "origin",
+        "overtaken",
+        "peer",
+        "settled",
+        "stream",
+    )
     peer: "Half"
 
     def __init__(self, flow: "Flow", stream: Stream) -> None:
@@ -51,6 +63,8 @@ class Half:
         self.origin: int | None = None  # the position of the first octet, once that is settled
         self.next = -1  # the position that is due
         self.ack: int | None = None  # the last that it sent
+        self.settled = -1  # the last that had nothing to wait for
+        self.flowing = False  # it has begun, and has neither ended nor been overtaken
         self.held: list[_Held] = []  # a heap
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
@@ -73,7 +87,7 @@ class Half:
         stream, stamp = self.stream, Stamp(held.packet, held.time)
         seen, size = self.next - held.position, len(held.payload) + held.missing
         if seen < size and not self.ended & FIN:
-            self.overtaken = False
+            self.overtaken, self.flowing = False, not self.ended
             if payload := held.payload[seen:]:
                 stream.data(payload, held.packet, held.time)
             if held.missing:
@@ -81,7 +95,7 @@ class Half:
             self.next = held.position + size
         # A FIN that lies behind what has been delivered is not of this connection.
         if flags := held.flags & ~self.ended & (RST if seen > size else FIN | RST):
-            self.ended |= flags
+            self.ended, self.flowing = self.ended | flags, False
             self.next += flags == FIN
             stream.end(stamp, reset=bool(flags & RST))
 
@@ -201,6 +215,7 @@ class Flow:
                 half.stream.gap(head.position - half.next, stamp, snapped=False)
             half.next = head.position
         else:
-            waiting[0].peer.overtaken = True
-            waiting[0].peer.stream.overtaken()
+            late = waiting[0].peer
+            late.overtaken, late.flowing = True, False
+            late.stream.overtaken()
         self._drain()

@@ -56,10 +56,10 @@ class Reassembler:
                 half.ack, flow.last_time = ack, time
                 if not payload:
                     return
-                due = seq == half.next & MASK and not half.ended and half.origin is not None
-                if due and (ack == half.peer.next & MASK or not half.peer.owes(ack)):
+                due = seq == half.next & MASK and half.flowing
+                if due and (ack == half.settled or not half.peer.owes(ack)):
                     half.next += len(payload)
-                    half.overtaken = False
+                    half.settled = ack
                     half.stream.data(payload, packet, time)
                     return
         if not half or half.flow.is_new(half, seq, flags, len(payload)):

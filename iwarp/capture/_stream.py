@@ -59,8 +59,9 @@ class Stream:
             batch.holder = self
         data = window.data
         data += payload
-        window.stamps.append((window.offset + len(data), packet, time))
-        if len(data) > self._limit:
+        size = len(data)
+        window.stamps.append((window.offset + size, packet, time))
+        if size > self._limit:
             self.flush()
 
     def _is_wanted(self, payload: bytes) -> bool:
