@@ -42,7 +42,8 @@ class Clues(NamedTuple):
     """What is known besides the octets."""
 
     is_iwarp: bool = False
-    fresh: bool = True  # the data begins where a segment or an FPDU did
+    likely: int = 0  # where a segment began, or an FPDU was to; it may be outside the data
+    crc: bool = False
     missing: int | None = None  # octets that the capture lacks next; None if more may yet come
     phases: Sequence[int | None] | None = None  # of the data's first octet, if that was agreed
     stag: bytes = b""  # the last that was used
@@ -55,7 +56,7 @@ class _Walk(NamedTuple):
     end: int
     broken: bool  # it led to something that is no FPDU
     summed: bool
-    junk: int  # tagged FPDUs whose CRC field is neither right nor zero
+    junk: dict[int, int]  # the start and header size of FPDUs whose CRC is neither right nor zero
 
 
 def is_header(header: Octets) -> bool:
@@ -155,21 +156,25 @@ def _score(data: Octets, boundary: Boundary, clues: Clues) -> int:
     walk, start = _walk(data, boundary, _LONGEST_WALK, clues.bad_markers), boundary.start
     if not walk.fpdus:
         return 0
-    at_start, final = clues.fresh and not start, clues.missing is not None
+    at_start, final = start == clues.likely, clues.missing is not None
     points = walk.points + _AT_START * at_start
     points += _AT_END * (walk.end in (len(data), len(data) + (clues.missing or 0)))
+    if clues.crc and start in walk.junk and not at_start:
+        return 0
     if clues.is_iwarp:
         points += bool(clues.stag) and data[start + 4 : start + 8] == clues.stag
         needed = _HINT if final and not walk.broken else _PROOF
         return points if points >= needed else 0
-    points -= 2 * _TAGGED * walk.junk  # any repeated pattern can pass for a train of those
+    # Any repeated pattern can pass for a train of tagged headers.
+    points -= 2 * _TAGGED * sum(size == TAGGED.size for size in walk.junk.values())
     # Other traffic may carry an FPDU, as when a capture file is copied, but not a train of them.
     train = not walk.broken and (at_start or final or walk.fpdus > 2 or walk.end - start > 1 << 14)
     return points if points >= _PROOF and (train or (at_start and walk.summed)) else 0
 
 
 def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False) -> _Walk:
-    (at, phase), points, fpdus, summed, junk = boundary, 0, 0, False, 0
+    (at, phase), points, fpdus, summed = boundary, 0, 0, False
+    junk: dict[int, int] = {}
     while fpdus < most and (found := measure(data, at, phase)):
         size, header = found
         wire = data[at : at + size]
@@ -184,6 +189,7 @@ def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False
             good = stored == crc32c(wire[:-4])
             points += _GOOD_CRC if good else _ZERO_CRC * (not stored)
             summed |= good
-            junk += bool(stored) and not good and len(header) == TAGGED.size
+            if stored and not good:
+                junk[at] = len(header)
         at, phase, fpdus = at + size, advance(phase, size), fpdus + 1
     return _Walk(points, fpdus, at, False, summed, junk)

@@ -104,3 +104,4 @@ class Exchange:
             stream.conclude()
         if self.observer:
             self.observer.finish()
+            self.observer = None  # we are kept, so that late duplicates are known for such

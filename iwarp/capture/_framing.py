@@ -223,7 +223,8 @@ class Framing:
             return False
         clues = Clues(
             is_iwarp=exchange.is_iwarp,
-            fresh=window.offset == self._unread,
+            likely=max(self._unread, self._next) - window.offset,
+            crc=bool(self.crc),
             missing=missing,
             phases=[self._phase(window.offset)] if self._agreed else None,
             stag=self._stag,

@@ -361,3 +361,9 @@ def test_a_flood_of_one_finding_is_counted():
     result = talk().send(0, *[wire.send(7)] * 500).read()
     assert result.rules == ["wrong-msn"] * MAX_REPORTS + ["repeated"]
     assert result.connection.findings == {"wrong-msn": 500}
+
+
+def test_a_payload_that_imitates_fpdus_is_not_taken_for_them():
+    imitation = flipped(wire.fpdu(wire.send(1, b"\x00\x20\xc1\x40" * 300)), 30)
+    result = talk().raw(0, imitation).send(0, wire.send(2)).read()
+    assert (result.ops, result.rules) == ({"send": 2}, ["bad-crc"])
