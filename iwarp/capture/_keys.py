@@ -73,7 +73,8 @@ def _lines(text: str) -> Iterator[Key]:
         try:
             yield _line(line)
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}" if len(lines) > 1 else error) from None
+            where = f"line {number}: " if len(lines) > 1 else ""
+            raise ValueError(f"{where}{error} (the form is SPI:KEY or SPI:ALGORITHM:KEY)") from None
 
 
 def _line(line: str) -> Key:
@@ -81,7 +82,7 @@ def _line(line: str) -> Key:
         return _key(*row[3:6])
     words = [word.strip("\"'") for word in _SEPARATORS.split(line) if word.strip("\"'")]
     if len(words) < 2:
-        raise ValueError("a key is written SPI:KEY or SPI:ALGORITHM:KEY")
+        raise ValueError("the SPI or the key is missing")
     spi, second, *rest = words
     if re.fullmatch(r"(0x)?[0-9a-f]+", second, re.IGNORECASE) or not (rest or _algorithm(second)):
         return _key(spi, "aes-gcm", second + "".join(rest))
