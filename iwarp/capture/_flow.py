@@ -103,10 +103,11 @@ class Half:
 class Flow:
     __slots__ = ("exchange", "finished", "halves", "held", "last_time")
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, *, impatient: bool) -> None:
         self.exchange = exchange
         one, other = self.halves = [Half(self, stream) for stream in exchange.streams]
         one.peer, other.peer = other, one
+        one.overtaken = other.overtaken = impatient
         self.held = 0  # octets
         self.last_time = 0.0
         self.finished = False

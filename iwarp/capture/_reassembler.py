@@ -42,6 +42,7 @@ class Reassembler:
         self._halves: dict[bytes, Half] = {}
         self._flows: dict[Flow, bytes] = {}  # oldest first
         self._next_sweep = self._unswept = 0
+        self.impatient = False  # with no SYN, begin at once, though earlier segments may yet come
         self.evicted = 0  # iWARP connections that were dropped while open
 
     def add(self, segment: Segment, packet: int, time: float) -> None:
@@ -85,7 +86,9 @@ class Reassembler:
             self._forget(old.flow)
         elif len(self._flows) >= MAX_FLOWS:
             self._evict()
-        flow = Flow(Exchange(lambda: _addresses(key), self._observe, self._batch))
+        flow = Flow(
+            Exchange(lambda: _addresses(key), self._observe, self._batch), impatient=self.impatient
+        )
         self._flows[flow] = key
         self._halves[_reverse(key)], self._halves[key] = reversed(flow.halves)
         return flow.halves[0]

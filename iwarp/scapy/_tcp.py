@@ -9,6 +9,8 @@ from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
 from scapy.packet import Packet
 from scapy.sessions import DefaultSession
+from scapy.supersocket import IterSocket
+from scapy.utils import RawPcapReader
 
 from iwarp.capture import _boundaries, _startup
 from iwarp.capture._esp import Decryptor
@@ -88,6 +90,7 @@ class MPASession(DefaultSession):
         self._count = 0
 
     def recv(self, sock: Any) -> Iterator[Packet]:
+        self._reassembler.impatient = not isinstance(sock, RawPcapReader | IterSocket)
         try:
             packet = sock.recv()
         except EOFError:

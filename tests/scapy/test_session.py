@@ -58,15 +58,16 @@ def test_a_list_of_packets():
     assert len(sniff(offline=packets, session=MPASession)[FPDU]) == 1
 
 
-def test_a_live_socket_yields_each_fpdu_as_it_is_whole():
+@pytest.mark.parametrize(("missed", "count"), [(0, 3), (5, 1)])
+def test_a_live_socket_yields_each_fpdu_as_it_is_whole(missed, count):
     talk, (near, far) = Talk().start(), socket.socketpair(type=socket.SOCK_DGRAM)
     fpdu = wire.fpdu(wire.send(1, b"hello"))
     with near, far:
-        for each in talk.raw(0, fpdu[:1]).raw(0, fpdu[1:]).segments:
+        for each in talk.raw(0, fpdu[:1]).raw(0, fpdu[1:]).segments[missed:]:
             far.send(each.ethernet())
         source = SimpleSocket(near, Ether)
-        packets = sniff(opened_socket=source, session=MPASession, count=3, timeout=20)
-    assert packets[2].data == b"hello"
+        packets = sniff(opened_socket=source, session=MPASession, count=count, timeout=20)
+    assert packets[count - 1].data == b"hello"
 
 
 def test_rdpcap():
