@@ -61,7 +61,7 @@ def ethernet(packet):
     return (bytes(12) + ethertype(packet) + packet).ljust(60, b"\xee")
 
 
-def pcap(frames, *, link_type=1, order="<", nano=False, snap=1 << 18):
+def pcap(frames, *, link_type=1, order="<", nano=False, snap=1 << 18, times=None):
     """Takes `Tcp` segments, or frames as octets."""
     out = [
         struct.pack(
@@ -72,6 +72,7 @@ def pcap(frames, *, link_type=1, order="<", nano=False, snap=1 << 18):
         time, data = (
             (frame.time, frame.ethernet()) if isinstance(frame, Tcp) else (index / 1e3, frame)
         )
+        time = times[index] if times else time
         scale = 10**9 if nano else 10**6
         when = divmod(round(time * scale), scale)
         out += struct.pack(f"{order}IIII", *when, len(data[:snap]), len(data)), data[:snap]
