@@ -1,5 +1,6 @@
 """The captures that ship with the project."""
 
+import re
 from random import Random
 
 import pytest
@@ -27,3 +28,13 @@ def test_each_gives_its_expected_result(name):
 @pytest.mark.parametrize("mangle", [mangling.everything, *mangling.STRIPPING])
 def test_the_messages_survive(name, mangle):
     assert Result(mangle(segments(PCAPS / name), Random(name))).ops == KEPT[name]["messages"]
+
+
+def test_the_manuals_examples(monkeypatch, capsys):
+    monkeypatch.chdir(PCAPS.parent)
+    page = (PCAPS.parent / "docs/captures.md").read_text()
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, {})
+    shown = capsys.readouterr().out
+    assert "initiator immediate 8 b'12345678'" in shown
+    assert "Read Request 1500 octets" in shown
