@@ -42,6 +42,7 @@ class Framer:
         "_pieces",
         "_roomy",
         "_size",
+        "_stride",
         "fpdus",
         "mulpdu",
     )
@@ -52,7 +53,7 @@ class Framer:
         self._careful = crc and not markers  # a peer that asks for markers is not siw
         self._cap = mulpdu or MAX_MULPDU
         self._pieces: list[bytes] = []
-        self._size = 0
+        self._size = self._stride = 0
         self.fpdus = 0
         self.set_emss(emss)
 
@@ -86,6 +87,9 @@ class Framer:
         count = min(full, max((limit - self._size) // full_size, alone))
         if count <= 0:
             return None
+        if alone and limit < _LARGEST_RECORD:  # one pass frames many small records, all alike
+            self._stride = count * full_size
+            count *= min(full // count, _LARGEST_RECORD // self._stride)
         self.fpdus += count
         return count * room
 
@@ -97,9 +101,13 @@ class Framer:
         if self._phase is not None:
             self._phase = (self._phase + len(fpdus)) % 512
 
-    def take(self) -> bytes:
-        record = b"".join(self._pieces)
+    def take(self) -> list[Octets]:
+        """The record, or the several that hold one stretch of a long message: the last first."""
+        framed, stride = b"".join(self._pieces), self._stride
         self._pieces.clear()
-        self._size = 0
+        self._size = self._stride = 0
         self._limit = self._roomy
-        return record
+        if not stride:
+            return [framed]
+        view = memoryview(framed)
+        return [view[end - stride : end] for end in range(len(view), 0, -stride)]

@@ -20,6 +20,7 @@ class Sender:
         "_message",
         "_opcode",
         "_queue",
+        "_records",
         "_responded",
         "_responses",
         "_tally",
@@ -43,6 +44,7 @@ class Sender:
         self._responded = False  # the last message was a response, so work has the next turn
         self._framed: list[SendWork] = []  # those that end in the unsent record
         self.unsent: Octets = b""  # what TCP has yet to take of the record
+        self._records: list[Octets] = []  # framed already, and to follow it
         self.held = False  # no FPDU may be sent yet
         self.work_end = 0  # where in the stream the application's last Send or Write ended
 
@@ -65,7 +67,8 @@ class Sender:
             self._responses.owed[0].blame(violation, self._message.done if self._message else 0)
             raise
         finally:
-            self.unsent = framer.take()
+            self._records = framer.take()
+            self.unsent = self._records.pop()
             self._tally.fpdus = framer.fpdus
 
     def _begin(self) -> Outbound | None:
@@ -94,6 +97,9 @@ class Sender:
         if count < len(self.unsent):
             self.unsent = memoryview(self.unsent)[count:]
             return
+        if self._records:
+            self.unsent = self._records.pop()
+            return
         self.unsent = b""
         for work in self._framed:
             if not work._hidden:
@@ -109,7 +115,7 @@ class Sender:
         self._responses.clear()
         self._message = self._work = None
         if terminate is None:
-            self.unsent = b""
+            self.unsent, self._records = b"", []
             return
         self.held, self._opcode = False, Opcode.TERMINATE
         control, source = VERSION_BITS | Opcode.TERMINATE, Source(terminate.pack())

@@ -20,8 +20,8 @@ def records(framer, sizes, uncut=False):
         message = Outbound.untagged(0x43, 0, 0, 1, Source(bytes(size)))
         message.uncut = uncut
         while not message.frame(framer):
-            yield framer.take()
-    yield framer.take()
+            yield from reversed(framer.take())
+    yield from reversed(framer.take())
 
 
 def trailers(record):
@@ -34,7 +34,7 @@ def trailers(record):
 
 
 @given(
-    st.lists(st.integers(0, 60) | st.integers(0, 9000), min_size=1, max_size=12),
+    st.lists(st.integers(0, 60) | st.integers(0, 9000) | st.just(300_001), min_size=1, max_size=8),
     st.sampled_from([536, 1398, 1448, 1460, 1461, 8949, 32768, 65483]),
     st.none() | st.integers(128, 1500),
 )
