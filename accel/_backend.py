@@ -1,5 +1,6 @@
 """Chooses between the C extension and its Python twin, once, at import."""
 
+import importlib
 import os
 import warnings
 
@@ -8,7 +9,8 @@ def _choose(wanted: str) -> str:
     if wanted == "python":
         return wanted
     try:
-        from iwarp.accel import _native
+        # A `from` import here would blame its failure on a circular import.
+        _native = importlib.import_module("iwarp.accel._native")
     except ImportError as error:
         warnings.warn(
             f"iwarp's C extension did not load ({error}), so its far slower Python twin is in use."

@@ -107,7 +107,7 @@ class Framer:
         self._pieces.clear()
         self._size = self._stride = 0
         self._limit = self._roomy
-        if not stride:
+        if not (stride and framed):
             return [framed]
         view = memoryview(framed)
         return [view[end - stride : end] for end in range(len(view), 0, -stride)]

@@ -21,6 +21,7 @@ def test_falling_back_to_the_twin_warns():
     printed, warned = run(WITHOUT_EXTENSION)
     assert printed == ["python", CHECK]
     assert "C extension did not load" in warned
+    assert "circular" not in warned
 
 
 def test_choosing_the_twin_needs_no_extension_and_no_warning():

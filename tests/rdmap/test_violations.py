@@ -256,9 +256,11 @@ def test_memory_withdrawn_during_a_write():
     assert (machine.terminate().code, memory) == ((1, 1, 0), b"abcd\0\0\0\0")
 
 
-def test_memory_withdrawn_during_a_read_quotes_what_was_left():
+@pytest.mark.parametrize("emss", [1460, 1461, 65483])
+def test_memory_withdrawn_during_a_read_quotes_what_was_left(emss):
     """RFC 5040 section 4.8"""
     machine, size = established(), 400_000
+    machine.conn.set_emss(emss)
     with machine.conn.register(bytes(size), remote_read=True, offset=BASE) as region:
         machine.feed(wire.read_request(1, region.stag, BASE, size, sink=(77, 5000)))
         machine.conn.data_to_send()
