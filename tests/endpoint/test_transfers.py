@@ -267,3 +267,28 @@ def test_counters(rig):
     client.write(b"x", iwarp.RemoteBuffer(5, 0, 1))
     wait_until(lambda: client.counters.errors)
     assert (client.counters.messages_received["terminate"], server.counters.errors) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_MAXSEG"), reason="the MSS cannot be read")
+def test_fpdus_follow_an_mss_that_grows(api, rig):
+    class WarmingUp(socket.socket):
+        mss = 536
+
+        def getsockopt(self, *option):
+            is_mss = option == (socket.IPPROTO_TCP, socket.TCP_MAXSEG)
+            return self.mss if is_mss else super().getsockopt(*option)
+
+    listener, sock = rig.scripted_listener(), WarmingUp()
+    sock.connect(listener.address)
+    peer = listener.accept()
+    peer.raw(wire.reply() + wire.fpdu(wire.write(1, 0)))
+    conn = rig.keep(api.connect(sock=sock, rtr=None))
+    sock.mss = 1448
+    sending = rig.later(conn.send, DATA[:600_000])
+    peer.startup()
+    segments = [peer.next()]
+    while not segments[-1].last:
+        segments.append(peer.next())
+    sending.result()
+    assert (len(segments[0].ulpdu), len(segments[-2].ulpdu)) == (530, 1442)
+    assert b"".join(segment.payload for segment in segments) == DATA[:600_000]
