@@ -29,7 +29,7 @@ from iwarp.mpa._startup import StartupFrame
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import Counters, Tally
 from iwarp.rdmap._events import Ended, Established, Event, FallBack, Requested
-from iwarp.rdmap._first_contact import Initiating, Responding
+from iwarp.rdmap._first_contact import Initiating, Refusing, Responding
 from iwarp.rdmap._receiver import PeerTerminated, Receiver, Receives
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
@@ -89,6 +89,7 @@ class Connection:
         self._timeout = self._reply_due = inf
         self._deframer: Deframer | None = None  # while FPDUs are being read
         self._contact: Initiating | Responding | None = None  # until the first one has come
+        self._refusing: Refusing | None = None
         self._queue = SendQueue(self.events.append)
         self._peer_closed = False
         self._sent, self._received = Tally(), Tally()
@@ -187,6 +188,9 @@ class Connection:
             self._end(error.with_traceback(None))
         except Violation as violation:
             self._terminate(violation)
+            if startup.offer and frame and Refusing.is_needed(startup.offer, frame):
+                self._refusing = Refusing(bytes(self.data_to_send()), now)
+                self._sender.unsent, self.finished_sending = b"", False
         else:
             lost_rtr = negotiated.fell_back and bool(startup.offer.rtr)
             self._contact = Initiating(self._queue, self._sender, negotiated, now, lost_rtr)
@@ -351,12 +355,16 @@ class Connection:
     @property
     def deadline(self) -> float | None:
         """When `tick` is next needed."""
-        if self._contact:
-            return self._contact.deadline
+        if timed := self._contact or self._refusing:
+            return timed.deadline
         return self._reply_due if self._state is State.INITIATED and self._timeout < inf else None
 
     def tick(self, now: float) -> None:
         if (deadline := self.deadline) is None or now < deadline:
+            return
+        if self._refusing:
+            self._startup.unsent += self._refusing.next_piece()
+            self.finished_sending = self._refusing.deadline is None
             return
         if not self._contact:
             text = f"the MPA handshake timed out: no Reply came within {self._timeout:g} s"
@@ -384,7 +392,7 @@ class Connection:
     def abort(self, error: Error) -> None:
         """Ends the connection at once. Nothing more is sent, and all work fails with `error`."""
         self._end(error)
-        self._startup.unsent = b""
+        self._startup.unsent, self._refusing = b"", None
         if self.negotiated:
             self._sender.stop(error, None)
 

@@ -3,8 +3,8 @@
 from math import inf
 
 from iwarp._errors import SetupTimeout
-from iwarp.mpa._negotiation import Negotiated
-from iwarp.mpa._startup import Rtr
+from iwarp.mpa._negotiation import Negotiated, Offer
+from iwarp.mpa._startup import Rtr, StartupFrame
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._sender import Sender
@@ -91,3 +91,25 @@ class Responding:
 
     def may_close(self) -> bool:
         return True
+
+
+class Refusing:
+    """Gives out the Terminate of an initiator that cannot meet the Reply, a little at a time."""
+
+    def __init__(self, fpdu: bytes, now: float) -> None:
+        self._rest = fpdu
+        self._times = [now + delay for delay in reversed(_tolerances.SLOW_REFUSAL)]
+
+    @staticmethod
+    def is_needed(offer: Offer, reply: StartupFrame) -> bool:
+        return offer.rtr == {Rtr.SEND} and bool(reply.enhanced and Rtr.WRITE in reply.enhanced.rtr)
+
+    @property
+    def deadline(self) -> float | None:
+        return self._times[-1] if self._times else None
+
+    def next_piece(self) -> bytes:
+        self._times.pop()
+        size = 4 if self._times else len(self._rest)
+        piece, self._rest = self._rest[:size], self._rest[size:]
+        return piece

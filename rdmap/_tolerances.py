@@ -24,6 +24,11 @@ CLOSING_NUDGES = 0.25
 # until this long after the Reply.
 FIRST_FLIGHT, FIRST_FLIGHT_WAIT = 16 * 1024, 2.0
 
+# `slow-refusal`: siw answers an offer of Send RTR alone with Write RTR, and its kernel crashes if
+# our Terminate is whole in the first octets that it reads. So in that one case the Terminate goes
+# four octets at a time, at these times after the Reply, and its rest at the last.
+SLOW_REFUSAL = 0.0, 0.01, 0.05, 0.15, 0.3
+
 # `stand-in-rtr`: a fallback loses the RTR, and a responder that is to speak first would wait for
 # ever. So if nothing has been sent this long after the Reply, the nudges begin all the same.
 STAND_IN_RTR = 0.05

@@ -12,7 +12,7 @@ from iwarp._blocking.service import service
 from iwarp._blocking.waiting import may_close, run
 from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
-from iwarp._endpoint.lifecycle import hurry
+from iwarp._endpoint.lifecycle import BRIEFLY, hurry
 from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
@@ -60,7 +60,7 @@ class Connection(BaseConnection):
             try:
                 run(self._monitor, self._life.until_established())
             except BaseException:
-                self._finish(0)
+                self._finish(BRIEFLY)
                 raise
         return self
 

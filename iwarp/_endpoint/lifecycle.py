@@ -22,10 +22,12 @@ from iwarp.rdmap._events import Event as MachineEvent
 from iwarp.rdmap._receiver import Receives
 from iwarp.rdmap._work import Work
 
+BRIEFLY = 0.5  # the timeout of a close that is only to let last words out, such as a Terminate
+
 
 def hurry(exception: type[BaseException]) -> float | None:
     """The timeout of the close that ends a `with` block: Ctrl-C or a cancellation cannot wait."""
-    return None if issubclass(exception, Exception | SystemExit) else 0.5
+    return None if issubclass(exception, Exception | SystemExit) else BRIEFLY
 
 
 class _NoReceives:

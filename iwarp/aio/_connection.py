@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
 from iwarp._arguments import Buffer, Buffers
 from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
-from iwarp._endpoint.lifecycle import hurry
+from iwarp._endpoint.lifecycle import BRIEFLY, hurry
 from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._errors import Closed, Error
 from iwarp.aio._completion_queue import CompletionQueue
@@ -55,7 +55,7 @@ class Connection(BaseConnection):
             try:
                 await run(self._monitor, self._life.until_established())
             except BaseException:
-                await self._finish(0)
+                await self._finish(BRIEFLY)
                 raise
         return self
 

@@ -113,3 +113,15 @@ def test_client_names_the_option_that_revision_1_needs(siw):
     done = ping(f"{siw.address}:{port}", "--revision=1")
     assert done.returncode == 1
     assert "needs -q for revision 1" in done.stderr
+
+
+@pytest.mark.parametrize("pause", [0, 30])
+def test_client_with_send_rtr_alone_leaves_siw_standing(siw, pause):
+    """The tolerance `slow-refusal`. Without it, the guest's kernel crashes."""
+    siw.configure(reply_pause_ms=pause)
+    port = siw.new_port()
+    siw.serve(f"rping -s -P -a {siw.address} -p {port}", port)
+    done = ping(f"{siw.address}:{port}", "--rtr=send")
+    assert (done.returncode, "(2/0/7)" in done.stderr) == (1, True)
+    assert ping(f"{siw.address}:{port}").returncode == 0
+    assert any("TERMINATE" in line for line in siw.kernel_log())

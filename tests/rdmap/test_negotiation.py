@@ -277,3 +277,21 @@ def test_a_reply_of_a_revision_that_was_ruled_out(revision, reply):
 def test_an_offer_that_cannot_be_made(options, error):
     with pytest.raises(error):
         Offer(**options)
+
+
+def test_the_refusal_of_siws_write_rtr_goes_in_pieces():
+    """The tolerance `slow-refusal`"""
+    machine, pieces = initiator(wire.reply(data=block(rtr="write")), offer={"rtr": "send"}), {}
+    while (deadline := machine.conn.deadline) is not None:
+        assert (machine.output(), machine.conn.finished_sending) == (b"", False)
+        machine.conn.tick(deadline)
+        pieces[deadline] = machine.output()
+    assert {when: len(piece) for when, piece in pieces.items()} == {
+        0: 4,
+        0.01: 4,
+        0.05: 4,
+        0.15: 4,
+        0.3: 12,
+    }
+    assert b"".join(pieces.values()) == wire.fpdu(wire.terminate("20070000"))
+    assert machine.conn.finished_sending
