@@ -323,6 +323,11 @@ class Connection:
         return self._contact is not None and self._sender.held
 
     @property
+    def nudging(self) -> bool:
+        """We are an initiator whose first FPDUs the responder may not have read yet."""
+        return isinstance(self._contact, Initiating) and self._contact.deadline is not None
+
+    @property
     def trailing_octets(self) -> int:
         """How much has been sent since the end of the application's last Send or Write."""
         return self._sent.octets - (self._sender.work_end if self.negotiated else 0)

@@ -1,6 +1,8 @@
 """The blocking Connection."""
 
+import atexit
 import socket
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 
@@ -14,6 +16,7 @@ from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
 from iwarp._endpoint.lifecycle import BRIEFLY, hurry
 from iwarp._endpoint.options import Options, SetupOptions
+from iwarp._endpoint.runtime import now
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
@@ -35,6 +38,7 @@ class Connection(BaseConnection):
         check_handler(options.get("on_event"))
         super().__init__(service(), options)
         self._driver = self._monitor.driver = Driver(self._life.link)
+        _connections.add(self)
 
     @staticmethod
     def _make_cq(depth: int) -> CompletionQueue:
@@ -175,6 +179,22 @@ class Connection(BaseConnection):
             self.close()
         else:
             self._finish(hurry(kind))
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+@atexit.register
+def _settle() -> None:
+    """Gives an orderly close to those few connections that need one. The rest end as sockets do."""
+    unsettled = [
+        each for each in _connections if each._life.unsettled and not each._monitor.inherited
+    ]
+    for conn in unsettled:
+        conn.disconnect()
+    deadline = now() + BRIEFLY
+    for conn in unsettled:
+        conn._finish(max(0, deadline - now()))
 
 
 def connect(

@@ -1,5 +1,6 @@
 """What takes more than one process, or one of its own."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 import iwarp
 from iwarp._blocking import service, waker
 from iwarp._endpoint import sockets
+from tests import wire
+from tests.peer import PeerListener
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -200,3 +203,16 @@ def test_signal_handlers(call, handler, printed):
         child = python(SIGNALLED.format(call=call, handler=handler), listener.address[1])
         with listener.next_request(20).accept():
             assert child.communicate(timeout=30)[0].startswith(printed)
+
+
+def test_an_exit_with_no_close_still_has_its_first_send_read():
+    program = (
+        "import iwarp, sys; iwarp.connect('127.0.0.1', int(sys.argv[1]), rtr=None).send(b'once')"
+    )
+    with contextlib.closing(PeerListener()) as model:
+        child, peer = python(program, model.address[1]), model.accept()
+        peer.startup()
+        peer.raw(wire.reply())
+        assert peer.next().payload == b"once"
+        assert peer.next().opcode == wire.READ_REQUEST
+    assert (child.communicate()[0], child.returncode) == ("", 0)
