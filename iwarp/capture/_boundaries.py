@@ -30,6 +30,8 @@ _TAGGED, _UNTAGGED, _GOOD_CRC, _ZERO_CRC, _MARKER, _AT_START, _AT_END = 1, 2, 4,
 _PROOF = 4
 _HINT = 2  # enough in a stream that is known to be iWARP, when no more of the FPDU will come
 _LONGEST_WALK = 8
+_LONG_TRAIN = 6
+_EMPTY_TAGGED = fpdu_size(TAGGED.size, 0)
 _MAX_CANDIDATES = 512  # in one search, whatever a payload imitates
 
 
@@ -57,6 +59,7 @@ class _Walk(NamedTuple):
     broken: bool  # it led to something that is no FPDU
     summed: bool
     junk: dict[int, int]  # the start and header size of FPDUs whose CRC is neither right nor zero
+    stags: list[bytes] | None  # None if there is more to go by than tagged headers
 
 
 def is_header(header: Octets) -> bool:
@@ -157,8 +160,8 @@ def _score(data: Octets, boundary: Boundary, clues: Clues) -> int:
     if not walk.fpdus:
         return 0
     at_start, final = start == clues.likely, clues.missing is not None
-    points = walk.points + _AT_START * at_start
-    points += _AT_END * (walk.end in (len(data), len(data) + (clues.missing or 0)))
+    at_end = walk.end in (len(data), len(data) + (clues.missing or 0))
+    points = walk.points + _AT_START * at_start + _AT_END * at_end
     if clues.crc and start in walk.junk and not at_start:
         return 0
     if clues.is_iwarp:
@@ -167,21 +170,30 @@ def _score(data: Octets, boundary: Boundary, clues: Clues) -> int:
         return points if points >= needed else 0
     # Any repeated pattern can pass for a train of tagged headers.
     points -= 2 * _TAGGED * sum(size == TAGGED.size for size in walk.junk.values())
+    if walk.stags is not None and not _are_stags(walk.stags, fill_segment=at_start and at_end):
+        return 0
     # Other traffic may carry an FPDU, as when a capture file is copied, but not a train of them.
     train = not walk.broken and (at_start or final or walk.fpdus > 2 or walk.end - start > 1 << 14)
     return points if points >= _PROOF and (train or (at_start and walk.summed)) else 0
 
 
+def _are_stags(stags: list[bytes], *, fill_segment: bool) -> bool:
+    """Floating-point numbers often have a tagged header's two octets, and zeros for a CRC."""
+    recur = len(set(stags)) < len(stags)
+    return all(map(any, stags)) and (fill_segment or recur or len(stags) >= _LONG_TRAIN)
+
+
 def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False) -> _Walk:
     (at, phase), points, fpdus, summed = boundary, 0, 0, False
     junk: dict[int, int] = {}
+    stags: list[bytes] | None = []
     while fpdus < most and (found := measure(data, at, phase)):
         size, header = found
         wire = data[at : at + size]
         places = marker_places(0 if bad_markers else len(wire) - 3, phase)
         pointers = [int.from_bytes(wire[place : place + 4]) & ~3 for place in places]
         if not is_header(header) or pointers != [pointer_due(place, phase) for place in places]:
-            return _Walk(points, fpdus, at, True, summed, junk)
+            return _Walk(points, fpdus, at, True, summed, junk, stags)
         points += _TAGGED if len(header) == TAGGED.size else _UNTAGGED
         points += _MARKER * sum(map(bool, pointers))
         if len(wire) == size:
@@ -191,5 +203,9 @@ def _walk(data: Octets, boundary: Boundary, most: int, bad_markers: bool = False
             summed |= good
             if stored and not good:
                 junk[at] = len(header)
+        if summed or any(pointers) or len(header) != TAGGED.size:
+            stags = None
+        elif stags is not None and size > _EMPTY_TAGGED:  # an RTR's STag may well be 0
+            stags.append(header[2:6])
         at, phase, fpdus = at + size, advance(phase, size), fpdus + 1
-    return _Walk(points, fpdus, at, False, summed, junk)
+    return _Walk(points, fpdus, at, False, summed, junk, stags)

@@ -1,5 +1,6 @@
 """The same messages come out, whatever TCP and the capture did to them."""
 
+import struct
 from random import Random
 
 import pytest
@@ -180,6 +181,10 @@ def other_traffic():
     yield "zeros", bytes(50_000)
     yield "text", b"GET /MPA ID Req Frame HTTP/1.1\r\n" + b"AC AB A@ AG " * 4000
     yield "control octets", b"\x00\x20\xc1\x40" * 5000
+    for first in 520, 8700:  # each ends in 81 40 or c1 40
+        numbers = [first + random.randrange(6000) / 256 for _ in range(4000)]
+        yield f"doubles from {first}", struct.pack("<4000d", *numbers)
+    yield "whole doubles", struct.pack("<5000d", *random.choices(range(8000, 10000), k=5000))
     yield "a capture file", b"HTTP/1.1 200 OK\r\n\r\n" + pcap(inner)
 
 
@@ -188,6 +193,13 @@ def other_traffic():
 def test_other_traffic_is_never_iwarp(data, syn):
     segments = mangling.recut(Talk().raw(0, data).close().segments, Random(1), [1448])
     assert Result(segments[0 if syn else 4 :]).records == []
+
+
+@pytest.mark.parametrize("step", [0, 1], ids=["one STag", "many"])
+def test_writes_alone_with_no_crc_are_iwarp(step):
+    ulpdus = [wire.write(0x100 + step * n, 0, bytes(2000)) for n in range(9)]
+    whole = Talk().raw(0, wire.stream(ulpdus, crc=False)).segments[-1]
+    assert Result(mangling.recut([whole.part(99, 99999)], Random(1), [1448])).ops == {"write": 8}
 
 
 def test_random_packets_cut_short_are_not_iwarp():
