@@ -143,15 +143,27 @@ def _readings(data: Octets, field: int, clues: Clues) -> Iterator[Boundary]:
         phases = [None]
         if field >= 4 and not any(data[field - 4 : field]):
             phases.append(4)
-        for ahead in range(4, min(MARKER_INTERVAL - 4, len(data) - field - 3), 4):
-            pointer = int.from_bytes(data[field + ahead : field + ahead + 4])
-            if pointer <= ahead and not pointer % 4:
-                phases.append(MARKER_INTERVAL - ahead)
+        phases += (MARKER_INTERVAL - ahead for ahead in _first_markers(data, field))
     for phase in phases:
         if phase == 4 and field >= 4:  # the marker before the length field is part of the FPDU
             yield Boundary(field - 4, 0)
         elif phase is None or (phase > 4 and not phase % 4):
             yield Boundary(field, phase)
+
+
+def _first_markers(data: Octets, field: int) -> Iterator[int]:
+    """How far past a length field the next marker may be. It points to its own FPDU's."""
+    start = end = 0
+    for ahead in range(0, min(MARKER_INTERVAL - 4, len(data) - field - 3), 4):
+        word = int.from_bytes(data[field + ahead : field + ahead + 4])
+        if ahead == end:
+            if ahead and not word:
+                yield ahead
+            if word >> 16 < TAGGED.size:
+                return
+            start, end = ahead, ahead + fpdu_size(word >> 16, None)
+        elif word == ahead - start:
+            yield ahead
 
 
 def _score(data: Octets, boundary: Boundary, clues: Clues) -> int:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iwarp.capture import _flow, _reassembler
+from iwarp.capture import _boundaries, _flow, _reassembler
 from tests import wire
 from tests.capture import mangling
 from tests.capture.packets import CLIENT, SERVER, Result, Talk, pcap, response, send, write
@@ -200,6 +200,15 @@ def test_writes_alone_with_no_crc_are_iwarp(step):
     ulpdus = [wire.write(0x100 + step * n, 0, bytes(2000)) for n in range(9)]
     whole = Talk().raw(0, wire.stream(ulpdus, crc=False)).segments[-1]
     assert Result(mangling.recut([whole.part(99, 99999)], Random(1), [1448])).ops == {"write": 8}
+
+
+@pytest.mark.parametrize("length", [0, 20, 4000])
+def test_zeros_are_not_each_tried_as_a_marker(length, monkeypatch):
+    walks, walk = [], _boundaries._walk
+    monkeypatch.setattr(_boundaries, "_walk", lambda *given: walks.append(1) or walk(*given))
+    records = (length.to_bytes(2) + b"AC").ljust(64, b"\0") * 20
+    assert Result(Talk().raw(0, b"id" + records).segments[3:]).records == []
+    assert len(walks) < 200
 
 
 def test_random_packets_cut_short_are_not_iwarp():
