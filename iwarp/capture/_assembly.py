@@ -42,11 +42,12 @@ class Assembler:
         self._last_msn = 0  # on any queue
         self._shares_msns = False
         self._open: dict[int, Assembly] = {}  # by queue, or by the complement of a tagged opcode
-        self._after_gap = False
+        self._after_gap = True  # the capture's own start is one
 
     def begin(self) -> None:
         """The stream is seen from its first FPDU."""
         self._unsure.clear()
+        self._after_gap = False
 
     def lost(self, octets: int | None) -> None:
         self._unsure.update(range(len(self._queues)))

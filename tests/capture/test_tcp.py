@@ -94,6 +94,14 @@ def test_lost_packets_cause_no_error_and_cost_only_their_messages(seed, mode):
     )
 
 
+def test_a_write_that_the_capture_begins_in_is_not_called_whole():
+    talk = Talk().start()
+    for ulpdu in write(7, 0, bytes(3000)) * 2:
+        talk.send(0, ulpdu)
+    messages = Result(talk.segments[6:]).messages
+    assert [(each.length, each.cut) for each in messages] == [(2000, True), (3000, False)]
+
+
 def test_a_gap_inside_a_message():
     talk = Talk().start()
     for ulpdu in write(7, 100, bytes(range(250)) * 16):
