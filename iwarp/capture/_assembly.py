@@ -41,6 +41,7 @@ class Assembler:
         self._unsure = set(range(len(self._queues)))  # the queues whose next MSN is unknown
         self._last_msn = 0  # on any queue
         self._shares_msns = False
+        self._numbers_apart = False  # it has shown that each queue has its own sequence
         self._open: dict[int, Assembly] = {}  # by queue, or by the complement of a tagged opcode
         self._after_gap = True  # the capture's own start is one
 
@@ -169,12 +170,14 @@ class Assembler:
         try:
             self._queues[queue].check_msn(msn)
         except Violation as violation:
-            if msn != self._last_msn + 1 or msn < self._queues[queue].msn:
+            if self._numbers_apart or msn != self._last_msn + 1 or msn < self._queues[queue].msn:
                 self._blame(seen, Rule.WRONG_MSN, str(violation))
             elif not self._shares_msns:  # early software stacks did, and understood each other
                 self._shares_msns = True
                 text = f"{violation}: it numbers all of its queues in one sequence"
                 self._blame(seen, Rule.SHARED_MSN, text)
+        else:
+            self._numbers_apart |= msn <= self._last_msn
 
     def _extend(self, assembly: Assembly, seen: Sighting, offset: int) -> None:
         run, message = seen.run, assembly.message

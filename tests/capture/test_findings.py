@@ -82,6 +82,13 @@ CASES = [
     ),
     ("wrong-msn", "initiator", 6, "MSN 1, and 2", talk().send(0, wire.send(1), wire.send(1))),
     (
+        "wrong-msn",
+        "initiator",
+        6,
+        "MSN 3, and 2",
+        talk().send(0, wire.send(1), READ(1, 1, 0, 0), READ(2, 1, 0, 0), wire.send(3)),
+    ),
+    (
         "shared-msn",
         "initiator",
         6,
