@@ -115,7 +115,8 @@ class Conversation:
         for fault in _handshake.judge(request, reply, shown):
             self.report("responder", stamp, *fault)
         if initiator.whole and not initiator.totals.fpdus:
-            initiator.rtr_due = _handshake.rtr_kinds(request, reply)
+            if not self.exchange.stream("initiator").ending:  # else it had given up waiting
+                initiator.rtr_due = _handshake.rtr_kinds(request, reply)
         elif initiator.whole and not self._reply_unseen:
             text = "the initiator sent an FPDU before this Reply"
             self.report("initiator", stamp, Rule.EARLY_FPDU, text)

@@ -6,7 +6,7 @@ import pytest
 
 from iwarp.capture._conversation import MAX_REPORTS
 from tests import wire
-from tests.capture.packets import Result, Talk, response, send, write
+from tests.capture.packets import ACK, FIN, RST, Result, Talk, response, send, write
 from tests.wire import C, M, R, S, block
 
 READ = wire.read_request
@@ -374,3 +374,9 @@ def test_a_payload_that_imitates_fpdus_is_not_taken_for_them():
     imitation = flipped(wire.fpdu(wire.send(1, b"\x00\x20\xc1\x40" * 300)), 30)
     result = talk().raw(0, imitation).send(0, wire.send(2)).read()
     assert (result.ops, result.rules) == ({"send": 2}, ["bad-crc"])
+
+
+@pytest.mark.parametrize("flags", [FIN | ACK, RST | ACK])
+def test_an_initiator_that_gave_up_before_the_reply_owes_no_rtr(flags):
+    late = Talk().raw(0, wire.request(data=block(rtr="write"))).raw(0, flags=flags)
+    assert late.raw(1, wire.reply(data=block(rtr="write"))).read().findings == []
