@@ -198,7 +198,9 @@ class Framing:
         if not measured:
             return
         size, header = measured
-        if not is_header(header):
+        sound = is_header(header)
+        # Where the boundary is certain, a wrong header is the sender's doing.
+        if not sound and (self.inferred or self._bad_markers or not self._agreed):
             self._lose(self._next + 4)
             return
         part = window.data[start:]
@@ -209,7 +211,10 @@ class Framing:
         present = min(run.length, len(_boundaries.unmarked(part, phase)) - 2 - len(header))
         first, last = window.stamp(start), window.stamp(len(window.data) - 1)
         self._hand_on(Sighting(run, part, 0, phase, first, last, present=present))
-        self._next += size
+        if sound:
+            self._next += size
+        else:
+            self._lose(self._next + 4)
 
     # Without one
 

@@ -6,7 +6,7 @@ import pytest
 
 from iwarp.capture._conversation import MAX_REPORTS
 from tests import wire
-from tests.capture.packets import ACK, FIN, RST, Result, Talk, response, send, write
+from tests.capture.packets import ACK, FIN, RST, Result, Talk, pcap, response, send, write
 from tests.wire import C, M, R, S, block
 
 READ = wire.read_request
@@ -380,3 +380,15 @@ def test_a_payload_that_imitates_fpdus_is_not_taken_for_them():
 def test_an_initiator_that_gave_up_before_the_reply_owes_no_rtr(flags):
     late = Talk().raw(0, wire.request(data=block(rtr="write"))).raw(0, flags=flags)
     assert late.raw(1, wire.reply(data=block(rtr="write"))).read().findings == []
+
+
+def test_a_stream_that_turns_to_garbage_is_an_error():
+    """Its length field promises more than will come, so there is never a CRC to check."""
+    result = talk().send(0, wire.send(1)).raw(0, b"not an FPDU at all, but text").read()
+    assert (result.finding.rule, result.finding.packet) == ("bad-ddp-header", 7)
+
+
+def test_a_wrong_header_shows_in_a_packet_that_is_cut():
+    wrong = talk().send(0, wire.send(1, bytes(500), rdmap=2)).send(0, wire.send(2, bytes(500)))
+    result = Result(pcap(wrong.segments, snap=128))
+    assert (result.errors, result.ops) == (["bad-rdmap-header"], {"send": 1})
