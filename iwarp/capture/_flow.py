@@ -54,6 +54,7 @@ class Half:
         "overtaken",
         "peer",
         "settled",
+        "stray",
         "stream",
     )
     peer: "Half"
@@ -66,6 +67,7 @@ class Half:
         self.settled = -1  # the last that had nothing to wait for
         self.flowing = False  # it has begun, and has neither ended nor been overtaken
         self.held: list[_Held] = []  # a heap
+        self.stray: int | None = None  # the position of the last segment beyond any window
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
 
@@ -144,16 +146,29 @@ class Flow:
         ahead = 0 if half.origin is None else position - half.next
         if flags & RST:  # its payload is a diagnostic, and its number may be anything
             position, payload, missing = position if ahead < NEAR else half.next, b"", 0
-        elif ahead > _WINDOW:
-            return
+        elif ahead < -_WINDOW:
+            position += MASK + 1
         if payload or missing or flags & (FIN | RST):
             held = _Held(position, *stamp, ack if flags & ACK else None, flags, payload, missing)
-            heapq.heappush(half.held, held)
-            self.held += len(payload) + _OVERHEAD
+            if abs(ahead) > _WINDOW and not flags & RST:
+                self._take_stray(half, held)
+            else:
+                self._hold(half, held)
         self._drain()
         self.hurry(stamp)
         if half.ended & half.peer.ended & FIN:
             self.finish()
+
+    def _hold(self, half: Half, held: _Held) -> None:
+        heapq.heappush(half.held, held)
+        self.held += len(held.payload) + _OVERHEAD
+
+    def _take_stray(self, half: Half, held: _Held) -> None:
+        """One segment beyond any window is noise. Two mean that the capture dropped that much."""
+        last, half.stray = half.stray, held.position
+        if last is not None and 0 < held.position - last < NEAR:
+            self._hold(half, held)
+            self.release()
 
     def hurry(self, now: Stamp) -> None:
         """Gives up on what has been awaited for too long."""

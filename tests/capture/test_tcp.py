@@ -102,6 +102,25 @@ def test_a_write_that_the_capture_begins_in_is_not_called_whole():
     assert [(each.length, each.cut) for each in messages] == [(2000, True), (3000, False)]
 
 
+@pytest.mark.parametrize("dropped", [1 << 29, 3 << 29, 5 << 29])
+def test_a_gap_of_gigabytes(dropped):
+    """A capture of a fast link loses that much in a moment."""
+    talk = Talk().start().send(0, wire.send(1))
+    talk.next[0] += dropped
+    for msn in range(90, 95):
+        talk.send(0, wire.send(msn)).raw(1)
+    result = talk.close().read()
+    assert [each.msn for each in result.messages][-4:] == [91, 92, 93, 94]
+    assert (result.rules, result.connection.end) == (["gap", "inferred"], "closed")
+
+
+def test_one_segment_beyond_any_window_is_ignored():
+    talk = Talk().start().send(0, wire.send(1))
+    talk.segments += [talk.segments[-1].but(seq=3 << 29)] * 2
+    result = talk.send(0, wire.send(2)).read()
+    assert (result.ops, result.rules) == ({"send": 2}, [])
+
+
 def test_a_gap_inside_a_message():
     talk = Talk().start()
     for ulpdu in write(7, 100, bytes(range(250)) * 16):
