@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from iwarp._cli import views
+from iwarp._cli import views, wording
 from iwarp._cli.output import complain, printable
 from iwarp.capture import Connection, Finding, Unreadable, _keys, dissect
 from iwarp.capture._records import Record
@@ -91,9 +91,12 @@ class _Reading:
                 self.ids = max(self.ids, id or 0)
                 if id is None and isinstance(record, Finding):
                     hints.append(record.text + "; see --esp-key" * (record.rule == "esp-no-key"))
+                    tally[record.severity] += 1
                 elif self._only and id != self._only:
                     continue
-                tally[record.severity if isinstance(record, Finding) else record._type] += 1
+                if isinstance(record, Connection):
+                    tally.update(wording.severities(record))
+                tally[record._type] += 1
                 for view in chosen:
                     view.show(label, record)
         if self.ids == base:

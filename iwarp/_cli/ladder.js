@@ -59,7 +59,7 @@ function load() {
 function connectionButton(connection) {
   const button = element("button", `Connection ${connection.id}`);
   for (const severity of ["error", "warning"]) {
-    const number = connection.findings.filter((row) => row.kind === severity).length;
+    const number = connection.severities[severity];
     if (number) {
       button.append(element("span", count(number, severity), severity));
       connection.worst = severity;

@@ -80,6 +80,7 @@ class Page(View):
             "responder": connection.responder,
             "time": connection.time,
             "story": list(wording.story(connection)),
+            "severities": wording.severities(connection),
             "total": self._counts.pop(connection.id, 0),
         }
         if len(self._connections) < MAX_CONNECTIONS:

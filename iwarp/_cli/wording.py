@@ -1,10 +1,12 @@
 """The analyser's records in words, for the terminal and the page alike."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from iwarp._causes import describe
 from iwarp.capture import Connection, Finding, Message, Startup, Totals
 from iwarp.capture._assembly import TITLES
+from iwarp.capture._rules import Rule
 
 _SHOWN = 64  # octets of payload or private data
 _NO_DATA = "read_request", "atomic_request", "atomic_response", "terminate"
@@ -113,6 +115,14 @@ def _message(message: Message) -> Iterator[str]:
 
 def finding(found: Finding) -> str:
     return f"{found.text} [{', '.join(filter(None, (found.rule, found.section)))}]"
+
+
+def severities(connection: Connection) -> Counter[str]:
+    """Its findings by severity, with those that were only counted."""
+    found: Counter[str] = Counter()
+    for rule in Rule:
+        found[rule.severity] += connection.findings.get(rule.label, 0)
+    return found
 
 
 def heading(connection: Connection) -> str:

@@ -213,3 +213,8 @@ def test_ping_records_at_both_ends(tmp_path):
         result = Result(tmp_path / name)
         assert (result.ops["send"], result.findings) == (8, [])
     assert "cannot record to" in complaint(iwarp("demo", "--pcap", tmp_path / "no/file"), 2)
+
+
+def test_the_last_line_counts_findings_that_are_not_listed(dissect):
+    done = dissect(Talk().start().send(0, *[wire.send(9)] * 250))
+    assert done.stdout.endswith("250 messages, 250 errors, 0 warnings\n")

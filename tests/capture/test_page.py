@@ -89,3 +89,8 @@ def test_a_large_capture(show, monkeypatch):
     assert [text.split()[0] for text in texts(browser, ".omitted:last-child")] == ["4,992", "4,000"]
     find(browser, "#packet").send_keys("106\n")
     assert texts(browser, ".chosen")[0].endswith("MSN 10001")
+
+
+def test_findings_that_are_not_listed_are_counted(show):
+    browser = show(Talk().start().send(0, *[wire.send(9)] * 250))
+    assert texts(browser, "#connections .error") == ["250 errors"]
