@@ -42,11 +42,10 @@ def _views(arguments: argparse.Namespace) -> Iterator[views.View]:
     if arguments.html:
         from iwarp._cli.page import Page
 
-        files = set(arguments.files) - {"-"}
         if arguments.html == "-" and (arguments.json or arguments.timeline):
             raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")
-        if Path(arguments.html).suffix.lower() in _CAPTURES or arguments.html in files:
-            raise ValueError(f"--html names the page to write, and {arguments.html} is a capture")
+        if arguments.html != "-":
+            _check_page(Path(arguments.html))
         yield Page(arguments.html, payloads=arguments.payloads)
     several = len(arguments.files) > 1
     if arguments.json:
@@ -55,6 +54,20 @@ def _views(arguments: argparse.Namespace) -> Iterator[views.View]:
         yield views.Timeline(several=several, payloads=arguments.payloads)
     elif arguments.html != "-":
         yield views.Summary(several=several)
+
+
+def _check_page(path: Path) -> None:
+    """`--html *.pcap0` is an easy slip, and the capture may be the only one of its failure."""
+    try:
+        path.parent.stat()  # now, and not after the long work
+        is_other = path.suffix.lower() in _CAPTURES
+        if path.is_file():
+            with path.open("rb") as file:
+                is_other |= file.read(64).lstrip()[:1] not in b"<"
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
+    if is_other:
+        raise ValueError(f"--html names the page to write, and {path} is not a page")
 
 
 class _Reading:

@@ -218,3 +218,12 @@ def test_ping_records_at_both_ends(tmp_path):
 def test_the_last_line_counts_findings_that_are_not_listed(dissect):
     done = dissect(Talk().start().send(0, *[wire.send(9)] * 250))
     assert done.stdout.endswith("250 messages, 250 errors, 0 warnings\n")
+
+
+@pytest.mark.parametrize("source", ["trace", PCAPS / "self-atomics.pcap"], ids=["itself", "other"])
+def test_a_page_replaces_only_a_page(dissect, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trace").write_bytes(data := pcap(Talk().start().segments))
+    assert dissect(source, "--html", "./trace").returncode == 2
+    assert (tmp_path / "trace").read_bytes() == data
+    assert [dissect(source, "--html", "page").returncode for _ in range(2)] == [0, 0]
