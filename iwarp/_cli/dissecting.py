@@ -154,6 +154,8 @@ def _source(name: str) -> Iterator[str | IO[bytes]]:
     if name != "-":
         yield name
         return
+    if sys.stdin is None:
+        raise Unreadable("it is closed")
     if sys.stdin.isatty():
         raise Unreadable("it is a terminal; pipe a capture in, as from tcpdump -U -w -")
 

@@ -227,3 +227,9 @@ def test_a_page_replaces_only_a_page(dissect, source, tmp_path, monkeypatch):
     assert dissect(source, "--html", "./trace").returncode == 2
     assert (tmp_path / "trace").read_bytes() == data
     assert [dissect(source, "--html", "page").returncode for _ in range(2)] == [0, 0]
+
+
+def test_standard_input_that_is_closed(dissect, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    done = dissect("-")
+    assert (done.returncode, done.stderr) == (2, "iwarp: standard input: it is closed\n")
