@@ -21,6 +21,7 @@ from iwarp.capture._packets import LINK_TYPES, Frame, unknown_link_type
 from iwarp.capture._records import Unreadable
 
 MAX_BLOCK = 16 << 20
+MAX_INTERFACES = 1 << 16
 
 _BUFFER = 256 * 1024
 _GZIP, _PCAPNG = b"\x1f\x8b", b"\n\r\r\n"
@@ -106,6 +107,20 @@ class _PcapNgReader(RawPcapNgReader):
     def _read_block_shb(self) -> None:
         self.interfaces.clear()  # each section numbers its own, which scapy overlooks
         super()._read_block_shb()
+
+    def _read_block_idb(self, block: bytes, size: int) -> None:
+        if len(self.interfaces) >= MAX_INTERFACES:
+            raise _Damaged(f"is damaged (it has over {MAX_INTERFACES} interfaces)")
+        super()._read_block_idb(block, size)
+        link_type, snap, options = self.interfaces.pop()
+        # 0 is no limit, but scapy would cut each Simple Packet Block to it.
+        self.interfaces.append((link_type, snap or MAX_BLOCK, {"tsresol": options["tsresol"]}))
+
+    def _read_block_dsb(self, block: bytes, size: int) -> None:
+        """scapy would put these TLS secrets into its global settings."""
+
+    def _read_block_pib(self, block: bytes, size: int) -> None:
+        """scapy would keep every one of these descriptions of processes."""
 
     def interface(self, number: int) -> tuple[int, int, dict[str, Any]]:
         if number >= len(self.interfaces):

@@ -211,3 +211,20 @@ def test_progress(tmp_path):
 def test_a_wrong_source_raises_at_the_call(source):
     with pytest.raises(TypeError, match="a path or a binary file"):
         capture.dissect(source)
+
+
+def test_simple_packet_blocks_with_no_snap_length():
+    frames = [each.ethernet() for each in V4]
+    blocks = [block(3, struct.pack("<I", len(frame)) + frame) for frame in frames]
+    check(section([1], []) + b"".join(blocks))
+
+
+@pytest.mark.parametrize("kind", [10, 0x80000001], ids=["secrets", "process"])
+def test_blocks_that_say_nothing_of_packets_are_not_read(kind):
+    head = section([1], [])
+    check(head + block(kind, b"") + PCAPNG[len(head) :])
+
+
+def test_interfaces_have_a_limit(monkeypatch):
+    monkeypatch.setattr("iwarp.capture._files.MAX_INTERFACES", 5)
+    assert "over 5 interfaces" in Result(section([1] * 6, [])).finding.text
