@@ -88,13 +88,17 @@ class MPASession(DefaultSession):
         self._unwrapper = Unwrapper(Decryptor(()))
         self._reassembler = Reassembler(partial(_Collector, self._found), prompt=True)
         self._count = 0
+        self._sources: set[object] = set()  # `sniff` reads several files in turn
 
     def recv(self, sock: Any) -> Iterator[Packet]:
         self._reassembler.impatient = not isinstance(sock, RawPcapReader | IterSocket)
+        self._sources.add(sock)
         try:
             packet = sock.recv()
         except EOFError:
-            yield from self.flush()
+            self._sources.remove(sock)
+            if not self._sources:
+                yield from self.flush()
             raise
         if packet is not None and (packet := self.process(packet)) is not None:
             self._take(packet)

@@ -78,3 +78,9 @@ def test_rdpcap():
         for each in packets
         if each[TCP].payload
     )
+
+
+def test_the_end_of_one_file_does_not_end_the_others():
+    files = [str(PCAPS / name) for name in ("self-rejection.pcap", "self-markers.pcap")]
+    apart = sum(len(sniff(offline=each, session=MPASession)) for each in files)
+    assert len(sniff(offline=files, session=MPASession)) == apart
