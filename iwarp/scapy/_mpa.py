@@ -129,8 +129,9 @@ class _Pointers(_Elsewhere):
 class FPDU(Layer):
     """`length`, `pad`, `crc` and `pointers` are computed when unset, and kept when set.
 
-    `phase` puts markers in: it is the FPDU's position in the stream, modulo 512. Give it when
-    dissecting too, as in `FPDU(octets, phase=0)`. `pointers` are the markers' values.
+    `phase` puts markers in: it is the FPDU's position in the stream, modulo 512. Dissecting
+    infers it from a sound FPDU, or takes it, as in `FPDU(octets, phase=0)`. `pointers` are the
+    markers' values.
     """
 
     name = "FPDU"
@@ -147,6 +148,8 @@ class FPDU(Layer):
         super().__init__(b"", *args, **fields)
         if _pkt:
             self.original = bytes(_pkt)
+            if "phase" not in fields and (found := _boundaries.standing_alone(self.original)):
+                self.phase = found.phase
             self.dissect(self.original)
             self.explicit = 1
 

@@ -33,9 +33,7 @@ def _guess_payload_class(self: TCP, payload: bytes) -> Any:
         return MPARequest if payload.startswith(REQUEST_KEY) else MPAReply
     if boundary := _boundaries.standing_alone(payload):
         first = _boundaries.measure(payload, 0, boundary.phase)
-        if first and first[0] < len(payload):
-            return FPDUs
-        return FPDU if boundary.phase is None else partial(FPDU, phase=boundary.phase)
+        return FPDUs if first and first[0] < len(payload) else FPDU
     return _guess_by_port(self, payload)
 
 

@@ -1,5 +1,7 @@
 """The layers give the same octets as the endpoint's codecs, and as the tests' model of the wire."""
 
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -208,3 +210,11 @@ def test_any_octets_dissect_and_show(data, start):
     packet = (MPARequest if start == wire.REQUEST_KEY else FPDU)(data)
     assert packet.summary()
     assert packet.name in packet.show(dump=True)
+
+
+@pytest.mark.parametrize("phase", [0, 8, 400])
+def test_markers_survive_being_dissected_again(phase):
+    built = FPDU(phase=phase) / DDPUntagged() / RDMASend(data=b"a" * 600)
+    again = pickle.loads(pickle.dumps(built))
+    assert (again.phase, again.crc_is_good, again[RDMASend].data) == (phase, True, b"a" * 600)
+    assert "###[ Send ]###" in built.show2(dump=True)
