@@ -117,6 +117,11 @@ class _Elsewhere(Field[Any, Any]):
         return s
 
 
+class _Pad(_Elsewhere):
+    def any2i(self, pkt: Packet | None, x: Any) -> Any:
+        return x.encode() if isinstance(x, str) else x
+
+
 class _Crc(_Elsewhere):
     def i2repr(self, pkt: Packet | None, x: Any) -> str:
         return f"{x:#010x}" if isinstance(x, int) else repr(x)
@@ -137,7 +142,7 @@ class FPDU(Layer):
     name = "FPDU"
     fields_desc = [
         ShortField("length", None),
-        _Elsewhere("pad", None),
+        _Pad("pad", None),
         _Crc("crc", None),
         _Elsewhere("phase", None),
         _Pointers("pointers", None),

@@ -218,3 +218,15 @@ def test_markers_survive_being_dissected_again(phase):
     again = pickle.loads(pickle.dumps(built))
     assert (again.phase, again.crc_is_good, again[RDMASend].data) == (phase, True, b"a" * 600)
     assert "###[ Send ]###" in built.show2(dump=True)
+
+
+def test_fields_take_what_scapys_own_take():
+    assert bytes(FPDU(pad="xyz") / SEND) == bytes(FPDU(pad=b"xyz") / SEND)
+    for many in (
+        FPDU() / DDPTagged(stag=[1, 2]) / RDMAWrite(),
+        FPDU() / DDPUntagged(invalidate_stag=(1, 2)) / RDMASendInv(),
+        FPDU() / DDPUntagged() / RDMAReadRequest(source_stag=[1, 2]),
+        MPARequest(crc=[0, 1]),
+    ):
+        assert many.lastlayer().name in many.summary()
+        assert len({each.summary() for each in many}) == 2
