@@ -22,7 +22,18 @@ _ANY = 1 << 32
 class Assembly:
     """A message, and what is known of it beyond what users see."""
 
-    __slots__ = ("body", "due", "ended", "headless", "holed", "keep", "message", "opcode", "slack")
+    __slots__ = (
+        "abandoned",
+        "body",
+        "due",
+        "ended",
+        "headless",
+        "holed",
+        "keep",
+        "message",
+        "opcode",
+        "slack",
+    )
 
     def __init__(self, message: Message, opcode: int, keep: int) -> None:
         self.message, self.opcode, self.keep = message, opcode, keep
@@ -32,6 +43,7 @@ class Assembly:
         self.ended = message.time
         self.headless = False  # it may have begun in a gap
         self.holed = False
+        self.abandoned = False  # its end never came, so it is handed on after later messages
 
 
 class Assembler:
@@ -100,7 +112,7 @@ class Assembler:
 
     def _abandon(self, key: int) -> Assembly:
         assembly = self._open.pop(key)
-        assembly.message.cut = True
+        assembly.message.cut = assembly.abandoned = True
         return assembly
 
     def _start(self, seen: Sighting, key: int, opcode: int, offset: int | None) -> Assembly:

@@ -70,7 +70,7 @@ class Side:
     def _take(self, assembly: Assembly) -> None:
         message, opcode, peer = assembly.message, assembly.opcode, self.peer
         faults = [_operations.decode(assembly)]
-        if self.terminate:
+        if self.terminate and (message.packet > self.terminate.packet or not assembly.abandoned):
             text = f"the peer sent a message after its Terminate in packet {self.terminate.packet}"
             faults.append((Rule.AFTER_TERMINATE, text))
         if opcode == Opcode.TERMINATE:
@@ -80,7 +80,7 @@ class Side:
         self.rtr_due = frozenset()
         if opcode in _RESPONSES:
             faults.append(peer.requests.answer(assembly))
-        elif message.stag is not None:
+        elif message.stag is not None and not assembly.abandoned:
             invalidates = OPERATIONS[opcode].invalidates
             faults.append(self._invalidations.use(message, invalidates=invalidates))
         if opcode in _REQUESTS:

@@ -392,3 +392,18 @@ def test_a_wrong_header_shows_in_a_packet_that_is_cut():
     wrong = talk().send(0, wire.send(1, bytes(500), rdmap=2)).send(0, wire.send(2, bytes(500)))
     result = Result(pcap(wrong.segments, snap=128))
     assert (result.errors, result.ops) == (["bad-rdmap-header"], {"send": 1})
+
+
+@pytest.mark.parametrize("first", [wire.send(1, last=False), wire.write(7, 0, b"a", last=False)])
+def test_a_terminate_may_break_off_a_message(first):
+    assert talk().send(0, first, wire.terminate("00000000")).read().rules == ["terminate"]
+    after = talk().send(0, wire.terminate("00000000")).send(0, first)
+    assert after.read().rules == ["terminate", "after-terminate"]
+
+
+def test_a_write_whose_end_is_lost_precedes_the_invalidation_all_the_same():
+    lossy = talk()
+    for ulpdu in *write(7, 0, bytes(2000)), wire.send(1, opcode=wire.SEND_INV, stag=7):
+        lossy.send(0, ulpdu)
+    del lossy.segments[6]
+    assert lossy.read().rules == ["gap", "inferred"]
