@@ -21,6 +21,7 @@ class Invalidations:
         self._stags: dict[int, tuple[int, int]] = {}  # the packet, and `_count` at the time
         self._heard: deque[bytes] = deque(maxlen=_MAX_HEARD)  # the owner's latest words
         self._count = 0  # of all that it has said
+        self.deaf = True  # the capture may lack what it is saying now
 
     def packet(self, stag: int) -> int | None:
         """Where an STag was last invalidated."""
@@ -57,6 +58,8 @@ class Invalidations:
         if invalidates:
             self._stags.pop(stag, None)
             self._stags[stag] = message.packet, self._count
+            if self.deaf:
+                self.missed()
             if len(self._stags) > MAX_STAGS:
                 del self._stags[next(iter(self._stags))]
         return fault

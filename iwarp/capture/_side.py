@@ -45,17 +45,20 @@ class Side:
     def begin(self) -> None:
         self.whole = self.requests.all_asked = self.peer.requests.all_answered = True
         self._assembler.begin()
+        self.peer._invalidations.deaf = False
 
     def lost(self, octets: int | None) -> None:
         self.whole = self.requests.all_asked = self.peer.requests.all_answered = False
         self.rtr_due = frozenset()
         self._assembler.lost(octets)
         self.peer._invalidations.missed()
+        self.peer._invalidations.deaf = True
 
     def fpdus(self, seen: Sighting) -> None:
         totals = self.totals
         totals.fpdus += seen.run.count
         totals.good_crcs += seen.run.count * seen.summed
+        self.peer._invalidations.deaf = False
         for assembly in self._assembler.add(seen):
             self._take(assembly)
 

@@ -6,7 +6,7 @@ import pytest
 
 from iwarp.capture._conversation import MAX_REPORTS
 from tests import wire
-from tests.capture.packets import ACK, FIN, RST, Result, Talk, pcap, response, send, write
+from tests.capture.packets import ACK, FIN, RST, SERVER, Result, Talk, pcap, response, send, write
 from tests.wire import C, M, R, S, block
 
 READ = wire.read_request
@@ -407,3 +407,17 @@ def test_a_write_whose_end_is_lost_precedes_the_invalidation_all_the_same():
         lossy.send(0, ulpdu)
     del lossy.segments[6]
     assert lossy.read().rules == ["gap", "inferred"]
+
+
+@pytest.mark.parametrize("lacking", ["direction", "packets"])
+def test_an_stag_may_be_named_again_where_the_capture_does_not_show_it(lacking):
+    storage = talk()
+    for msn in 1, 2, 3, 4:
+        storage.send(0, wire.send(msn, b"use \0\0\0\7"))
+        storage.send(1, wire.write(7, 0, b"a"), wire.send(msn, opcode=wire.SEND_INV, stag=7))
+    if lacking == "direction":
+        kept = [each for each in storage.segments if each.source == SERVER]
+    else:
+        kept = [each for at, each in enumerate(storage.segments) if at not in (7, 9)]
+    result = Result(kept)
+    assert (result.ops["write"], result.errors) == (4, [])
