@@ -136,6 +136,8 @@ class Assembler:
             message, empty = assembly.message, not seen.run.length
             follows = stag == message.stag and 0 <= offset - assembly.due <= assembly.slack
             if follows or (empty and not assembly.slack):  # RFC 5041 section 5.2
+                if 0 < assembly.slack < _ANY:  # it may be a later message to the same buffer
+                    message.cut = assembly.holed = True
                 return assembly
             if not assembly.slack:
                 text = f"a segment of the peer's {TITLES[message.op]} is for STag {stag:#010x}"

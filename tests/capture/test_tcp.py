@@ -121,6 +121,15 @@ def test_one_segment_beyond_any_window_is_ignored():
     assert (result.ops, result.rules) == ({"send": 2}, [])
 
 
+def test_two_writes_to_one_buffer_are_not_spliced_across_a_gap():
+    talk = Talk().start()
+    for ulpdu in write(7, 0, b"a" * 2000) + write(7, 0, b"b" * 2000):
+        talk.send(0, ulpdu)
+    del talk.segments[6:8]
+    [message] = Result(talk.segments, max_payload=9999).messages
+    assert (message.cut, message.payload) == (True, b"a" * 1000)
+
+
 def test_a_gap_inside_a_message():
     talk = Talk().start()
     for ulpdu in write(7, 100, bytes(range(250)) * 16):
