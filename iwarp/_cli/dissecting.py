@@ -63,7 +63,7 @@ def _check_page(path: Path) -> None:
         is_other = path.suffix.lower() in _CAPTURES
         if path.is_file():
             with path.open("rb") as file:
-                is_other |= file.read(64).lstrip()[:1] not in b"<"
+                is_other |= file.read(64).lstrip()[:1] not in (b"", b"<")
     except OSError as error:
         raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
     if is_other:
