@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`; without this, the flush at exit would fail too
+    except OSError as error:  # our output failed, so drop the rest, or the exit would fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        if isinstance(error, BrokenPipeError):  # as after `| head`
+            return 141
+        complain(error)
+        return 2

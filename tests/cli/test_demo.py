@@ -1,9 +1,10 @@
 import os
+import subprocess
 
 import pytest
 
 import iwarp as library
-from tests.cli.commands import complaint, iwarp, records
+from tests.cli.commands import IWARP, complaint, iwarp, records
 
 
 def test_version_names_the_backend():
@@ -44,3 +45,11 @@ def test_the_demo_takes_options():
 @pytest.mark.parametrize("arguments", [[], ["frobnicate"], ["demo", "--ird", "99999"]])
 def test_a_wrong_call(arguments):
     assert complaint(iwarp(*arguments), 2)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", [["demo"], ["demo", "--json"]])
+def test_output_that_cannot_be_written(arguments):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*IWARP, *arguments], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert "No space left" in complaint(done, 2)
