@@ -297,10 +297,10 @@ class Connection:
             self._queue.post_flushed(work, report, self.error)
             return
         if not self._queue.ord:
-            self.check(work)
+            self._check(work)
         self._queue.post(work, report)
 
-    def check(self, work: SendWork) -> None:
+    def _check(self, work: SendWork) -> None:
         """Raises the ValueError that `post` would."""
         if self.error:
             return
@@ -318,17 +318,17 @@ class Connection:
         return withdrawn
 
     @property
-    def holding(self) -> bool:
+    def _holding(self) -> bool:
         """We are a responder that may not send until the initiator has."""
         return self._contact is not None and self._sender.held
 
     @property
-    def nudging(self) -> bool:
+    def _nudging(self) -> bool:
         """We are an initiator whose first FPDUs the responder may not have read yet."""
         return isinstance(self._contact, Initiating) and self._contact.deadline is not None
 
     @property
-    def trailing_octets(self) -> int:
+    def _trailing_octets(self) -> int:
         """How much has been sent since the end of the application's last Send or Write."""
         return self._sent.octets - (self._sender.work_end if self.negotiated else 0)
 

@@ -225,7 +225,7 @@ class Lifecycle:
     def unsettled(self) -> bool:
         """Whether an exit with no close could lose what a call has reported as sent."""
         promised = self.transfers.promised
-        return self.machine.nudging or bool(promised and not promised.done)
+        return self.machine._nudging or bool(promised and not promised.done)
 
     def disconnect(self, *, abrupt: bool) -> None:
         self._disconnected = True

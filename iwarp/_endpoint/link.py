@@ -209,7 +209,7 @@ class Link:
 
     def _missing(self, sock: socket.socket) -> int:
         """The octets of the application's messages that the peer's TCP has not acknowledged."""
-        return max(0, sockets.unacknowledged(sock) - self._shut - self.machine.trailing_octets)
+        return max(0, sockets.unacknowledged(sock) - self._shut - self.machine._trailing_octets)
 
     def _break_off(self, cause: BaseException) -> None:
         """The stream's state is unknown after an exception here, such as Ctrl-C, so end it."""
@@ -261,7 +261,7 @@ class Link:
 
     @property
     def _stuck(self) -> bool:
-        return bool(self.interest & WRITABLE) or self.machine.holding
+        return bool(self.interest & WRITABLE) or self.machine._holding
 
     def give_up(self, why: str) -> None:
         """Ends a close that the peer has not answered. Reads that it still owes are flushed."""
@@ -269,7 +269,7 @@ class Link:
         assert sock
         assert machine.error
         if self._stuck:
-            cause = HOLDING if machine.holding else "the peer is not reading"
+            cause = HOLDING if machine._holding else "the peer is not reading"
             self.undelivered = Timeout(f"messages were left unsent at the close: {cause}; {why}")
             self.abort(self.undelivered)
             return

@@ -53,7 +53,7 @@ class Transfers:
 
     def _hold(self, work: SendWork) -> bool:
         cost = work.length + 512
-        if not self._machine.holding or isinstance(work, Request) or self._held + cost > _MAX_HELD:
+        if not self._machine._holding or isinstance(work, Request) or self._held + cost > _MAX_HELD:
             return False
         self._held += cost
         self._promise(work)
@@ -91,7 +91,7 @@ class Transfers:
         )
         if blockage := self.blockage():
             why = str(blockage)
-        elif self._machine.holding:
+        elif self._machine._holding:
             why = HOLDING
         if self._withdraw(work):
             raise Timeout(f"the {name} timed out before it began: {why}")

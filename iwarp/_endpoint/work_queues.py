@@ -43,7 +43,7 @@ class WorkQueues:
         """Posts all of the work, or raises and posts none."""
         machine = self._link.machine
         for work in sends:
-            machine.check(work)
+            machine._check(work)
         if self._sending + len(sends) > self._depth:
             raise QueueFull(f"the send queue is full: it is {self._depth} deep")
         if sends:
