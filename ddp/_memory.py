@@ -10,7 +10,6 @@ from iwarp.ddp._stags import STAGS
 
 
 class Rights(Flag):
-    NONE = 0
     READ = auto()
     WRITE = auto()
     ATOMIC = auto()

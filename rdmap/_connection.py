@@ -77,7 +77,6 @@ class Connection:
         self.events: deque[Event] = deque()
         self.negotiated: Negotiated | None = None
         self.error: Error | None = None  # why no more work can be posted
-        self.ended = False
         self.finished_sending = False  # once `data_to_send` is empty, TCP is to send its FIN
         self._state = State.IDLE
         self.pd = pd or ProtectionDomain()
@@ -120,6 +119,10 @@ class Connection:
         """Opens a part of `region` to this connection's peer alone."""
         rights = Rights.of(remote_read, remote_write, remote_atomic)
         return open_window(self.pd, region, start, length, rights, self._buffers)
+
+    @property
+    def ended(self) -> bool:
+        return self._state is State.ENDED
 
     @property
     def counters(self) -> Counters:
@@ -436,5 +439,5 @@ class Connection:
             self._sender.stop(error, None if self.finished_sending else terminate)
             self._queue.flush(error)
             self._receiver.flush(error)
-        self.ended = self.finished_sending = True
+        self.finished_sending = True
         self.events.append(Ended(error))

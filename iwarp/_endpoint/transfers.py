@@ -30,7 +30,7 @@ class Transfers:
         return copy.copy(error)  # one exception raised in many places would gather tracebacks
 
     def perform(self, work: W, timeout: float | None) -> Steps[W]:
-        deadline = inf if timeout is None else deadline_after(timeout)
+        deadline = deadline_after(timeout)
         self._machine.post(work, report=False)
         self._link.pump()
         if not work.done:
@@ -106,7 +106,7 @@ class Transfers:
 
     def recv(self, timeout: float | None) -> Steps[Message]:
         inbox = self._own_inbox()
-        deadline = inf if timeout is None else deadline_after(timeout)
+        deadline = deadline_after(timeout)
         if not inbox.unread:
             yield from self._wait_for_message(inbox, deadline)
         return self._taken(inbox.pop)
