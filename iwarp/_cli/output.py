@@ -6,7 +6,7 @@ import sys
 import threading
 
 import iwarp
-from iwarp._endpoint.sockets import show
+from iwarp._addresses import show
 
 _printing = threading.Lock()
 

@@ -6,10 +6,10 @@ import threading
 import time
 
 import iwarp
+from iwarp._addresses import show
 from iwarp._cli import arguments as common
 from iwarp._cli import rping
 from iwarp._cli.output import Output, complain
-from iwarp._endpoint.sockets import show
 
 
 def add_to(commands: common.Commands) -> None:

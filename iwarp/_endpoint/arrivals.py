@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
+from iwarp._addresses import Address, show
 from iwarp._endpoint import log, sockets
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
@@ -12,7 +13,7 @@ from iwarp._endpoint.runtime import READABLE, Runtime, Timer, now
 from iwarp._errors import ConnectionLost, Error, ProtocolError, SetupTimeout
 from iwarp.mpa import StartupFrame
 
-Arrival = tuple[socket.socket, sockets.Address, StartupFrame, bytes]
+Arrival = tuple[socket.socket, Address, StartupFrame, bytes]
 
 _ACCEPTS_IN_A_TURN = 64
 _REST = 0.1  # after `accept` has failed
@@ -22,7 +23,7 @@ _SLOW = 1.0  # a client that has had this long gives its descriptor up to one th
 class _Client:
     __slots__ = ("peer", "received", "since", "timer")
 
-    def __init__(self, peer: sockets.Address) -> None:
+    def __init__(self, peer: Address) -> None:
         self.peer = peer
         self.received = b""
         self.since = now()
@@ -100,7 +101,7 @@ class Arrivals:
         self._runtime.watch(sock, 0, self._on_connect)
         self._runtime.call_later(_REST, resume)
 
-    def add(self, sock: socket.socket, peer: sockets.Address) -> None:
+    def add(self, sock: socket.socket, peer: Address) -> None:
         if len(self._clients) >= self._limit:
             self._evict()
         if self._settings.pcap:
@@ -162,6 +163,6 @@ class Arrivals:
         error: Error,
         close: Callable[[socket.socket], None] = sockets.close_quietly,
     ) -> None:
-        log.connections.warning("%s: dropped: %s", sockets.show(self._forget(sock).peer), error)
+        log.connections.warning("%s: dropped: %s", show(self._forget(sock).peer), error)
         close(sock)
         self._failed(error)

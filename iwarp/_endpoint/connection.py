@@ -4,6 +4,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer
 from iwarp._endpoint import sockets
 from iwarp._endpoint.completions import BaseCompletionQueue
@@ -36,7 +37,7 @@ class BaseConnection(Posting):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        peer = f" to {sockets.show(self._life.peer)}" if self._life.peer else ""
+        peer = f" to {show(self._life.peer)}" if self._life.peer else ""
         return f"<{type(self).__name__}{peer}{', ended' if self.error else ''}>"
 
     @property
@@ -47,11 +48,11 @@ class BaseConnection(Posting):
         raise ValueError("the connection was not established, so nothing is negotiated")
 
     @property
-    def peer(self) -> sockets.Address | None:
+    def peer(self) -> Address | None:
         return self._life.peer
 
     @property
-    def address(self) -> sockets.Address | None:
+    def address(self) -> Address | None:
         """This end's host and port."""
         return self._life.local
 

@@ -8,6 +8,7 @@ from functools import partial
 from math import inf
 from typing import Any, TypeAlias, TypeVar
 
+from iwarp._addresses import Address, show
 from iwarp._endpoint import sockets
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
@@ -36,7 +37,7 @@ class Dial:
         self._turn = 0  # a callback from an earlier wait is stale
         self._timer: Timer | None = None
 
-    def start(self, target: sockets.Address, known: AddressInfo | None = None) -> None:
+    def start(self, target: Address, known: AddressInfo | None = None) -> None:
         self._steps = self._run(target, known)
         self._advance(None)
 
@@ -67,7 +68,7 @@ class Dial:
                 self._timer = self._runtime.call_later(delay, partial(self._resume, self._turn))
 
     def _run(
-        self, target: sockets.Address, known: AddressInfo | None
+        self, target: Address, known: AddressInfo | None
     ) -> _Stage[tuple[socket.socket, AddressInfo]]:
         addresses = [known] if known else sockets.numeric(*target)
         addresses = addresses or (yield from self._resolve(*target))
@@ -84,7 +85,7 @@ class Dial:
             sockets.reason(error) + (f" at {host}" if len(failures) > 1 else "")
             for host, error in failures.items()
         )
-        text = f"TCP connect to {sockets.show(target)} failed{_tries(attempt)}: {why}"
+        text = f"TCP connect to {show(target)} failed{_tries(attempt)}: {why}"
         timed_out = any(isinstance(error, TimeoutError) for error in failures.values())
         raise (SetupTimeout if timed_out else Unreachable)(text, stage="connect")
 
@@ -130,7 +131,7 @@ class Dial:
                 sock.bind(found[0])
             except OSError as error:
                 why = sockets.reason(error)
-                raise OSError(f"cannot bind the source {sockets.show(source)}: {why}") from None
+                raise OSError(f"cannot bind the source {show(source)}: {why}") from None
 
     def _finish_connect(self, sock: socket.socket) -> _Stage[int]:
         timeout, resume = self._settings.connect_timeout, partial(self._resume, self._turn)

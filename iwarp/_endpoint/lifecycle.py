@@ -6,6 +6,7 @@ from collections.abc import Callable
 from math import inf
 
 from iwarp import rdmap
+from iwarp._addresses import Address, show
 from iwarp._endpoint import events, log, sockets
 from iwarp._endpoint.completions import BaseCompletionQueue
 from iwarp._endpoint.dial import Dial
@@ -62,8 +63,8 @@ class Lifecycle:
         self.link = Link(self.machine, runtime, self._on_event)
         self.transfers = Transfers(self.link, self._inbox)
         self.mailbox: Mailbox | None = None
-        self.peer: sockets.Address | None = None
-        self.local: sockets.Address | None = None
+        self.peer: Address | None = None
+        self.local: Address | None = None
         self._cq = settings.cq
         self._queues: WorkQueues | None = None  # made when first needed, as many never need them
         self._dial: Dial | None = None
@@ -95,13 +96,13 @@ class Lifecycle:
         if self.peer or self.machine.error:
             raise ValueError("a Connection can connect or accept only once, and not after close()")
 
-    def _begin(self, settings: Settings, peer: sockets.Address, mailbox: Mailbox | None) -> None:
+    def _begin(self, settings: Settings, peer: Address, mailbox: Mailbox | None) -> None:
         self.settings, self.peer = settings, peer
         if settings.on_event:
             self.mailbox = mailbox or Mailbox(self.link.runtime, None)
             self.mailbox.handler = settings.on_event
 
-    def connect(self, target: sockets.Address | socket.socket, settings: Settings) -> None:
+    def connect(self, target: Address | socket.socket, settings: Settings) -> None:
         self.check_unused()
         if isinstance(target, socket.socket):
             self._begin(settings, sockets.peer_of(target), None)
@@ -141,7 +142,7 @@ class Lifecycle:
     def accept(
         self,
         sock: socket.socket,
-        peer: sockets.Address,
+        peer: Address,
         received: bytes,
         settings: Settings,
         mailbox: Mailbox | None,
@@ -216,7 +217,7 @@ class Lifecycle:
 
     def _log(self, level: int, text: str, *values: object) -> None:
         if log.connections.isEnabledFor(level):
-            peer = sockets.show(self.peer) if self.peer else "no peer"
+            peer = show(self.peer) if self.peer else "no peer"
             log.connections.log(level, f"%s: {text}", peer, *values)
 
     # The end

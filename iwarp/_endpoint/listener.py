@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Mapping
 from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
+from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._endpoint import sockets
 from iwarp._endpoint.arrivals import Arrival, Arrivals
@@ -48,10 +49,10 @@ class BaseListener(Generic[R]):
                 self._arrivals.listen(sock)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {sockets.show(self._address)}>"
+        return f"<{type(self).__name__} on {show(self._address)}>"
 
     @property
-    def address(self) -> sockets.Address:
+    def address(self) -> Address:
         """The host and port that it is bound to."""
         return self._address
 

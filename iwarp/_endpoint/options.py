@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
+from iwarp._addresses import Address
 from iwarp._arguments import Buffer, integer, seconds
 from iwarp._endpoint import sockets
 from iwarp._endpoint.completions import MAX_DEPTH, BaseCompletionQueue
@@ -137,7 +138,7 @@ def _retries(options: Mapping[str, Any], name: str) -> int:
     return integer(found[0], found[1], 0, 1_000_000) if found else 0
 
 
-def _source(source: str | tuple[str, int] | None) -> sockets.Address | None:
+def _source(source: str | tuple[str, int] | None) -> Address | None:
     if source is None:
         return None
     host, port = source[:2] if isinstance(source, tuple) else (source, 0)

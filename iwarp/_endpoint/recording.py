@@ -11,6 +11,7 @@ import threading
 import time
 from typing import Any
 
+from iwarp._addresses import Address
 from iwarp._endpoint import log, sockets
 from iwarp._endpoint.transcript import Transcript
 
@@ -45,16 +46,16 @@ def recording(option: object) -> "Recording | None":
 class Recording:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.connections: set[frozenset[sockets.Address]] = set()
+        self.connections: set[frozenset[Address]] = set()
 
     def write(self, frames: list[bytes], nanoseconds: int) -> None:
         raise NotImplementedError
 
-    def remove(self, ends: frozenset[sockets.Address]) -> None:
+    def remove(self, ends: frozenset[Address]) -> None:
         self.connections.discard(ends)
 
     def tap(
-        self, sock: socket.socket, peer: sockets.Address, *, initiator: bool, received: bytes = b""
+        self, sock: socket.socket, peer: Address, *, initiator: bool, received: bytes = b""
     ) -> socket.socket:
         """Returns the socket to use in place of `sock`. `received` has already been read."""
         local = sockets.short(sock.getsockname())
@@ -108,7 +109,7 @@ class _File(Recording):
             self._failed = True
             log.faults.error("stopped recording to %s: %s", self._path, sockets.reason(error))
 
-    def remove(self, ends: frozenset[sockets.Address]) -> None:
+    def remove(self, ends: frozenset[Address]) -> None:
         super().remove(ends)
         if self._file and not self.connections:
             self._file.close()
@@ -117,7 +118,7 @@ class _File(Recording):
 
 class _Tap:
     def __init__(
-        self, recording: Recording, key: frozenset[sockets.Address], transcript: Transcript
+        self, recording: Recording, key: frozenset[Address], transcript: Transcript
     ) -> None:
         self._recording, self._key, self.transcript = recording, key, transcript
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
 
+from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer
 from iwarp._endpoint import log, sockets
 from iwarp._endpoint.arrivals import Arrival
@@ -42,10 +43,10 @@ class BaseRequest:
         self._expire_in(timeout := settings.handshake_timeout, f"within {timeout:g} s")
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} from {sockets.show(self._peer)}>"
+        return f"<{type(self).__name__} from {show(self._peer)}>"
 
     @property
-    def peer(self) -> sockets.Address:
+    def peer(self) -> Address:
         return self._peer
 
     @property
@@ -77,7 +78,7 @@ class BaseRequest:
     def _turn_away(self, why: Error) -> None:
         """Rejects, with no word from the application. Needs the lock."""
         if self._answer is None:
-            log.connections.warning("%s: %s", sockets.show(self._peer), why)
+            log.connections.warning("%s: %s", show(self._peer), why)
             sockets.close_quietly(self._claim(why), self._rejection(b"", None, None))
 
     def _claim(self, answer: Error | str) -> socket.socket:

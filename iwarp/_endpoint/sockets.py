@@ -8,12 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._endpoint.runtime import AddressInfo, Resolution
 from iwarp._errors import ListenError
 from iwarp.mpa._framer import DEFAULT_EMSS
-
-Address = tuple[str, int]
 
 LINUX = sys.platform == "linux"
 # MSG_EOR keeps TCP from putting the next record into the same segment.
@@ -77,11 +76,6 @@ def peer_of(sock: socket.socket) -> Address:
 def short(address: Any) -> Address:
     """A socket address as a host and a port, whatever its family."""
     return (address[0], address[1]) if isinstance(address, tuple) else (str(address), 0)
-
-
-def show(address: Address) -> str:
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def reason(error: OSError) -> str:

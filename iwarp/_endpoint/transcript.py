@@ -4,7 +4,7 @@ import ipaddress
 import os
 import struct
 
-from iwarp._endpoint.sockets import Address
+from iwarp._addresses import Address
 from iwarp.accel._python import fpdu_size
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 

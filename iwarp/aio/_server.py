@@ -5,7 +5,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Self, Unpack
 
-from iwarp._endpoint import log, sockets
+from iwarp._addresses import Address, show
+from iwarp._endpoint import log
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
@@ -26,7 +27,7 @@ class Server:
         self._accepting = asyncio.create_task(self._accept())
 
     @property
-    def address(self) -> sockets.Address:
+    def address(self) -> Address:
         return self._listener.address
 
     async def _accept(self) -> None:
@@ -42,7 +43,7 @@ class Server:
         except Exception as error:
             # How its own connection ended is a client's doing, and has been logged as such.
             if not (isinstance(error, Error) and conn and conn.error and conn._life.link.reported):
-                log.faults.exception("the handler for %s failed", sockets.show(request.peer))
+                log.faults.exception("the handler for %s failed", show(request.peer))
 
     async def serve_forever(self) -> None:
         """Waits until the server is closed. If cancelled, closes it."""

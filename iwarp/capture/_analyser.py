@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from iwarp._addresses import Address
 from iwarp.capture._conversation import Conversation
 from iwarp.capture._esp import Decryptor
-from iwarp.capture._exchange import Address, Exchange
+from iwarp.capture._exchange import Exchange
 from iwarp.capture._keys import Key
 from iwarp.capture._packets import Frame, Unwrapper, unknown_link_type
 from iwarp.capture._reassembler import MAX_FLOWS, Reassembler

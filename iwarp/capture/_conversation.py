@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from iwarp._addresses import show
 from iwarp.capture import _handshake, _private_data
 from iwarp.capture._assembly import TITLES
-from iwarp.capture._exchange import Address, Exchange
+from iwarp.capture._exchange import Exchange
 from iwarp.capture._framing import Sighting
 from iwarp.capture._records import PEER, Connection, Record, Sender, Stamp, Startup
 from iwarp.capture._rules import Rule
@@ -25,11 +26,6 @@ class _Ending(NamedTuple):
     @property
     def how(self) -> str:
         return "reset" if self.reset else "closed"
-
-
-def _show(address: Address) -> str:
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Conversation:
@@ -85,7 +81,7 @@ class Conversation:
             self._replied(frame, shown, stamp)
         elif self._earlier and (ending := self._earlier.ending):
             text = f"the {ending.sender} {ending.how} TCP in packet {ending.stamp.packet} after a"
-            text += f" revision 2 Request from {_show(self._earlier.exchange.address(sender))},"
+            text += f" revision 2 Request from {show(self._earlier.exchange.address(sender))},"
             self.report(sender, stamp, Rule.FALLBACK, f"{text} so this one has revision 1")
 
     def _startup(self, sender: Sender, frame: StartupFrame, size: int, stamp: Stamp) -> Startup:
@@ -197,8 +193,8 @@ class Conversation:
         stepped_down = request and reply and (request.revision, reply.revision) == (2, 1)
         return Connection(
             id=self.id,
-            initiator=_show(exchange.address("initiator")),
-            responder=_show(exchange.address("responder")),
+            initiator=show(exchange.address("initiator")),
+            responder=show(exchange.address("responder")),
             packet=first.packet,
             time=first.time,
             last_packet=self._last.packet,

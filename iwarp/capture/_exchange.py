@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from iwarp._addresses import Address
 from iwarp.capture._framing import Sighting
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.capture._stream import Stream
 from iwarp.capture._window import Batch
 from iwarp.mpa import StartupFrame
-
-Address = tuple[str, int]
 
 
 class Observer(Protocol):

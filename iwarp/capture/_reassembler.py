@@ -3,7 +3,8 @@
 import ipaddress
 from collections.abc import Callable, Iterator
 
-from iwarp.capture._exchange import Address, Exchange, Observer
+from iwarp._addresses import Address
+from iwarp.capture._exchange import Exchange, Observer
 from iwarp.capture._flow import ACK, FIN, MASK, RST, SYN, Flow, Half
 from iwarp.capture._packets import Segment
 from iwarp.capture._records import Stamp
