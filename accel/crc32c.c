@@ -136,10 +136,10 @@ AVX2 INLINE __m256i fold(__m256i x, __m256i by, __m256i onto)
 }
 
 /* The multiplier and the `crc32` unit work at once. Each step of a block folds 128 octets of
- * its first part, and sums 40 octets in each of the three lanes that follow. */
+ * its first part, and sums 32 octets in each of the three lanes that follow. */
 AVX2 INLINE uint32_t avx2(uint32_t crc, SPAN)
 {
-    enum { WORDS = 5, STEP = 128 + 3 * 8 * WORDS };
+    enum { WORDS = 4, STEP = 128 + 3 * 8 * WORDS };
     while (size >= 4 * STEP) {
         size_t steps = size / STEP;
         if (steps > MAX_WORDS / (3 * WORDS))
@@ -150,7 +150,7 @@ AVX2 INLINE uint32_t avx2(uint32_t crc, SPAN)
         __m256i x1 = TAKE(256, 32), x2 = TAKE(256, 64), x3 = TAKE(256, 96);
         uint64_t a = 0, b = 0, c = 0;
         for (size_t at = 128 * steps, wide = 128;; wide += 128) {
-#pragma GCC unroll 5
+#pragma GCC unroll 4
             for (int word = 0; word < WORDS; word++, at += 8) {
                 a = _mm_crc32_u64(a, TAKE(64, at));
                 b = _mm_crc32_u64(b, TAKE(64, at + lane));

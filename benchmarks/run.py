@@ -73,6 +73,12 @@ def _rows() -> list[Row]:
             partial(measure, ours.echo, ours.ping),
             ping | libraries,
         ),
+        Row(
+            "64-octet Send and answer, busy polling",
+            "us",
+            partial(measure, ours.echo, ours.ping, busy_poll=0.001),
+            ping | libraries,
+        ),
         Row("64-octet Write and flush", "us", partial(small, ours.one_at_a_time, op="write"), ping),
         Row("64-octet Read", "us", partial(small, ours.one_at_a_time, op="read"), ping),
         Row(

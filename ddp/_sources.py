@@ -14,23 +14,23 @@ MAX_MESSAGE = (1 << 32) - 1  # RFC 5041 section 5.2
 class Source:
     """One contiguous buffer."""
 
-    __slots__ = ("_data", "_skipped", "length")
+    __slots__ = ("data", "length")
 
     def __init__(self, data: Octets) -> None:
-        self._data = data
-        self._skipped = 0  # the octets of the message that come before `_data`
+        self.data = data  # all of the message, or of a detached one the part that was left
         self.length = len(data)
 
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
-        framer.add(header, self._data if stop - start == self.length else self._part(start, stop))
+        framer.add(header, self.data if stop - start == self.length else self._part(start, stop))
 
     def _part(self, start: int, stop: int) -> Octets:
-        return memoryview(self._data)[start - self._skipped : stop - self._skipped]
+        skipped = self.length - len(self.data)
+        return memoryview(self.data)[start - skipped : stop - skipped]
 
     def detached(self, start: int) -> "Source":
         """A source with its own copy of the octets from `start` on."""
         copy = Source(bytes(self._part(start, self.length)))
-        copy._skipped, copy.length = start, self.length
+        copy.length = self.length
         return copy
 
 

@@ -71,33 +71,29 @@ def _wanted(head: Octets, phase: int | None) -> int:
 class Deframer:
     """Works in place on what it is fed, and keeps only an unfinished FPDU."""
 
-    __slots__ = ("_crc", "_partial", "_phase")
+    __slots__ = ("_crc", "_phase", "unfinished")
 
     def __init__(self, *, crc: bool, markers: bool) -> None:
         self._crc = crc
         self._phase = 0 if markers else None
-        self._partial = bytearray()
-
-    @property
-    def inside_fpdu(self) -> bool:
-        return bool(self._partial)
+        self.unfinished = bytearray()
 
     def feed(self, data: Octets) -> Iterator[Run]:
         """Yields the runs that `data` completes. Each is valid until the next is asked for."""
         start = 0
-        if partial := self._partial:
+        if partial := self.unfinished:
             while missing := _wanted(partial, self._phase) - len(partial):
                 if start == len(data):
                     return
                 piece = data[start : start + missing]
                 partial += piece
                 start += len(piece)
-            self._partial = bytearray()
+            self.unfinished = bytearray()
             yield from self.feed(partial)
         while start < len(data):
             scanned = scan(data, start, len(data), self._phase, self._crc)
             if scanned is None:
-                self._partial += data[start:]
+                self.unfinished += data[start:]
                 return
             run = Run(data, start, self._phase, scanned)
             if scanned[0]:

@@ -6,7 +6,8 @@ One record for each FPDU would be simplest, but it runs at a thirtieth of a sock
 The tolerance `whole-trailer` decides how many FPDUs may share one. Linux siw reports a false
 CRC error if TCP cuts an FPDU inside its pad and CRC. Every FPDU is a multiple of 4 long, so
 when the MSS is one too, cuts fall only on multiples of 4, and an FPDU with no pad is safe in a
-record of any size. Any other FPDU goes in a record that fits one segment.
+record of any size. Any other FPDU goes in a record that fits one segment; but on loopback, whose
+MSS is odd and can grow little further, full FPDUs go on for as long as no cut can meet a trailer.
 """
 
 from iwarp._arguments import Octets
@@ -16,16 +17,31 @@ from iwarp.accel._python import fpdu_size
 MIN_MULPDU, MAX_MULPDU = 128, 64768  # RFC 5044 section 3
 DEFAULT_EMSS = 1460
 
-# Small enough to stay in the CPU's cache between framing and the kernel's copy.
-_LARGEST_RECORD = 256 * 1024
+# Python's work for each record is then a small part of the whole, and memory stays bounded.
+_LARGEST_RECORD = 512 * 1024
+# Messages that share a record are copied once more, which pays only for small ones.
+_LARGEST_SHARED = 128 * 1024
 # Loopback's MSS moves between odd values as the window opens, so a large one is not trusted.
 _UNSTEADY_EMSS = 16 * 1024
+_LARGEST_MSS, _TCP_OPTIONS = 65535 - 40, 40  # options such as SACK come and go
+_LONGEST_TRAILER = 3 + 4  # the pad and the CRC
+_MOST_FRAMING = 2 + 18 + _LONGEST_TRAILER  # with the length field and a DDP header
 
 
 def mulpdu_for(emss: int, *, markers: bool) -> int:
     """The largest ULPDU whose FPDU fits a TCP segment (RFC 5044 section 4.5)."""
     overhead = 6 + emss % 4 + (4 * -(-emss // 512) if markers else 0)
     return max(MIN_MULPDU, min(emss - overhead, MAX_MULPDU))
+
+
+def _safe_span(emss: int, size: int) -> int:
+    """How long a record of FPDUs of one size may be, so that TCP cannot cut a trailer."""
+    shortest, longest = max(1, emss - _TCP_OPTIONS), max(emss, _LARGEST_MSS)
+    for cut in range(1, _LARGEST_RECORD // shortest + 1):
+        earliest, latest = cut * shortest, cut * longest
+        if earliest // size != (latest + _LONGEST_TRAILER) // size:
+            return max(emss, earliest)
+    return _LARGEST_RECORD
 
 
 class Framer:
@@ -42,7 +58,9 @@ class Framer:
         "_pieces",
         "_roomy",
         "_size",
+        "_span",
         "_stride",
+        "_strided",
         "fpdus",
         "mulpdu",
     )
@@ -53,7 +71,7 @@ class Framer:
         self._careful = crc and not markers  # a peer that asks for markers is not siw
         self._cap = mulpdu or MAX_MULPDU
         self._pieces: list[bytes] = []
-        self._size = self._stride = 0
+        self._size = self._stride = self._strided = 0
         self.fpdus = 0
         self.set_emss(emss)
 
@@ -62,6 +80,7 @@ class Framer:
         self._emss = emss
         self.mulpdu = min(self._cap, mulpdu_for(emss, markers=self._phase is not None))
         self._full_size = fpdu_size(self.mulpdu, None)
+        self._span = _safe_span(emss, self._full_size)
         cuts_are_safe = emss % 4 == 0 and emss < _UNSTEADY_EMSS
         self._roomy = _LARGEST_RECORD if cuts_are_safe or not self._careful else emss
         self._limit = self._roomy
@@ -72,6 +91,9 @@ class Framer:
         If that is not all of them, the record is complete. `uncut` asks that the message's last
         FPDU lie within one TCP segment.
         """
+        alone = not self._size  # a record takes at least one FPDU, however small the MSS
+        if self._stride or (not alone and self._size + left > _LARGEST_SHARED):
+            return None
         room, limit, full_size = self.mulpdu - header_size, self._limit, self._full_size
         full = (left - 1) // room if left > room else 0  # the FPDUs before the last
         one_segment = limit if limit < self._emss else self._emss
@@ -79,7 +101,6 @@ class Framer:
             limit = one_segment
         last_limit = one_segment if uncut or (self._careful and left % 4) else limit
         last_size = fpdu_size(header_size + left - full * room, None)
-        alone = not self._size  # a record takes at least one FPDU, however small the MSS
         if self._size + full * full_size + last_size <= last_limit or (alone and not full):
             self._limit = last_limit
             self.fpdus += full + 1
@@ -88,10 +109,32 @@ class Framer:
         if count <= 0:
             return None
         if alone and limit < _LARGEST_RECORD:  # one pass frames many small records, all alike
+            count = max(count, self._span // full_size)
             self._stride = count * full_size
-            count *= min(full // count, _LARGEST_RECORD // self._stride)
+            count = min(full, count * (_LARGEST_RECORD // self._stride))
+            self._strided = count * full_size
+            if count == full:  # and the last FPDU, for a record of its own
+                self.fpdus += full + 1
+                return left
         self.fpdus += count
         return count * room
+
+    def add_whole(self, header: bytes, payload: Octets) -> bool:
+        """`fit` and `add` in one, for a message of one segment. Returns whether it was added."""
+        size, limit, room = len(payload), self._limit, self.mulpdu - len(header)
+        if size % 4 and self._careful and limit > self._emss:
+            limit = self._emss
+        end = self._size + size + _MOST_FRAMING
+        if size > room or (self._size and (end > limit or end > _LARGEST_SHARED)):
+            return False
+        fpdu = frame(header, payload, room, self._phase, self._crc)
+        self._pieces.append(fpdu)
+        self._size += len(fpdu)
+        self._limit = limit
+        self.fpdus += 1
+        if self._phase is not None:
+            self._phase = (self._phase + len(fpdu)) % 512
+        return True
 
     def add(self, header: bytes, payload: Octets) -> None:
         """Frames what `fit` allowed. `header` is the first segment's, with the last one's L."""
@@ -110,4 +153,6 @@ class Framer:
         if not (stride and framed):
             return [framed]
         view = memoryview(framed)
-        return [view[end - stride : end] for end in range(len(view), 0, -stride)]
+        full, last = view[: self._strided], view[self._strided :]
+        records: list[Octets] = [full[at : at + stride] for at in range(0, len(full), stride)]
+        return [last, *reversed(records)] if last else records[::-1]

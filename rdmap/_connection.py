@@ -7,6 +7,7 @@ An error leads from any state to ENDED, where at most a Terminate or a rejection
 """
 
 from collections import deque
+from collections.abc import Sequence
 from enum import Enum, auto
 from math import inf
 
@@ -29,6 +30,7 @@ from iwarp.mpa._startup import StartupFrame
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import Counters, Tally
 from iwarp.rdmap._events import Ended, Established, Event, FallBack, Requested
+from iwarp.rdmap._express import Express
 from iwarp.rdmap._first_contact import Initiating, Refusing, Responding
 from iwarp.rdmap._receiver import PeerTerminated, Receiver, Receives
 from iwarp.rdmap._responses import ResponseQueue
@@ -89,6 +91,7 @@ class Connection:
         self._deframer: Deframer | None = None  # while FPDUs are being read
         self._contact: Initiating | Responding | None = None  # until the first one has come
         self._refusing: Refusing | None = None
+        self._express: Express | None = None
         self._queue = SendQueue(self.events.append)
         self._peer_closed = False
         self._sent, self._received = Tally(), Tally()
@@ -229,6 +232,13 @@ class Connection:
         elif not self.error:
             self._receive_startup(data, now)
 
+    def _give_back(self, buffer: memoryview) -> None:
+        """Moves the unfinished FPDU to the start of `buffer`, to be received with what follows."""
+        assert self._deframer
+        unfinished, self._deframer.unfinished = self._deframer.unfinished, bytearray()
+        buffer[: len(unfinished)] = unfinished
+        self._received.octets -= len(unfinished)
+
     def _receive_fpdus(self, data: Octets) -> None:
         assert self._deframer
         try:
@@ -251,6 +261,9 @@ class Connection:
         if isinstance(self._contact, Responding) and self.negotiated.rtr:
             self.events.append(Established(self.negotiated))
         self._contact, self._queue.gate, self._sender.held = None, None, False
+        if not (self.error or self.negotiated.markers_in or self.negotiated.markers_out):
+            parts = self._queue, self._sender, self._receiver, self._sent, self._received
+            self._express = Express(self.negotiated.crc, *parts)
 
     def _peer_terminated(self, header: bytes) -> None:
         if len(header) < 4:
@@ -278,12 +291,12 @@ class Connection:
             self.abort(orderly or ConnectionLost("the peer reset the connection"))
         elif self._deframer is None:
             return
-        elif not self.error and (self._deframer.inside_fpdu or self._receiver.inside_message):
+        elif not self.error and (self._deframer.unfinished or self._receiver.inside_message):
             self.abort(ConnectionLost("the peer closed the connection in the middle of a message"))
         else:
             self.error = self.error or Closed("the peer closed the connection")
             self._state, self._peer_closed = State.CLOSING, True
-            self._deframer = self._contact = None
+            self._deframer = self._contact = self._express = None
             # The message under way and the responses owed still go (RFC 5041 section 6.2.1).
             self._queue.flush(self.error)
             self._receiver.flush(self.error)
@@ -300,16 +313,24 @@ class Connection:
             self._queue.post_flushed(work, report, self.error)
             return
         if not self._queue.ord:
-            self._check(work)
+            self._check([work])
         self._queue.post(work, report)
 
-    def _check(self, work: SendWork) -> None:
-        """Raises the ValueError that `post` would."""
+    def _post_all(self, works: Sequence[SendWork]) -> None:
+        """Work that `_check` has passed."""
         if self.error:
+            for work in works:
+                self._queue.post_flushed(work, True, self.error)
+        else:
+            self._queue.post_all(works)
+
+    def _check(self, works: Sequence[SendWork]) -> None:
+        """Raises the ValueError that `post` would."""
+        if self.error or not works:
             return
         if not self.negotiated:
             raise ValueError("the connection is not established yet")
-        if not self._queue.ord and isinstance(work, Request):
+        if not self._queue.ord and any(isinstance(work, Request) for work in works):
             raise ValueError(
                 "this connection's ORD is 0, which rules out Reads, atomics and flush()"
             )
@@ -392,7 +413,7 @@ class Connection:
         """Begins an orderly close: all posted work is done first."""
         if self._state is State.OPEN:
             self._state, self.error = State.CLOSING, Closed("the connection is closed")
-            self._receiver.draining = True
+            self._receiver.draining, self._express = True, None
             self._advance_close()
         elif not self.error:
             self.abort(Closed("the connection was closed during set-up"))
@@ -434,7 +455,7 @@ class Connection:
         if self._state is State.ENDED:
             return
         self._state, self.error = State.ENDED, error
-        self._deframer = self._contact = None
+        self._deframer = self._contact = self._express = None
         if self.negotiated:
             self._sender.stop(error, None if self.finished_sending else terminate)
             self._queue.flush(error)

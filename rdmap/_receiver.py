@@ -52,15 +52,15 @@ class PeerTerminated(Exception):
 class Receiver:
     __slots__ = (
         "_buffers",
-        "_queues",
-        "_receive",
         "_receives",
         "_report",
         "_responses",
         "_send_queue",
         "_tally",
         "_writing",
+        "arriving",
         "draining",
+        "queues",
         "rtr",
     )
 
@@ -80,8 +80,8 @@ class Receiver:
         self._report = report
         self._tally = tally
         names = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
-        self._queues = [UntaggedQueue(name) for name in names]
-        self._receive: Receive | None = None  # taken for the Send that is arriving
+        self.queues = [UntaggedQueue(name) for name in names]
+        self.arriving: Receive | None = None  # taken for the Send that is arriving
         self._writing = False
         self.draining = False  # we are closing, so a Send that finds no receive is dropped
         self.rtr: Rtr | None = None  # what the first FPDU must be, until it has come
@@ -90,13 +90,13 @@ class Receiver:
     def inside_message(self) -> bool:
         reads = self._send_queue.outstanding
         responding = bool(reads and isinstance(reads[0], Read) and reads[0]._sink.length)
-        return self._writing or responding or any(queue.sink for queue in self._queues)
+        return self._writing or responding or any(queue.sink for queue in self.queues)
 
     def flush(self, error: Error) -> None:
         """Fails the receive of a Send that will now never be whole."""
-        if self._receive:
-            self._queues[SEND_QUEUE].sink = None
-            self._finish(self._receive, error)
+        if self.arriving:
+            self.queues[SEND_QUEUE].sink = None
+            self._finish(self.arriving, error)
 
     def receive(self, run: Run) -> None:
         try:
@@ -137,12 +137,12 @@ class Receiver:
                 raise PeerTerminated(run.payload())
             if self.rtr:
                 self._check_rtr(run, opcode, last)
-            self._queues[queue].check_msn(msn)
+            self.queues[queue].check_msn(msn)
             if queue != SEND_QUEUE:
                 self._fixed_size(run, opcode, queue, offset, last)
             elif self.rtr:  # it takes MSN 1, but no receive, since the application never sees it
-                self._queues[queue].check_fit(Collector(0), offset, 0)
-                self._queues[queue].finish()
+                self.queues[queue].check_fit(Collector(0), offset, 0)
+                self.queues[queue].finish()
             else:
                 self._send(run, opcode, operation, stag, offset, last)
         self.rtr = None
@@ -163,8 +163,8 @@ class Receiver:
     def _send(
         self, run: Run, opcode: int, operation: Operation, stag: int, offset: int, last: int
     ) -> None:
-        queue = self._queues[SEND_QUEUE]
-        receive = self._receive = self._receive or self._receives.take() or self._no_receive()
+        queue = self.queues[SEND_QUEUE]
+        receive = self.arriving = self.arriving or self._receives.take() or self._no_receive()
         if opcode >= Opcode.IMMEDIATE:
             if queue.sink or not last or run.length != IMMEDIATE_SIZE:  # RFC 7306 section 6.3
                 detail = f"the peer's Immediate Data is not one segment of {IMMEDIATE_SIZE} octets"
@@ -191,7 +191,7 @@ class Receiver:
         return receive
 
     def _finish(self, receive: Receive, error: Error | None) -> None:
-        self._receive = None
+        self.arriving = None
         receive._finish(error)
         if not receive._hidden:
             self._report(receive)
@@ -221,7 +221,7 @@ class Receiver:
 
     def _fixed_size(self, run: Run, opcode: int, number: int, offset: int, last: int) -> None:
         """A message that is all RDMAP header."""
-        queue, size = self._queues[number], FIXED_SIZES[opcode]
+        queue, size = self.queues[number], FIXED_SIZES[opcode]
         sink = queue.sink or Collector(size)
         assert isinstance(sink, Collector)
         queue.check_fit(sink, offset, run.length)

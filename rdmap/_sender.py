@@ -17,7 +17,6 @@ from iwarp.rdmap._work import Request, SendWork
 class Sender:
     __slots__ = (
         "_framed",
-        "_message",
         "_opcode",
         "_queue",
         "_records",
@@ -27,6 +26,7 @@ class Sender:
         "_work",
         "framer",
         "held",
+        "message",
         "unsent",
         "work_end",
     )
@@ -38,7 +38,7 @@ class Sender:
         self._queue = queue
         self._responses = responses
         self._tally = tally
-        self._message: Outbound | None = None  # the one being framed
+        self.message: Outbound | None = None  # the one being framed
         self._opcode = 0  # its opcode
         self._work: SendWork | None = None  # its work, unless it is a response or a Terminate
         self._responded = False  # the last message was a response, so work has the next turn
@@ -51,20 +51,20 @@ class Sender:
     @property
     def at_rest(self) -> bool:
         """No message is under way, though some may be waiting for their turn."""
-        return not (self.unsent or self._message)
+        return not (self.unsent or self.message)
 
     @property
     def idle(self) -> bool:
-        return not (self._message or self.unsent or self._responses.owed or self._queue.has_waiting)
+        return not (self.message or self.unsent or self._responses.owed or self._queue.has_waiting)
 
     def fill(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""
         framer = self.framer
         try:
-            while (message := self._message or self._begin()) and message.frame(framer):
+            while (message := self.message or self._begin()) and message.frame(framer):
                 self._finish()
         except Violation as violation:
-            self._responses.owed[0].blame(violation, self._message.done if self._message else 0)
+            self._responses.owed[0].blame(violation, self.message.done if self.message else 0)
             raise
         finally:
             self._records = framer.take()
@@ -73,13 +73,15 @@ class Sender:
 
     def _begin(self) -> Outbound | None:
         owed = self._responses.owed
+        if not owed:
+            self._queue.frame_whole(self.framer, self._framed, self._tally)
         work = self._work = self._queue.begin() if self._responded or not owed else None
         if work:
-            self._opcode, self._message = work._opcode, work._message
+            self._opcode, self.message = work._opcode, work._message
         elif owed:
-            self._opcode, self._message = self._responses.begin()
+            self._opcode, self.message = self._responses.begin()
         self._responded = not work
-        return self._message
+        return self.message
 
     def _finish(self) -> None:
         self._tally.messages[self._opcode] += 1
@@ -89,7 +91,7 @@ class Sender:
                 self._framed.append(work)
         elif self._opcode != Opcode.TERMINATE:
             self._responses.finish()
-        self._message = self._work = None
+        self.message = self._work = None
 
     def sent(self, count: int) -> None:
         """A Send or Write is done once TCP has taken it all (RFC 5041 section 5.4)."""
@@ -101,11 +103,16 @@ class Sender:
             self.unsent = self._records.pop()
             return
         self.unsent = b""
-        for work in self._framed:
-            if not work._hidden:
+        if framed := self._framed:
+            if not (framed[-1]._hidden and all(work._hidden for work in framed)):
                 self.work_end = self._tally.octets
-            self._queue.finish(work)
-        self._framed.clear()
+            self._queue.finish_all(framed)
+            framed.clear()
+
+    def adopt(self, work: SendWork, unsent: Octets) -> None:
+        """Sends the rest of a message that began on the express lane."""
+        work._begun, self.unsent = True, unsent
+        self._framed.append(work)
 
     def stop(self, error: Error, terminate: Terminate | None) -> None:
         """Fails all work. Only a Terminate is still sent, behind the rest of the record."""
@@ -113,10 +120,10 @@ class Sender:
             self._queue.finish(work, error)
         self._framed.clear()
         self._responses.clear()
-        self._message = self._work = None
+        self.message = self._work = None
         if terminate is None:
             self.unsent, self._records = b"", []
             return
         self.held, self._opcode = False, Opcode.TERMINATE
         control, source = VERSION_BITS | Opcode.TERMINATE, Source(terminate.pack())
-        self._message = Outbound.untagged(control, 0, TERMINATE_QUEUE, 1, source)
+        self.message = Outbound.untagged(control, 0, TERMINATE_QUEUE, 1, source)

@@ -1,7 +1,10 @@
 """Work requests: what an application asks of a connection, and how each turned out."""
 
+from typing import Any
+
 from iwarp._arguments import Buffer, Buffers, integer, octets
 from iwarp._errors import Error
+from iwarp.ddp._headers import TAGGED, UNTAGGED, WHOLE_TAGGED, WHOLE_UNTAGGED
 from iwarp.ddp._remote import MAX_STAG, RemoteBuffer
 from iwarp.ddp._segmentation import Outbound
 from iwarp.ddp._sinks import Collector, Scatter, Sink
@@ -31,7 +34,7 @@ class Work:
     done = False
     error: Error | None = None
     length = 0  # the payload's, in octets
-    context: object = None  # the poster's own
+    context: Any = None  # the poster's own
     _hidden = False  # the protocol's own, which the application never sees
 
     def _finish(self, error: Error | None) -> None:
@@ -49,6 +52,10 @@ class SendWork(Work):
     _begun = False
 
     def _outbound(self, msn: int) -> Outbound:
+        raise NotImplementedError
+
+    def _whole_header(self, msn: int) -> bytes:
+        """Its DDP header, if it goes as one segment. A Request always takes an `_outbound`."""
         raise NotImplementedError
 
     @property
@@ -71,7 +78,7 @@ class Send(SendWork):
     """One of the four Sends. `invalidate` is an STag of the peer's, or its RemoteBuffer."""
 
     _queue = SEND_QUEUE
-    _opcode: int = Opcode.SEND
+    _opcode: int = Opcode.SEND.value  # a plain int is quicker to compute with
     _invalidate = 0
 
     def __init__(
@@ -94,6 +101,10 @@ class Send(SendWork):
         control = VERSION_BITS | self._opcode
         return Outbound.untagged(control, self._invalidate, SEND_QUEUE, msn, self._source)
 
+    def _whole_header(self, msn: int) -> bytes:
+        control = VERSION_BITS | self._opcode
+        return UNTAGGED.pack(WHOLE_UNTAGGED, control, self._invalidate, SEND_QUEUE, msn, 0)
+
 
 class Immediate(Send):
     """Eight octets that use up one of the peer's receives, but not its buffer."""
@@ -114,7 +125,7 @@ def _checked(remote: RemoteBuffer) -> RemoteBuffer:
 class Write(SendWork):
     """Puts `data` at the start of `remote`."""
 
-    _opcode = Opcode.WRITE
+    _opcode = Opcode.WRITE.value
 
     def __init__(self, data: Buffers, remote: RemoteBuffer) -> None:
         self._remote = _checked(remote)
@@ -126,6 +137,9 @@ class Write(SendWork):
     def _outbound(self, msn: int) -> Outbound:
         remote = self._remote
         return Outbound.tagged(VERSION_BITS, remote.stag, remote.offset, self._source)
+
+    def _whole_header(self, msn: int) -> bytes:
+        return TAGGED.pack(WHOLE_TAGGED, VERSION_BITS, self._remote.stag, self._remote.offset)
 
 
 class Request(SendWork):

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 
-from iwarp._arguments import Buffer, Buffers
+from iwarp._arguments import Buffer, Buffers, octets, seconds
 from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.driver import Driver
 from iwarp._blocking.handlers import check_handler
@@ -16,7 +16,7 @@ from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
 from iwarp._endpoint.lifecycle import BRIEFLY, hurry
 from iwarp._endpoint.options import Options, SetupOptions
-from iwarp._endpoint.runtime import now
+from iwarp._endpoint.runtime import deadline_after, now
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
@@ -37,7 +37,8 @@ class Connection(BaseConnection):
     def __init__(self, **options: Unpack[Options]) -> None:
         check_handler(options.get("on_event"))
         super().__init__(service(), options)
-        self._driver = self._monitor.driver = Driver(self._life.link)
+        self._driver = self._monitor.driver = Driver(self._link, self._life.settings.busy_poll)
+        self._may_take, self._take = self._transfers.may_take, self._transfers.take
         _connections.add(self)
 
     @staticmethod
@@ -82,8 +83,11 @@ class Connection(BaseConnection):
         timeout: float | None = None,
     ) -> None:
         """Sends one message, and returns when `data` may be reused."""
-        work = Send(data, solicited=solicited, invalidate=invalidate)
-        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+        if timeout is not None:
+            seconds("timeout", timeout)
+        if solicited or invalidate is not None or not self._link.send_at_once(data):
+            work = Send(data, solicited=solicited, invalidate=invalidate)
+            run(self._monitor, self._transfers.perform(work, timeout), self._driver)
 
     def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
@@ -94,11 +98,19 @@ class Connection(BaseConnection):
 
     def recv(self, timeout: float | None = None) -> Message:
         """The peer's next message. After the last one, raises what ended the connection."""
-        return run(self._monitor, self._transfers.recv(timeout), self._driver)
+        return self._driver.when(self._may_take, self._take, deadline_after(timeout))
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Puts the next message at the start of `buffer`, and returns its length."""
-        return run(self._monitor, self._transfers.recv_into(buffer, timeout), self._driver)
+        transfers, deadline = self._transfers, deadline_after(timeout)
+        with octets(buffer, writable=True) as view:
+            may_take, take = transfers.may_take_into, transfers.take_into
+            try:
+                return self._driver.when(lambda: may_take(view), lambda: take(view), deadline)
+            except BaseException:
+                with self._monitor.lock:
+                    transfers.take_back(view)
+                raise
 
     def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
         """Writes `data` to the start of `remote`, and returns when `data` may be reused."""

@@ -92,7 +92,12 @@ class Service:
                 heapq.heappop(timers)
             self._asleep_until = timers[0][0] if timers else inf
             timeout = min(self._asleep_until - now(), _LONGEST_SLEEP)
-        ready = self._selector.select(timeout)
+        try:
+            ready = self._selector.select(timeout)
+        except OSError:  # another thread closed a socket just as a plain `select` began
+            if self._sees_changes:
+                raise
+            return
         self._asleep_until = -inf
         for key, events in ready:
             key.data(events)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from iwarp._blocking.driver import Driver
-from iwarp._blocking.waker import give_back, take_waker
+from iwarp._blocking.waker import take_waker
 from iwarp._endpoint.monitor import Monitor, interrupted
 from iwarp._endpoint.runtime import Condition, Steps, now
 
@@ -60,4 +60,4 @@ def _wait(
             steps.close()
         if driver:
             driver.leave(waker)
-        give_back(waker)
+        waker.in_use = False

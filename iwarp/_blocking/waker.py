@@ -5,7 +5,7 @@ import select
 import threading
 from math import inf
 
-from iwarp._endpoint.runtime import READABLE, WRITABLE
+from iwarp._endpoint.runtime import READABLE, WRITABLE, now
 from iwarp._endpoint.signal import Signal
 
 _LONGEST_SLEEP = 86400.0  # `poll` refuses timeouts of weeks
@@ -14,7 +14,7 @@ _LONGEST_SLEEP = 86400.0  # `poll` refuses timeouts of weeks
 class Waker:
     """For a thread that cannot poll, because of the system or for want of a descriptor."""
 
-    can_poll = False
+    can_poll = in_use = False
 
     def __init__(self) -> None:
         self.armed, self.thread = False, threading.get_ident()
@@ -24,8 +24,8 @@ class Waker:
         self.armed = False
         self._event.set()
 
-    def sleep(self, timeout: float, fd: int = -1, events: int = 0) -> int:
-        """Returns those of `events` that are ready on `fd`."""
+    def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
+        """Returns those of `events` that are ready on `fd`. Spins for `busy` seconds first."""
         self._event.wait(min(timeout, _LONGEST_SLEEP))
         self.armed = False
         self._event.clear()
@@ -46,12 +46,18 @@ class PollingWaker(Waker):
         self.armed = False
         self._signal.set()
 
-    def sleep(self, timeout: float, fd: int = -1, events: int = 0) -> int:
+    def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
         if fd != self._fd or events != self._events:
             self._poll_for(fd, events)
-        ready = 0
-        milliseconds = None if timeout == inf else max(0.0, min(timeout, _LONGEST_SLEEP)) * 1000
-        for polled, flags in self._poll.poll(milliseconds):
+        ready, poll, found = 0, self._poll.poll, None
+        if busy:
+            busy = min(busy, timeout)
+            until, timeout = now() + busy, timeout - busy
+            while not (found := poll(0)) and now() < until:
+                pass
+        for polled, flags in found or poll(
+            max(0.0, min(timeout, _LONGEST_SLEEP)) * 1000 if timeout < inf else None
+        ):
             if polled != fd:
                 self._signal.clear()
             else:  # an error or a hang-up is found by whichever call comes next
@@ -72,20 +78,15 @@ _local = threading.local()
 
 
 def take_waker() -> Waker:
-    """The thread's own. A signal handler that waits inside another wait gets a second one."""
-    try:
-        waker: Waker = _local.__dict__.pop("waker")
-        return waker
-    except KeyError:
+    """The thread's own, until `in_use` is cleared. A signal handler inside a wait gets another."""
+    waker: Waker | None = getattr(_local, "waker", None)
+    if waker is None or waker.in_use:
         try:
-            return PollingWaker()
+            waker = _local.waker = PollingWaker()
         except (AttributeError, OSError):
             return Waker()
-
-
-def give_back(waker: Waker) -> None:
-    if waker.can_poll:
-        _local.waker = waker
+    waker.in_use = True
+    return waker
 
 
 if hasattr(os, "register_at_fork"):

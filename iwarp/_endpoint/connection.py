@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class BaseConnection(Posting):
     def __init__(self, runtime: Runtime, options: Mapping[str, Any]) -> None:
         self._life = Lifecycle(self, runtime, Settings(options), self._make_cq)
-        self._monitor = self._life.link.monitor
+        self._link, self._monitor = self._life.link, self._life.link.monitor
         self._transfers = self._life.transfers
 
     @staticmethod
@@ -123,7 +123,7 @@ class BaseConnection(Posting):
     def disconnect(self, *, abrupt: bool = False) -> None:
         """Begins an orderly end, and does not wait for it. If `abrupt`, resets TCP at once."""
         if self._monitor.held_here():
-            self._life.link.runtime.call_later(0, lambda: self.disconnect(abrupt=abrupt))
+            self._link.runtime.call_later(0, lambda: self.disconnect(abrupt=abrupt))
             return
         with self._monitor.lock:
             self._life.disconnect(abrupt=abrupt)
@@ -161,5 +161,5 @@ class BaseConnection(Posting):
             settings = self._life.settings.for_set_up(options, request._settings)
             with self._monitor.lock:
                 self._life.check_unused()
-                sock, received = request._claim_for_accept(settings, self._life.link.runtime)
+                sock, received = request._claim_for_accept(settings, self._link.runtime)
                 self._life.accept(sock, request.peer, received, settings, request._mailbox)

@@ -8,6 +8,7 @@ from iwarp.ddp._sinks import Collector
 from iwarp.rdmap import Receive
 
 _OVERHEAD = 512  # about what holding a message costs, beyond its octets
+_new = tuple.__new__  # half the cost of a named tuple's own constructor
 
 
 class Message(NamedTuple):
@@ -39,11 +40,11 @@ class Blockage:
 class Inbox:
     """A caller of `recv_into` lends its buffer while it waits, to save the message a copy."""
 
-    __slots__ = ("_arriving", "_borrower", "_loan", "_max_message", "_max_unread", "held", "unread")
+    __slots__ = ("_arriving", "_borrower", "_loan", "_max_unread", "held", "max_message", "unread")
 
     def __init__(self, max_message: int, max_unread: int) -> None:
-        self._max_message, self._max_unread = max_message, max_unread
-        self.unread: deque[Receive] = deque()
+        self.max_message, self._max_unread = max_message, max_unread
+        self.unread: deque[Receive | bytes] = deque()  # the express lane's are bare payloads
         self.held = 0
         self._arriving: Receive | None = None
         self._loan: memoryview | None = None
@@ -54,7 +55,7 @@ class Inbox:
         return self.held >= self._max_unread
 
     def take(self) -> Receive:
-        receive = self._arriving = Receive(limit=self._max_message)
+        receive = self._arriving = Receive(limit=self.max_message)
         if self._loan is not None:
             self._pass_loan_on()
         return receive
@@ -66,35 +67,51 @@ class Inbox:
             self.unread.append(receive)
             self.held += receive.length + _OVERHEAD
 
+    def add_plain(self, payloads: list[bytes], length: int) -> bool:
+        """Returns whether it is now full."""
+        self.unread += payloads
+        self.held += length + _OVERHEAD * len(payloads)
+        return self.held >= self._max_unread
+
     def pop(self) -> Message:
-        receive = self.unread[0]
-        message = Message(receive.data, receive.solicited, receive.invalidated, receive.immediate)
-        self._drop()
+        first = self.unread[0]
+        if isinstance(first, bytes):
+            self.unread.popleft()
+            self.held -= len(first) + _OVERHEAD
+            return _new(Message, (first, False, None, None))
+        message = Message(first.data, first.solicited, first.invalidated, first.immediate)
+        self._drop(first.length)
         return message
 
     def pop_into(self, buffer: memoryview) -> int:
-        receive = self.unread[0]
-        if receive.immediate is not None:
+        first = self.unread[0]
+        if isinstance(first, bytes):
+            length = len(first)
+        elif first.immediate is None:
+            length = first.length
+        else:
             raise ValueError("the next message is Immediate Data, which only recv() can return")
-        if receive.length > len(buffer):
+        if length > len(buffer):
             raise ValueError(
-                f"the next message has {receive.length} octets, too many for a buffer of"
+                f"the next message has {length} octets, too many for a buffer of"
                 f" {len(buffer)}; it is still there to be received"
             )
-        if receive is not self._borrower:
+        if self._loan is buffer and first is not self._borrower:
             self.take_back(buffer)  # or this message would overwrite a later one
-        _collector(receive).lend(buffer)
-        self._drop()
-        return receive.length
+        if isinstance(first, bytes):
+            buffer[:length] = first
+        else:
+            _collector(first).lend(buffer)
+        self._drop(length)
+        return length
 
     def clear(self) -> None:
         self.unread.clear()
         self.held = 0
 
-    def _drop(self) -> None:
-        receive = self.unread.popleft()
-        self.held -= receive.length + _OVERHEAD
-        if receive is self._borrower:
+    def _drop(self, length: int) -> None:
+        self.held -= length + _OVERHEAD
+        if self.unread.popleft() is self._borrower:
             self._borrower = None
 
     def lend(self, buffer: memoryview) -> None:

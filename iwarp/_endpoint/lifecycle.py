@@ -21,7 +21,7 @@ from iwarp._endpoint.work_queues import WorkQueues
 from iwarp._errors import Closed, Error, Terminated, Unreachable
 from iwarp.rdmap._events import Event as MachineEvent
 from iwarp.rdmap._receiver import Receives
-from iwarp.rdmap._work import Work
+from iwarp.rdmap._work import SendWork
 
 BRIEFLY = 0.5  # the timeout of a close that is only to let last words out, such as a Terminate
 
@@ -60,7 +60,7 @@ class Lifecycle:
         elif settings.receives == "auto":
             receives = self._inbox = Inbox(settings.max_message, settings.max_unread)
         self.machine = rdmap.Connection(pd=settings.pd, receives=receives, mulpdu=settings.mulpdu)
-        self.link = Link(self.machine, runtime, self._on_event)
+        self.link = Link(self.machine, runtime, self._inbox, self._on_events)
         self.transfers = Transfers(self.link, self._inbox)
         self.mailbox: Mailbox | None = None
         self.peer: Address | None = None
@@ -169,10 +169,20 @@ class Lifecycle:
 
     # Events
 
+    def _on_events(self) -> None:
+        pending = self.machine.events
+        while pending:
+            if isinstance(event := pending.popleft(), SendWork):
+                (self._queues or self.queues()).sent(event)
+            else:
+                self._on_event(event)
+        if self._queues:
+            self._queues.publish()
+
     def _on_event(self, event: MachineEvent) -> None:
-        if isinstance(event, Work):
-            if not (self._inbox and isinstance(event, rdmap.Receive)):
-                self.queues().complete(event)
+        if isinstance(event, rdmap.Receive):
+            if not self._inbox:
+                self.queues().received(event)
             elif not self._disconnected:
                 self._inbox.add(event)
                 self.link.paused = self._inbox.full
@@ -184,8 +194,6 @@ class Lifecycle:
             self._start_dial()
         elif isinstance(event, rdmap.Ended):
             self._on_ended(event.error)
-        if self._queues and not self.machine.events:
-            self._queues.publish()
 
     def _on_established(self, event: rdmap.Established) -> None:
         self._established, negotiated = True, event.negotiated
@@ -225,7 +233,7 @@ class Lifecycle:
     @property
     def unsettled(self) -> bool:
         """Whether an exit with no close could lose what a call has reported as sent."""
-        promised = self.transfers.promised
+        promised = self.link.promised
         return self.machine._nudging or bool(promised and not promised.done)
 
     def disconnect(self, *, abrupt: bool) -> None:
@@ -243,13 +251,13 @@ class Lifecycle:
             self._inbox.clear()
         self.disconnect(abrupt=False)
         try:
-            link.unhurried = timeout is not None
+            link.closer.unhurried = timeout is not None
             if link.sock:
                 yield (lambda: not link.sock), deadline
             if link.sock:
-                link.give_up(f"the close timed out after {timeout:g} s")
+                link.closer.give_up(f"the close timed out after {timeout:g} s")
         finally:
-            link.unhurried = False
+            link.closer.unhurried = False
             if self.machine.ended:
                 self._release_memory()
         if first and (loss := self._unreported_loss(reported)):
@@ -261,7 +269,7 @@ class Lifecycle:
 
     def _unreported_loss(self, reported: Error | None) -> Error | None:
         """Why something that a call has reported as sent may not have arrived."""
-        error, promised = self.machine.error, self.transfers.promised
+        error, promised = self.machine.error, self.link.promised
         if not self._established and not promised:
             return None
         refusal = error if isinstance(error, Terminated) and error.sender == "peer" else None

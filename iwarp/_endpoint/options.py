@@ -57,6 +57,7 @@ class Options(SetupOptions, total=False):
     srq: SharedReceiveQueue | None
     send_depth: int
     recv_depth: int
+    busy_poll: float
     on_event: "Callable[[Event], object] | None"
 
 
@@ -98,6 +99,7 @@ class Settings:
         self.max_unread = integer("max_unread", get("max_unread", 16 << 20), 1, 1 << 62)
         self.send_depth = integer("send_depth", get("send_depth", 1024), 1, MAX_DEPTH)
         self.recv_depth = integer("recv_depth", get("recv_depth", 1024), 1, MAX_DEPTH)
+        self.busy_poll = seconds("busy_poll", get("busy_poll", 0))
         self.on_event: Callable[[Event], object] | None = get("on_event")
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError("on_event must be callable")

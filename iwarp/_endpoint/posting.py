@@ -24,9 +24,7 @@ class Posting:
         raise NotImplementedError
 
     def _post(self, work: SendWork, op: Op, id: Any, signalled: bool, fence: bool) -> None:
-        work.context = id, op, signalled
-        if fence:
-            work.fence = True
+        work.context, work.fence = (id, op, signalled), fence
         self._submit((work,), ())
 
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
@@ -121,7 +119,8 @@ class Batch(Posting):
         if self._work is None:
             raise ValueError("a batch takes work only inside its `with` block")
         self._work[0].extend(sends)
-        self._work[1].extend(receives)
+        if receives:
+            self._work[1].extend(receives)
 
     def __enter__(self) -> Self:
         self._work = self._work or ([], [])

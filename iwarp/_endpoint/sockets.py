@@ -16,7 +16,7 @@ from iwarp.mpa._framer import DEFAULT_EMSS
 
 LINUX = sys.platform == "linux"
 # MSG_EOR keeps TCP from putting the next record into the same segment.
-SEND_FLAGS = socket.MSG_EOR | socket.MSG_NOSIGNAL if LINUX else 0
+SEND_FLAGS = int(socket.MSG_EOR | socket.MSG_NOSIGNAL) if LINUX else 0
 
 # For each family, Linux's option that reads a route's MTU, and the size of IP and TCP headers.
 _ROUTE_MTU = {

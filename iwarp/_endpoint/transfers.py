@@ -1,18 +1,16 @@
 """The socket-like calls: each does one thing and waits for it."""
 
 import copy
-from collections.abc import Callable
 from math import inf
 from typing import TypeVar
 
-from iwarp._arguments import Buffer, octets
+from iwarp._endpoint.closing import HOLDING
 from iwarp._endpoint.inbox import Blockage, Inbox, Message
-from iwarp._endpoint.link import HOLDING, Link
+from iwarp._endpoint.link import Link
 from iwarp._endpoint.runtime import Steps, deadline_after, now
 from iwarp._errors import Error, Timeout
 from iwarp.rdmap._work import Request, SendWork
 
-T = TypeVar("T")
 W = TypeVar("W", bound=SendWork)
 
 # A responder that may not send yet keeps copies of this much, so that its caller need not wait.
@@ -23,7 +21,6 @@ class Transfers:
     def __init__(self, link: Link, inbox: Inbox | None) -> None:
         self._link, self._machine, self._inbox = link, link.machine, inbox
         self._held = 0
-        self.promised: SendWork | None = None  # the last whose call returned before it was sent
 
     def _failure(self, error: Error) -> Error:
         self._link.reported = error
@@ -61,7 +58,7 @@ class Transfers:
 
     def _promise(self, work: SendWork) -> None:
         work.detach()
-        self.promised = work
+        self._link.promised = work
 
     def _wait_for(self, work: SendWork, deadline: float) -> Steps[None]:
         link = self._link
@@ -104,39 +101,66 @@ class Transfers:
         error = Timeout(f"the {name} timed out half sent, so the connection was aborted: {why}")
         self._link.abort(error)
 
-    def recv(self, timeout: float | None) -> Steps[Message]:
-        inbox = self._own_inbox()
-        deadline = deadline_after(timeout)
-        if not inbox.unread:
-            yield from self._wait_for_message(inbox, deadline)
-        return self._taken(inbox.pop)
+    # To receive, a front end waits until `may_take` holds or the time is up, and then takes.
 
-    def recv_into(self, buffer: Buffer, timeout: float | None) -> Steps[int]:
-        inbox, deadline = self._own_inbox(), deadline_after(timeout)
-        with octets(buffer, writable=True) as view:
-            try:
-                if not inbox.unread:
-                    inbox.lend(view)
-                    yield from self._wait_for_message(inbox, deadline)
-                return self._taken(lambda: inbox.pop_into(view))
-            finally:
-                inbox.take_back(view)
-
-    def _own_inbox(self) -> Inbox:
+    def may_take(self) -> object:
         if self._inbox is None:
             raise ValueError("recv() needs a connection with receives='auto'")
-        return self._inbox
+        return self._inbox.unread or self._machine.error
 
-    def _wait_for_message(self, inbox: Inbox, deadline: float) -> Steps[None]:
-        machine = self._machine
-        if not machine.error:
-            yield (lambda: inbox.unread or machine.error), deadline
-        if not inbox.unread:
-            raise self._failure(machine.error) if machine.error else Timeout("no Send came in time")
+    def take(self) -> Message:
+        inbox = self._inbox
+        if not (inbox and inbox.unread):
+            raise self._nothing_came()
+        message = inbox.pop()
+        if self._link.paused:
+            self._resume(inbox)
+        return message
 
-    def _taken(self, pop: Callable[[], T]) -> T:
-        result = pop()
-        if self._link.paused and self._inbox and not self._inbox.full:
+    def may_take_into(self, view: memoryview) -> object:
+        """If not, lends `view` to the next message. `take_into` or `take_back` must follow."""
+        if not (ready := self.may_take()) and self._inbox:
+            self._inbox.lend(view)
+        return ready
+
+    def take_into(self, view: memoryview) -> int:
+        inbox = self._inbox
+        assert inbox
+        try:
+            if not inbox.unread:
+                raise self._nothing_came()
+            length = inbox.pop_into(view)
+        finally:
+            inbox.take_back(view)
+        if self._link.paused:
+            self._resume(inbox)
+        return length
+
+    def take_back(self, view: memoryview) -> None:
+        if self._inbox:
+            self._inbox.take_back(view)
+
+    def recv(self, timeout: float | None) -> Steps[Message]:
+        deadline = deadline_after(timeout)
+        if not self.may_take():
+            yield self.may_take, deadline
+        return self.take()
+
+    def recv_into(self, view: memoryview, timeout: float | None) -> Steps[int]:
+        deadline = deadline_after(timeout)
+        if not self.may_take_into(view):
+            try:
+                yield self.may_take, deadline
+            except GeneratorExit:
+                self.take_back(view)
+                raise
+        return self.take_into(view)
+
+    def _nothing_came(self) -> Error:
+        error = self._machine.error
+        return self._failure(error) if error else Timeout("no Send came in time")
+
+    def _resume(self, inbox: Inbox) -> None:
+        if not inbox.full:
             self._link.paused = False
             self._link.pump()
-        return result

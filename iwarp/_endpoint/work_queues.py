@@ -1,16 +1,15 @@
 """One connection's posted work: let in by the queues' depths, and turned into completions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
-from iwarp._endpoint.completions import Completion, Completions, Op
+from iwarp._endpoint.completions import Completion, Completions
 from iwarp._endpoint.inbox import Blockage
 from iwarp._endpoint.link import Link
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.receive_queues import ReceiveQueue, completion_of
 from iwarp._errors import Error, QueueFull
 from iwarp.rdmap import Receive
-from iwarp.rdmap._work import Atomic, SendWork, Work
+from iwarp.rdmap._work import Atomic, SendWork
 
 
 class WorkQueues:
@@ -42,8 +41,7 @@ class WorkQueues:
     def submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
         """Posts all of the work, or raises and posts none."""
         machine = self._link.machine
-        for work in sends:
-            machine._check(work)
+        machine._check(sends)
         if self._sending + len(sends) > self._depth:
             raise QueueFull(f"the send queue is full: it is {self._depth} deep")
         if sends:
@@ -55,9 +53,8 @@ class WorkQueues:
                 self._send_cq.settle([], len(sends))
                 raise
         self._sending += len(sends)
-        for work in sends:
-            machine.post(work)
         if sends:
+            machine._post_all(sends)
             self._link.pump()
 
     def _post_receives(self, receives: Sequence[Receive]) -> None:
@@ -72,13 +69,13 @@ class WorkQueues:
         if self._link.machine.ended:
             self.flush()
 
-    def complete(self, work: Work) -> None:
-        """Notes finished work, for `publish`."""
-        if isinstance(work, Receive):
-            self._received.append(completion_of(work, self._connection))
-            return
+    def received(self, receive: Receive) -> None:
+        """Notes finished work for `publish`, as `sent` does."""
+        self._received.append(completion_of(receive, self._connection))
+
+    def sent(self, work: SendWork) -> None:
         self._sending -= 1
-        id, op, signalled = cast("tuple[Any, Op, bool]", work.context)
+        id, op, signalled = work.context
         if work.error:
             self._link.reported = work.error
             self._sent.append(Completion(id, op, self._connection, 0, work.error))

@@ -1,9 +1,10 @@
 """The asyncio Connection. Each method is documented in the blocking one."""
 
+import asyncio
 import socket
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
 
-from iwarp._arguments import Buffer, Buffers
+from iwarp._arguments import Buffer, Buffers, octets, seconds
 from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.inbox import Message
 from iwarp._endpoint.lifecycle import BRIEFLY, hurry
@@ -11,7 +12,7 @@ from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._errors import Closed, Error
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._runtime import LoopRuntime
-from iwarp.aio._waiting import Opening, run, run_fairly
+from iwarp.aio._waiting import Opening, run, run_fairly, turn_is_over
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
@@ -32,6 +33,8 @@ class Connection(BaseConnection):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(LoopRuntime(), options)
+        if self._life.settings.busy_poll:
+            raise ValueError("busy_poll is for the blocking front end: it would hold up the loop")
 
     @staticmethod
     def _make_cq(depth: int) -> CompletionQueue:
@@ -74,7 +77,13 @@ class Connection(BaseConnection):
         invalidate: RemoteBuffer | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+        if timeout is not None:
+            seconds("timeout", timeout)
+        if turn_is_over():
+            await asyncio.sleep(0)
+        if solicited or invalidate is not None or not self._link.send_at_once(data):
+            work = Send(data, solicited=solicited, invalidate=invalidate)
+            await run(self._monitor, self._transfers.perform(work, timeout))
 
     async def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
@@ -85,7 +94,8 @@ class Connection(BaseConnection):
         return await run_fairly(self._monitor, self._transfers.recv(timeout))
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
-        return await run_fairly(self._monitor, self._transfers.recv_into(buffer, timeout))
+        with octets(buffer, writable=True) as view:
+            return await run_fairly(self._monitor, self._transfers.recv_into(view, timeout))
 
     async def write(
         self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None

@@ -44,12 +44,15 @@ async def run(monitor: Monitor, steps: Steps[T]) -> T:
         raise
 
 
-async def run_fairly(monitor: Monitor, steps: Steps[T]) -> T:
+def turn_is_over() -> bool:
     """For calls that may be made in a loop and never have to wait, which would starve others."""
     global _unbroken
-    _unbroken += 1
-    if _unbroken >= _CALLS_IN_A_TURN:
-        _unbroken = 0
+    _unbroken = (_unbroken + 1) % _CALLS_IN_A_TURN
+    return not _unbroken
+
+
+async def run_fairly(monitor: Monitor, steps: Steps[T]) -> T:
+    if turn_is_over():
         await asyncio.sleep(0)
     return await run(monitor, steps)
 

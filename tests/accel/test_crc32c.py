@@ -10,7 +10,7 @@ from tests import wire
 
 DATA = random.Random(5044).randbytes(200_000)
 # Where a kernel changes its method: three lanes, folding, their longest blocks, and the GIL.
-THRESHOLDS = [144, 992, 24 * 1024, 136 * 248, 136 * 248 + 992, 2 * 136 * 248, 128 * 1024]
+THRESHOLDS = [144, 896, 24 * 1024, 170 * 224, 170 * 224 + 896, 2 * 170 * 224, 128 * 1024]
 
 
 @pytest.mark.parametrize("vector", wire.vectors("crc32c"), ids=lambda v: v.get("name", "check"))

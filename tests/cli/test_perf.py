@@ -42,8 +42,9 @@ def test_bandwidth(server, op, size, count):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_latency(server, op):
-    [result] = results(op, server.where, "--latency", "--count", 300)
+@pytest.mark.parametrize("more", [[], ["--busy-poll"]], ids=["sleeping", "busy"])
+def test_latency(server, op, more):
+    [result] = results(op, server.where, "--latency", "--count", 300, *more)
     assert (result["size"], result["count"]) == (2, 299 if op == "write" else 300)
     assert 0 < result["round_trip_us"] <= result["round_trip_p99_us"]
 

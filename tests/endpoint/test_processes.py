@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ import pytest
 
 import iwarp
 from iwarp._blocking import service, waker
-from iwarp._endpoint import sockets
+from iwarp._endpoint import link, sockets
 from tests import wire
 from tests.peer import PeerListener
 
@@ -142,7 +143,8 @@ with iwarp.listen() as listener:
 
 def test_without_what_only_linux_has(monkeypatch):
     monkeypatch.setattr(sockets, "LINUX", False)
-    monkeypatch.setattr(sockets, "SEND_FLAGS", 0)
+    for module in (sockets, link):
+        monkeypatch.setattr(module, "SEND_FLAGS", 0)
     monkeypatch.delattr(os, "eventfd", raising=False)
     monkeypatch.delattr(waker.select, "poll")
     monkeypatch.setattr(waker, "_local", threading.local())
@@ -159,6 +161,25 @@ def test_without_what_only_linux_has(monkeypatch):
             client.write(data, remote)
             assert client.read(remote) == data
         assert list(client) == []
+
+
+def test_a_socket_may_close_just_as_select_begins(monkeypatch):
+    doomed, other = socket.socketpair()
+    fd, went_on = doomed.fileno(), threading.Event()
+
+    class Racing(service.selectors.SelectSelector):
+        def _select(self, readers, *rest):
+            if fd in (readers := set(readers)):
+                thread.watch(doomed, 0, print)
+                doomed.close()
+                thread.call_later(0, went_on.set)
+            return super()._select(readers, *rest)
+
+    monkeypatch.setattr(service.selectors, "DefaultSelector", Racing)
+    thread = service.Service()
+    with other:
+        thread.watch(doomed, 1, print)
+        assert went_on.wait(20)  # and the `faults` fixture saw nothing
 
 
 SIGNALLED = """

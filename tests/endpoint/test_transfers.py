@@ -284,11 +284,11 @@ def test_fpdus_follow_an_mss_that_grows(api, rig):
     peer.raw(wire.reply() + wire.fpdu(wire.write(1, 0)))
     conn = rig.keep(api.connect(sock=sock, rtr=None))
     sock.mss = 1448
-    sending = rig.later(conn.send, DATA[:600_000])
+    sending = rig.later(conn.send, DATA[:1_200_000])
     peer.startup()
     segments = [peer.next()]
     while not segments[-1].last:
         segments.append(peer.next())
     sending.result()
     assert (len(segments[0].ulpdu), len(segments[-2].ulpdu)) == (530, 1442)
-    assert b"".join(segment.payload for segment in segments) == DATA[:600_000]
+    assert b"".join(segment.payload for segment in segments) == DATA[:1_200_000]

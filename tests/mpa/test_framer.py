@@ -15,8 +15,10 @@ def test_mulpdu(vector):
     assert mulpdu_for(vector["emss"], markers=True) == vector["with_markers"]
 
 
-def records(framer, sizes, uncut=False):
+def records(framer, sizes, uncut=False, whole=False):
     for size in sizes:
+        if whole and framer.add_whole(wire.send(1), bytes(size)):
+            continue
         message = Outbound.untagged(0x43, 0, 0, 1, Source(bytes(size)))
         message.uncut = uncut
         while not message.frame(framer):
@@ -34,25 +36,41 @@ def trailers(record):
 
 
 @given(
-    st.lists(st.integers(0, 60) | st.integers(0, 9000) | st.just(300_001), min_size=1, max_size=8),
-    st.sampled_from([536, 1398, 1448, 1460, 1461, 8949, 32768, 65483]),
-    st.none() | st.integers(128, 1500),
+    st.lists(
+        st.integers(0, 60) | st.integers(0, 9000) | st.integers(300_000, 700_000),
+        min_size=1,
+        max_size=8,
+    ),
+    st.sampled_from([536, 1398, 1448, 1460, 1461, 8949, 32768, 64776, 65464, 65483]),
+    st.none() | st.integers(128, 1500) | st.integers(128, 64768),
+    st.booleans(),
 )
-def test_tcp_cannot_cut_a_trailer(sizes, emss, mulpdu):
-    """The tolerance `whole-trailer`. A record of many segments may be cut at any multiple of 4."""
-    total = 0
-    for record in records(Framer(crc=True, markers=False, emss=emss, mulpdu=mulpdu), sizes):
+def test_tcp_cannot_cut_a_trailer(sizes, emss, mulpdu, whole):
+    """The tolerance `whole-trailer`. A small MSS is steady, and a large one may grow."""
+    total, framer = 0, Framer(crc=True, markers=False, emss=emss, mulpdu=mulpdu)
+    for record in records(framer, sizes, whole=whole):
         assert record
-        if len(record) > emss:
+        if len(record) > emss and emss < 16384:
             assert emss % 4 == 0
             assert all(end - start == 4 for start, end in trailers(record))
+        elif len(record) > emss:
+            inside = {at for start, end in trailers(record) for at in range(start + 1, end)}
+            for mss in range(emss - 40, 65496):
+                assert inside.isdisjoint(range(mss, len(record), mss))
         total += sum(len(segment.payload) for segment in wire.segments(record))
     assert total == sum(sizes)
 
 
+@pytest.mark.parametrize(("mulpdu", "counts"), [(None, [8, 8, 1]), (1442, [225, 137, 1])])
+def test_on_loopback_a_record_spans_several_segments(mulpdu, counts):
+    framer = Framer(crc=True, markers=False, emss=65483, mulpdu=mulpdu)
+    found = records(framer, [sum(counts[:-1]) * (framer.mulpdu - 18) + 1])
+    assert [len(list(trailers(record))) for record in found] == counts
+
+
 def test_full_fpdus_go_in_large_records():
     *large, padded = records(Framer(crc=True, markers=False, emss=1448), [300_001])
-    assert [len(record) // 1448 for record in large] == [181, 29]
+    assert [len(record) // 1448 for record in large] == [210]
     assert len(wire.segments(padded)) == 1
 
 

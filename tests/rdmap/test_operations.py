@@ -99,8 +99,8 @@ def test_any_16_bit_ulpdu_is_taken(size):
 def test_msns_wrap_to_0():
     """RFC 5041 section 4.3"""
     machine, msns = established(), [2**32 - 1, 0, 1]
-    machine.conn._queue._msn = [2**32 - 2] * 2
-    for queue in machine.conn._receiver._queues:
+    machine.conn._queue.msns = [2**32 - 2] * 2
+    for queue in machine.conn._receiver.queues:
         queue.msn = 2**32 - 1
     for msn in msns:
         machine.feed(wire.send(msn, b"x"), wire.read_request(msn, 1, 0, 0))

@@ -207,7 +207,7 @@ def test_whole_messages_before_a_fault_are_delivered():
 
 def test_a_terminate_waits_behind_a_half_sent_fpdu():
     machine = established()
-    work = machine.post(rdmap.Send(bytes(300_000)))
+    work = machine.post(rdmap.Send(bytes(600_000)))
     begun = bytes(machine.conn.data_to_send()[:1000])
     machine.conn.sent(1000)
     machine.feed(write(0xDEADBEEF))
@@ -259,7 +259,7 @@ def test_memory_withdrawn_during_a_write():
 @pytest.mark.parametrize("emss", [1460, 1461, 65483])
 def test_memory_withdrawn_during_a_read_quotes_what_was_left(emss):
     """RFC 5040 section 4.8"""
-    machine, size = established(), 400_000
+    machine, size = established(), 800_000
     machine.conn.set_emss(emss)
     with machine.conn.register(bytes(size), remote_read=True, offset=BASE) as region:
         machine.feed(wire.read_request(1, region.stag, BASE, size, sink=(77, 5000)))

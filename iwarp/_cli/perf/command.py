@@ -12,6 +12,7 @@ from iwarp._cli.perf.plan import MAX_COUNT, MAX_SIZE, OPS, Plan
 from iwarp._cli.perf.script import play
 from iwarp._cli.perf.traffic import Traffic
 
+_SPIN = 0.01  # seconds of each wait
 _MISMATCH = "a stock tool must be the same test, with -R and the same size and count"
 
 
@@ -32,6 +33,7 @@ def add_to(commands: common.Commands) -> None:
     sizes("--sweep", action="store_true", help="each power of two from 2 octets to 8 MiB")
     count = common.whole_number(1, MAX_COUNT)
     add("--count", type=count, metavar="N", help="default: 1000, or 5000 for Write bandwidth")
+    add("--busy-poll", action="store_true", help="spin, not sleep, while waiting for the peer")
     common.add_connection_options(parser)
     parser.set_defaults(run=_run)
 
@@ -55,6 +57,7 @@ def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
         is_stock = control.open(plan) is None
         # A stock server stops listening in between, and listens again about now.
         options.update({"connect_retries": 50, "max_message": max(plan.sizes)})
+        options["busy_poll"] = _SPIN * arguments.busy_poll
         with iwarp.connect(*target, **options) as data:
             if not data.negotiated.ord and (
                 plan.op == "read" or (plan.op, plan.latency) == ("write", False)
@@ -107,6 +110,7 @@ def _serve(
             second.reject(b"another test is running")
         with second.accept(
             max_message=max(plan.sizes),
+            busy_poll=_SPIN * arguments.busy_poll,
             send_first=(plan.op, plan.latency) == ("write", True),
         ) as data:
             output.connection(id, data, initiator=False)
