@@ -29,6 +29,8 @@ class Initiating:
         may_be_siw = negotiated.rtr is not Rtr.SEND and not negotiated.markers_out
         if may_be_siw and negotiated.ord and negotiated.peer_ird:  # or a Read could be refused
             queue.gate = self._admits
+        if negotiated.rtr:  # not even a response may go before it (RFC 6581 section 5)
+            sender.give_work_the_turn()
         if negotiated.rtr is Rtr.SEND:
             queue.post_own(Send(b""))
         elif negotiated.rtr:

@@ -57,6 +57,9 @@ class Sender:
     def idle(self) -> bool:
         return not (self.message or self.unsent or self._responses.owed or self._queue.has_waiting)
 
+    def give_work_the_turn(self) -> None:
+        self._responded = True
+
     def fill(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""
         framer = self.framer

@@ -106,3 +106,11 @@ def test_the_negotiated_ord_is_the_one_kept_on_the_wire():
         for _ in range(5):
             machine.post(rdmap.Read(RemoteBuffer(1, 0, 1)))
         assert len(machine.segments()) == 2
+
+
+@pytest.mark.rfc(6581, "5")
+@pytest.mark.parametrize(("kind", "opcode"), [("send", 3), ("write", 0), ("read", 1)])
+def test_no_response_goes_ahead_of_the_rtr(kind, opcode):
+    hasty = wire.reply(data=block(rtr=kind)) + wire.fpdu(wire.read_request(1, 1, 0, 0))
+    machine = initiator(hasty, offer={})
+    assert [segment.opcode for segment in machine.segments()] == [opcode, wire.READ_RESPONSE]
