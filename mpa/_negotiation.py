@@ -163,6 +163,15 @@ def _rejection(request: StartupFrame, reply: StartupFrame) -> Rejected:
 # The responder
 
 
+def _answer(theirs: Enhanced, ird: int, ord: int, rtr: Rtr | None) -> Enhanced:
+    return Enhanced(
+        ird=UNNEGOTIATED if theirs.ord == UNNEGOTIATED else ird,
+        ord=UNNEGOTIATED if theirs.ird == UNNEGOTIATED else ord,
+        peer_to_peer=theirs.peer_to_peer,
+        rtr=frozenset([rtr] if rtr else []),
+    )
+
+
 def make_reply(request: StartupFrame, offer: Offer) -> tuple[StartupFrame, Negotiated]:
     theirs, enhanced, rtr, ird = request.enhanced, None, None, offer.ird
     if theirs:
@@ -171,14 +180,9 @@ def make_reply(request: StartupFrame, offer: Offer) -> tuple[StartupFrame, Negot
             # common; the initiator then sends the Terminate (RFC 6581 section 9.2).
             ours = offer.rtr or frozenset(Rtr)
             rtr = _preferred(theirs.rtr & ours or ours, reads=min(ird, theirs.ord) > 0)
-        if rtr is Rtr.READ:
+        if rtr is Rtr.READ and theirs.ord != UNNEGOTIATED:
             ird = max(ird, 1)
-        enhanced = Enhanced(
-            ird=UNNEGOTIATED if theirs.ord == UNNEGOTIATED else ird,
-            ord=UNNEGOTIATED if theirs.ird == UNNEGOTIATED else min(offer.ord, theirs.ird),
-            peer_to_peer=theirs.peer_to_peer,
-            rtr=frozenset([rtr] if rtr else []),
-        )
+        enhanced = _answer(theirs, ird, min(offer.ord, theirs.ird), rtr)
     reply = StartupFrame(
         reply=True,
         revision=request.revision,
@@ -191,7 +195,7 @@ def make_reply(request: StartupFrame, offer: Offer) -> tuple[StartupFrame, Negot
 
 
 def make_rejection(request: StartupFrame, offer: Offer) -> StartupFrame:
-    reply, _ = make_reply(request, offer)
+    reply, negotiated = make_reply(request, offer)
     # A rejection states the depths that we wanted, not those that would fit (section 9.1).
-    enhanced = reply.enhanced and replace(reply.enhanced, ird=offer.ird, ord=offer.ord)
+    enhanced = request.enhanced and _answer(request.enhanced, offer.ird, offer.ord, negotiated.rtr)
     return replace(reply, rejected=True, crc=offer.crc, enhanced=enhanced)

@@ -7,7 +7,7 @@ from iwarp import RemoteBuffer, rdmap
 from iwarp.mpa import Offer
 from tests import wire
 from tests.rdmap.harness import Machine, initiator, responder
-from tests.wire import C, S, block
+from tests.wire import C, R, S, block
 
 
 def requested(request):
@@ -114,3 +114,21 @@ def test_no_response_goes_ahead_of_the_rtr(kind, opcode):
     hasty = wire.reply(data=block(rtr=kind)) + wire.fpdu(wire.read_request(1, 1, 0, 0))
     machine = initiator(hasty, offer={})
     assert [segment.opcode for segment in machine.segments()] == [opcode, wire.READ_RESPONSE]
+
+
+@pytest.mark.rfc(6581, "9.1")
+@pytest.mark.parametrize(
+    ("theirs", "answer"), [((0x3FFF, 5), (7, 0x3FFF)), ((5, 0x3FFF), (0x3FFF, 9))]
+)
+def test_a_rejection_too_leaves_0x3fff_to_the_applications(theirs, answer):
+    machine = requested(wire.request(data=block(*theirs)))
+    machine.conn.reject(Offer(ird=7, ord=9))
+    assert machine.output() == wire.reply(C | R | S, 2, block(*answer))
+
+
+@pytest.mark.rfc(6581, "9.1")
+def test_a_read_rtr_does_not_raise_an_ird_that_is_left_to_the_applications():
+    machine = responder(wire.request(data=block(4, 0x3FFF, "read")), offer={"ird": 0})
+    machine.feed(wire.read_request(1, 1, 0, 0))
+    assert [segment.opcode for segment in machine.segments()] == [wire.READ_RESPONSE]
+    assert machine.conn.negotiated.ird == 0
