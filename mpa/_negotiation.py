@@ -173,6 +173,8 @@ def _answer(theirs: Enhanced, ird: int, ord: int, rtr: Rtr | None) -> Enhanced:
 
 
 def make_reply(request: StartupFrame, offer: Offer) -> tuple[StartupFrame, Negotiated]:
+    if offer.revision == 1 < request.revision:
+        raise ValueError("a revision 2 request needs a revision 2 reply (RFC 6581 section 10)")
     theirs, enhanced, rtr, ird = request.enhanced, None, None, offer.ird
     if theirs:
         if theirs.peer_to_peer:

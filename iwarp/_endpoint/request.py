@@ -109,9 +109,7 @@ class BaseRequest:
     ) -> tuple[socket.socket, bytes]:
         if runtime != self._runtime:
             raise ValueError("the request belongs to another front end or event loop")
-        if settings.offer.revision == 1 < self.revision:
-            raise ValueError("a revision 2 request needs a revision 2 reply (RFC 6581 section 10)")
-        make_reply(self._frame, settings.offer)  # private data that is too long raises here
+        make_reply(self._frame, settings.offer)  # an offer that cannot answer it raises here
         with self._monitor.lock:
             return self._claim("accepted"), self._received
 

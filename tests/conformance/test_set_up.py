@@ -132,3 +132,12 @@ def test_a_read_rtr_does_not_raise_an_ird_that_is_left_to_the_applications():
     machine.feed(wire.read_request(1, 1, 0, 0))
     assert [segment.opcode for segment in machine.segments()] == [wire.READ_RESPONSE]
     assert machine.conn.negotiated.ird == 0
+
+
+@pytest.mark.rfc(6581, "10")
+def test_a_responder_of_revision_1_gives_no_enhanced_reply():
+    machine = requested(wire.request())
+    for answer in (lambda offer: machine.conn.accept(offer, 0), machine.conn.reject):
+        with pytest.raises(ValueError, match="revision 2 reply"):
+            answer(Offer(revision=1))
+    assert machine.output() == b""
