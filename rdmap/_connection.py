@@ -428,8 +428,8 @@ class Connection:
     def fail(self, error: Error) -> None:
         """Ends the connection for a fault of our own, and tells the peer so with a Terminate."""
         # RFC 6581 section 9.3, RFC 5040 section 7.1
-        setting_up = self.negotiated and self.negotiated.rtr and self._contact
-        cause = Cause.SETUP_FAILED if setting_up else Cause.RDMAP_CATASTROPHIC
+        before_rtr = self.negotiated and self.negotiated.rtr and not self._sent.fpdus
+        cause = Cause.SETUP_FAILED if before_rtr and self._contact else Cause.RDMAP_CATASTROPHIC
         self._end(error, Terminate(cause.value))
 
     def _advance_close(self) -> None:

@@ -141,3 +141,14 @@ def test_a_responder_of_revision_1_gives_no_enhanced_reply():
         with pytest.raises(ValueError, match="revision 2 reply"):
             answer(Offer(revision=1))
     assert machine.output() == b""
+
+
+@pytest.mark.rfc(6581, "9.3")
+@pytest.mark.rfc(5040, "7.1")
+def test_set_up_has_its_own_code_only_until_the_rtr_has_gone():
+    waiting = responder(wire.request(data=block(rtr="write")))
+    done = initiator(wire.reply(data=block(rtr="write")), offer={})
+    done.output()
+    for machine, control in ((waiting, "20050000"), (done, "00000000")):
+        machine.conn.fail(iwarp.ConnectionLost("out of memory"))
+        assert machine.output() == wire.fpdu(wire.terminate(control))
