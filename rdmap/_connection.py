@@ -267,7 +267,7 @@ class Connection:
 
     def _peer_terminated(self, header: bytes) -> None:
         if len(header) < 4:
-            self._end(ConnectionLost("the peer sent a Terminate too short to give its reason"))
+            self._end(ConnectionLost("the peer sent a Terminate that lacks its reason"))
             return
         contact, provoked = self._contact, self._sent.fpdus > 0
         readings = _tolerances.read_terminate(header, first=bool(contact), provoked=provoked)

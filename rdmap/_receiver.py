@@ -131,10 +131,10 @@ class Receiver:
         else:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
             operation = check_operation(header[1], queue)
-            if queue == TERMINATE_QUEUE:  # never answered by another, so nothing more is checked
+            if queue == TERMINATE_QUEUE:  # never answered by another, so its MSN is not checked
                 self._tally.fpdus += run.count
                 self._tally.messages[opcode] += 1
-                raise PeerTerminated(run.payload())
+                raise PeerTerminated(b"" if offset else run.payload())
             if self.rtr:
                 self._check_rtr(run, opcode, last)
             self.queues[queue].check_msn(msn)

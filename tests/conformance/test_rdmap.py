@@ -4,6 +4,7 @@ import struct
 
 import pytest
 
+import iwarp
 from iwarp import RemoteBuffer, rdmap
 from tests import wire
 from tests.rdmap.harness import Posted, established
@@ -182,3 +183,9 @@ def test_rdmaps_local_catastrophic_error_may_have_any_code():
 def test_a_terminate_is_believed_whatever_its_msn_and_last_flag(msn, last):
     error = reported(wire.untagged(wire.TERMINATE, 2, msn, b"\x20\x02\0\0", last=last))
     assert (error.layer, error.etype, error.code, error.sender) == (2, 0, 2, "peer")
+
+
+@pytest.mark.rfc(5040, "5.4", "7.2")
+def test_no_reason_is_read_from_the_middle_of_a_terminate():
+    error = reported(wire.untagged(wire.TERMINATE, 2, 1, b"\x20\x02\0\0", mo=4))
+    assert (type(error), "Terminate" in str(error)) == (iwarp.ConnectionLost, True)
