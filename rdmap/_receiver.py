@@ -166,12 +166,7 @@ class Receiver:
         queue = self.queues[SEND_QUEUE]
         receive = self.arriving = self.arriving or self._receives.take() or self._no_receive()
         if opcode >= Opcode.IMMEDIATE:
-            if queue.sink or not last or run.length != IMMEDIATE_SIZE:  # RFC 7306 section 6.3
-                detail = f"the peer's Immediate Data is not one segment of {IMMEDIATE_SIZE} octets"
-                raise Violation(Cause.STREAM_CATASTROPHIC, detail)
-            queue.check_fit(receive._sink, offset, 0)
-            receive.immediate = run.payload()
-            queue.finish()
+            self._immediate(receive, run, offset, last)
         else:
             queue.check_fit(receive._sink, offset, run.length)
             if last and operation.invalidates:
@@ -182,6 +177,20 @@ class Receiver:
             if operation.solicits:
                 receive.solicited = True
             self._finish(receive, None)
+
+    def _immediate(self, receive: Receive, run: Run, offset: int, last: int) -> None:
+        """It takes a receive, but not its buffer (RFC 7306 section 6.3)."""
+        queue = self._queues[SEND_QUEUE]
+        sink = queue.sink or Collector(IMMEDIATE_SIZE)
+        missing = IMMEDIATE_SIZE - sink.length - run.length
+        if sink is receive._sink or missing < 0 or (last and missing):
+            detail = f"the peer's Immediate Data is not a message of {IMMEDIATE_SIZE} octets"
+            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+        assert isinstance(sink, Collector)
+        queue.check_fit(sink, offset, run.length)
+        queue.place(sink, run, last)
+        if last:
+            receive.immediate = sink.data()
 
     def _no_receive(self) -> Receive:
         if not self.draining:

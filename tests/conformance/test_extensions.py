@@ -109,3 +109,26 @@ def test_immediate_data_takes_its_turn_among_sends_and_needs_a_receive():
     machine.feed(wire.send(1, b"a"), wire.send(2, b"12345678", wire.IMMEDIATE), wire.send(3, b"c"))
     assert [each.immediate or each.data for each in machine.events()] == [b"a", b"12345678", b"c"]
     assert refusal(machine, wire.send(4, bytes(8), wire.IMMEDIATE)) == (1, 2, 2)
+
+
+@pytest.mark.rfc(7306, "6.3")
+@pytest.mark.rfc(5041, "5.2")
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("cut", [0, 3, 8])
+def test_immediate_data_may_come_in_segments(cut, together):
+    machine, data = established(), b"12345678"
+    halves = wire.send(1, data[:cut], 8, last=False), wire.send(1, data[cut:], 8, mo=cut)
+    for ulpdus in [halves] if together else zip(halves):
+        machine.feed(*ulpdus)
+    assert [(each.immediate, each.length) for each in machine.events()] == [(data, 0)]
+
+
+@pytest.mark.rfc(7306, "6.3", "8.2")
+@pytest.mark.parametrize(
+    ("size", "mo", "code"),
+    [(3, 4, (0, 2, 7)), (5, 4, (0, 2, 7)), (4, 5, (1, 2, 4)), (4, 0, (1, 2, 4))],
+)
+def test_its_segments_must_make_8_octets_with_no_gap(size, mo, code):
+    machine = established()
+    machine.feed(wire.send(1, bytes(4), wire.IMMEDIATE, last=False))
+    assert refusal(machine, wire.send(1, bytes(size), wire.IMMEDIATE, mo=mo)) == code
