@@ -13,6 +13,7 @@ DATA = random.Random(5044).randbytes(200_000)
 THRESHOLDS = [144, 896, 24 * 1024, 170 * 224, 170 * 224 + 896, 2 * 170 * 224, 128 * 1024]
 
 
+@pytest.mark.rfc(5044, "4.4")
 @pytest.mark.parametrize("vector", wire.vectors("crc32c"), ids=lambda v: v.get("name", "check"))
 def test_vectors(backend, vector):
     crc = backend.crc32c(bytes.fromhex(vector["crc_input_hex"]))

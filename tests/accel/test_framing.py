@@ -24,9 +24,9 @@ def template(tagged, last=True):
     return message(tagged, b"", 1, last)[0]
 
 
+@pytest.mark.rfc(5044, "4.1", "4.2", "4.3", "4.4")
 @pytest.mark.parametrize("vector", wire.vectors("mpa_fpdus"), ids=lambda v: v["name"])
 def test_example_fpdus(backend, vector):
-    """RFC 5044 section 4.4"""
     ulpdu, fpdu = bytes.fromhex(vector["ulpdu_hex"]), bytes.fromhex(vector["fpdu_hex"])
     phase = vector["stream_offset"] if vector["markers"] else None
     size = 14 if ulpdu[0] & 0x80 else 18
@@ -38,6 +38,8 @@ def test_example_fpdus(backend, vector):
     assert backend.gather(fpdu, 0, len(fpdu), phase, len(payload)) == payload
 
 
+@pytest.mark.rfc(5044, "3", "4.1", "4.3", "4.4")
+@pytest.mark.rfc(5041, "5.2")
 @given(
     st.booleans(), st.integers(0, 2500), st.integers(30, 1300), phases, st.booleans(), st.booleans()
 )
@@ -71,6 +73,7 @@ def test_copying_sums_the_same_at_every_length(backend):
         assert backend.frame(b"", payload, 2000, None, True) == wire.fpdu(bytes(payload))
 
 
+@pytest.mark.rfc(5044, "6")
 @pytest.mark.parametrize("phase", [None, 0, 500])
 def test_an_unfinished_fpdu_is_not_reported(backend, phase):
     fpdu = wire.fpdu(wire.send(1, b"abcde"), position=phase)
@@ -110,8 +113,8 @@ def test_a_run_does_not_cross(backend, ulpdus):
     assert backend.scan(stream, 0, len(stream), None, True)[3:] == (4, 1)
 
 
+@pytest.mark.rfc(5044, "4.4")
 def test_any_flipped_bit_is_a_crc_fault_after_the_sound_fpdus(backend):
-    """RFC 5044 section 4.4"""
     stream = wire.stream(message(True, DATA[:21], 10), position=480)
     first = len(wire.fpdu(message(True, DATA[:21], 10)[0], position=480))
     for at in range(first + 6, 2 * first):
@@ -121,6 +124,7 @@ def test_any_flipped_bit_is_a_crc_fault_after_the_sound_fpdus(backend):
         assert backend.scan(bad, first, len(bad), 0, True)[0] == 2
 
 
+@pytest.mark.rfc(5044, "4.2", "8")
 @pytest.mark.parametrize(
     ("marker", "fault"),
     [("00000014", 0), ("ffff0014", 0), ("00000017", 0), ("00000018", 3), ("00001400", 3)],
@@ -133,11 +137,13 @@ def test_markers_are_checked_but_not_their_reserved_bits(backend, marker, fault)
     assert backend.scan(fpdu, 0, len(fpdu), 492, True)[0] == fault
 
 
+@pytest.mark.rfc(5044, "4.1")
 def test_pad_is_summed_but_not_judged(backend):
     fpdu = wire.fpdu(wire.send(1, b"a"), pad=b"xyz")
     assert backend.scan(fpdu, 0, len(fpdu), None, True)[0] == 0
 
 
+@pytest.mark.rfc(5044, "4.1")
 def test_with_crc_off_its_field_is_not_checked(backend):
     fpdu = wire.fpdu(wire.send(1, b"a"))[:-4] + b"junk"
     assert backend.scan(fpdu, 0, len(fpdu), None, False)[0] == 0

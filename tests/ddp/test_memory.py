@@ -10,6 +10,7 @@ from iwarp import ProtectionDomain, RemoteBuffer
 from iwarp.ddp import _stags
 
 
+@pytest.mark.rfc(5040, "8.1.1")
 def test_stags_are_spread_over_their_whole_range():
     """RFC 5040 section 8.1.1, rule 8"""
     with ProtectionDomain() as pd:
@@ -47,6 +48,7 @@ def test_lengths_count_octets(buffer, size):
         assert region.remote == RemoteBuffer(region.stag, 2**40, size)
 
 
+@pytest.mark.rfc(5042, "7.3")
 @pytest.mark.parametrize(
     ("buffer", "error", "words"),
     [
@@ -98,6 +100,7 @@ def test_a_window_has_its_regions_offsets_and_an_stag_of_its_own():
     assert region.valid
 
 
+@pytest.mark.rfc(5042, "7.3")
 def test_a_window_grants_no_more_than_its_region():
     region = ProtectionDomain().register(bytearray(100), remote_read=True)
     with pytest.raises(ValueError, match="right"):

@@ -13,6 +13,7 @@ from tests.peer import wait_until
 NOWHERE = iwarp.RemoteBuffer(0xBAD, 0, 1 << 30)
 
 
+@pytest.mark.rfc(5041, "6.2.1")
 @pytest.mark.parametrize("rtr", [None, "send", "write", "read"])
 def test_close_delivers_what_was_sent(rig, rtr):
     client, server = rig.pair(rtr=rtr)
@@ -24,6 +25,8 @@ def test_close_delivers_what_was_sent(rig, rtr):
     assert taking.result() == messages
 
 
+@pytest.mark.rfc(5044, "7.2")
+@pytest.mark.rfc(5041, "6.2.1")
 def test_a_close_between_messages_is_orderly(rig):
     client, server = rig.pair()
     client.send(b"last")
@@ -63,6 +66,8 @@ def test_a_close_releases_the_private_domain_but_not_a_shared_one(rig):
     assert (private.valid, shared.valid, pd.closed) == (False, True, False)
 
 
+@pytest.mark.rfc(5044, "8")
+@pytest.mark.rfc(5041, "6.2.2")
 @pytest.mark.parametrize("end", ["close", "reset"])
 def test_a_stream_that_ends_inside_a_message(rig, end):
     conn, peer = rig.against_model()
@@ -73,6 +78,7 @@ def test_a_stream_that_ends_inside_a_message(rig, end):
         conn.recv(20)
 
 
+@pytest.mark.rfc(5040, "6.2.1", "7.1")
 def test_a_violation_gets_a_terminate_then_a_fin(rig):
     conn, peer = rig.against_model()
     peer.send(wire.send(1, b"whole"), wire.write(0xBAD, 0, b"x"))
@@ -84,6 +90,7 @@ def test_a_violation_gets_a_terminate_then_a_fin(rig):
     assert caught.value.sender == "local"
 
 
+@pytest.mark.rfc(5040, "6.2.1")
 def test_a_terminate_reaches_a_peer_whose_window_was_full(rig):
     conn, peer = rig.against_model()
     sending = rig.later(conn.send, bytes(128 << 20))
@@ -172,6 +179,7 @@ def test_held_sends_that_never_go_are_reported(rig):
         conn.close()
 
 
+@pytest.mark.rfc(5041, "3")
 @pytest.mark.skipif(
     not hasattr(socket, "TCP_INFO"), reason="only Linux tells what is unacknowledged"
 )

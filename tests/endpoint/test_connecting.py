@@ -52,9 +52,9 @@ def names(monkeypatch):
     return table
 
 
+@pytest.mark.rfc(6581, "10")
 @pytest.mark.parametrize("hang_up", ["reset", "close"])
 def test_fallback_happens_once(dial, model, caplog, hang_up):
-    """RFC 6581 section 10"""
     caplog.set_level(logging.INFO, "iwarp")
     connecting, first = dial(private_data=b"mine")
     getattr(first, hang_up)()
@@ -132,6 +132,7 @@ def test_a_fallback_that_is_refused_tells_both_parts(dial, model):
         connecting.result()
 
 
+@pytest.mark.rfc(5044, "7.1.2")
 def test_a_handshake_that_times_out_closes_its_socket(dial):
     connecting, peer = dial(handshake_timeout=0.2)
     error = connecting.exception()
@@ -140,6 +141,7 @@ def test_a_handshake_that_times_out_closes_its_socket(dial):
     assert (error.stage, peer.until_end()) == ("handshake", [])
 
 
+@pytest.mark.rfc(6581, "9.1", "9.2")
 @pytest.mark.parametrize(
     ("reply", "code"), [(block(16, 17, "read"), (2, 0, 6)), (block(rtr="send"), (2, 0, 7))]
 )

@@ -25,6 +25,8 @@ def pd():
         yield pd
 
 
+@pytest.mark.rfc(5041, "8.2")
+@pytest.mark.rfc(5042, "6.1.1", "6.4.5")
 def test_a_domains_region_is_open_to_its_connections_alone(rig, pd):
     remote = pd.register(bytearray(4), **OPEN).remote
     (writer, leaving), (reader, _) = rig.pair({"pd": pd}), rig.pair({"pd": pd})
@@ -38,6 +40,8 @@ def test_a_domains_region_is_open_to_its_connections_alone(rig, pd):
     assert rig.pair({"pd": pd})[0].read(remote) == b"data"
 
 
+@pytest.mark.rfc(5041, "8.2")
+@pytest.mark.rfc(5040, "8.1.1")
 @pytest.mark.parametrize("kind", ["region", "window"])
 def test_memory_bound_to_one_connection_of_a_domain(rig, pd, kind):
     """RFC 5040 section 8.1.1, rules 2 and 7"""
@@ -57,6 +61,7 @@ def test_memory_bound_to_one_connection_of_a_domain(rig, pd, kind):
     assert refusal(owner, lambda: owner.read(bound.remote)) == (0, 1, 0)
 
 
+@pytest.mark.rfc(5041, "8.3")
 def test_local_invalidation(rig):
     client, server = rig.pair()
     region = server.register(bytearray(4), **OPEN)
@@ -64,6 +69,7 @@ def test_local_invalidation(rig):
     assert refusal(client, lambda: client.write(b"x", region.remote)) == (1, 1, 0)
 
 
+@pytest.mark.rfc(5040, "8.1.1")
 def test_a_stalled_reader_cannot_delay_deregistration(rig):
     conn, peer = rig.against_model()
     memory = bytearray(64 << 20)
@@ -77,6 +83,7 @@ def test_a_stalled_reader_cannot_delay_deregistration(rig):
     assert not any(response.payload.strip(b"\0") for response in responses)
 
 
+@pytest.mark.rfc(5042, "6.2.2")
 @pytest.mark.parametrize("turn", range(5))
 def test_nothing_is_written_once_deregistration_returns(rig, turn):
     client, server = rig.pair()

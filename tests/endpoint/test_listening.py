@@ -15,6 +15,7 @@ def is_rejected(peer):
     return peer.startup()[16] & R and peer.until_end() == []
 
 
+@pytest.mark.rfc(6581, "9.1")
 def test_a_request_shows_what_the_peer_sent(rig):
     listener = rig.listen()
     peer = rig.scripted_client(listener, wire.request(data=block(3, 4, "read") + b"mine"))
@@ -28,6 +29,8 @@ def test_a_request_shows_what_the_peer_sent(rig):
         listener.next_request(0)
 
 
+@pytest.mark.rfc(5044, "7.1.2")
+@pytest.mark.rfc(6581, "9.1")
 def test_a_rejection_reaches_the_initiator(api, rig):
     listener = rig.listen(private_data=b"only for those accepted")
     rig.later(lambda: listener.next_request(20).reject(b"why", ord=99))
@@ -47,6 +50,7 @@ def test_options_belong_to_a_connection(rig):
         assert server.recv(20).data == b"x"
 
 
+@pytest.mark.rfc(6581, "10")
 def test_a_revision_1_listener_resets(rig):
     with pytest.raises(ConnectionResetError):
         rig.scripted_client(rig.listen(revision=1)).startup()
@@ -58,6 +62,7 @@ def test_our_initiator_falls_back_and_the_responder_may_still_speak_first(rig):
     assert (client.negotiated.fell_back, client.recv(20).data) == (True, b"first")
 
 
+@pytest.mark.rfc(5044, "7.1.2", "8")
 @pytest.mark.parametrize(
     "nonsense",
     [b"GET / HTTP/1.1\r\n\r\n", wire.reply(), wire.request(C, 3), wire.request(C, 1, bytes(513))],
@@ -81,6 +86,7 @@ def test_slow_and_silent_clients_hold_nobody_up(rig):
     assert rig.keep(listener.next_request(20).accept()).peer == slow[7].sock.getsockname()
 
 
+@pytest.mark.rfc(5044, "7.1.2")
 def test_a_client_that_sends_no_request_is_dropped(rig):
     assert rig.scripted_client(rig.listen(timeout=0.05), b"MPA").until_end() == []
 
@@ -95,6 +101,7 @@ def test_an_rtr_that_never_comes(rig):
         conn.recv(20)
 
 
+@pytest.mark.rfc(6581, "8")
 @pytest.mark.parametrize("code", [5, 6, 7])
 def test_the_initiators_set_up_terminates(rig, code):
     conn, peer = rig.against_model(silent=True)

@@ -32,6 +32,7 @@ def python(program, *arguments):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.rfc(7306, "5.3")
 def test_eight_processes_add_to_one_counter():
     """Each has a region of its own over the counter, and is served by a thread of its own."""
     counter, interval = bytearray(8), sys.getswitchinterval()

@@ -238,6 +238,7 @@ def test_many_threads_share_a_connection(rig):
     assert all(data == data[:2] * (35_000 if data[1] % 4 == 0 else 9) for data in taken)
 
 
+@pytest.mark.rfc(5044, "5.1")
 @pytest.mark.skipif(not hasattr(socket, "TCP_MAXSEG"), reason="the MSS cannot be set")
 def test_fpdus_fit_the_sockets_mss(api, rig):
     listener, sock = rig.scripted_listener(), socket.socket()
@@ -269,6 +270,7 @@ def test_counters(rig):
     assert (client.counters.messages_received["terminate"], server.counters.errors) == (1, 1)
 
 
+@pytest.mark.rfc(5044, "4.5", "5.1")
 @pytest.mark.skipif(not hasattr(socket, "TCP_MAXSEG"), reason="the MSS cannot be read")
 def test_fpdus_follow_an_mss_that_grows(api, rig):
     class WarmingUp(socket.socket):

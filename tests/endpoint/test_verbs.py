@@ -26,6 +26,7 @@ def code(error):
     return error.layer, error.etype, error.code
 
 
+@pytest.mark.rfc(5040, "5.5")
 def test_each_verb_completes_in_order_with_its_id(rig):
     client, server = rig.pair(POSTED)
     memory, halves, inbox = bytearray(16), [bytearray(2), bytearray(3)], bytearray(9)
@@ -87,6 +88,7 @@ def test_posted_receives_survive_a_fallback(api, rig):
     )
 
 
+@pytest.mark.rfc(5040, "5.3")
 def test_a_send_that_finds_no_receive(rig):
     client, server = rig.pair(POSTED)
     server.post_recv(bytearray(8))
@@ -98,6 +100,7 @@ def test_a_send_that_finds_no_receive(rig):
         assert "no receive was posted" in str(end.error)
 
 
+@pytest.mark.rfc(5040, "5.3")
 def test_a_send_too_long_for_its_receive(rig):
     client, server = rig.pair(POSTED)
     server.post_recv([bytearray(2), bytearray(1)])
@@ -115,6 +118,7 @@ def test_a_connection_with_no_receive_queue(rig):
     assert code(wait_until(lambda: client.error)) == (1, 2, 2)
 
 
+@pytest.mark.rfc(5041, "6.2.2")
 def test_a_reset_flushes_everything_once(rig):
     conn, peer = rig.against_model(**POSTED, ord=2)
     for n in range(5):
@@ -171,6 +175,7 @@ def test_a_posted_buffer_is_held_until_its_completion(rig):
     inbox.clear()
 
 
+@pytest.mark.rfc(7306, "6.4")
 def test_write_then_immediate_data(rig):
     client, server = rig.pair(POSTED)
     memory, data = bytearray(2 << 20), b"x" * (2 << 20)
@@ -184,6 +189,7 @@ def test_write_then_immediate_data(rig):
     assert memory == data
 
 
+@pytest.mark.rfc(5040, "5.3")
 def test_a_gathered_send_with_invalidate_then_a_write(rig):
     client, server = rig.pair(POSTED)
     region, inbox = server.register(bytearray(8), **OPEN), bytearray(10)
@@ -214,6 +220,7 @@ def test_a_fence(rig):
     assert peer.next().payload == b"fenced"
 
 
+@pytest.mark.rfc(5042, "6.4.3.2")
 def test_full_queues_refuse_at_the_call(api, rig):
     cq = rig.keep(api.CompletionQueue(depth=5))
     conn, peer = rig.against_model(**POSTED, cq=cq, send_depth=2, recv_depth=2)

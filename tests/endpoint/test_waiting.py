@@ -10,6 +10,7 @@ from tests.peer import wait_until
 REMOTE = iwarp.RemoteBuffer(9, 0, 4)
 
 
+@pytest.mark.rfc(5044, "7.1.2")
 @pytest.mark.parametrize("into", [False, True])
 def test_a_recv_that_times_out_loses_nothing(rig, into):
     conn, peer = rig.against_model()
@@ -142,6 +143,7 @@ def test_a_wait_goes_on_while_another_caller_takes_the_sends(rig):
     assert (client.recv(0).data, reading.result()) == (b"one", b"data")
 
 
+@pytest.mark.rfc(5044, "7.1.2")
 def test_a_responders_send_is_held_for_the_first_fpdu(rig):
     conn, peer = rig.against_model(silent=True)
     greeting = bytearray(b"hello")

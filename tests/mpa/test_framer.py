@@ -8,9 +8,9 @@ from iwarp.mpa._framer import Framer, mulpdu_for
 from tests import wire
 
 
+@pytest.mark.rfc(5044, "4.5")
 @pytest.mark.parametrize("vector", wire.vectors("mulpdu"), ids=lambda v: v["emss"])
 def test_mulpdu(vector):
-    """RFC 5044 section 4.5"""
     assert mulpdu_for(vector["emss"], markers=False) == vector["without_markers"]
     assert mulpdu_for(vector["emss"], markers=True) == vector["with_markers"]
 
@@ -91,6 +91,7 @@ def test_a_request_is_never_cut():
     assert [len(record) // 52 for record in found] == [27, 27, 27, 19]
 
 
+@pytest.mark.rfc(5044, "4.5")
 def test_a_tiny_mss_still_gives_the_least_mulpdu():
     found = list(records(Framer(crc=True, markers=False, emss=88), [251]))
     assert [len(wire.segments(record)[0].ulpdu) for record in found] == [128, 128, 49]

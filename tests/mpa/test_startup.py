@@ -8,6 +8,8 @@ from tests import wire
 from tests.wire import C, M, R, S
 
 
+@pytest.mark.rfc(5044, "7.1.1")
+@pytest.mark.rfc(6581, "6", "9")
 @pytest.mark.parametrize(
     ("frame", "octets"),
     [
@@ -44,6 +46,8 @@ def test_both_ways(frame, octets):
         assert StartupFrame.parse(octets[:cut], reply=frame.reply) is None
 
 
+@pytest.mark.rfc(5044, "7.1.1")
+@pytest.mark.rfc(6581, "6", "9.2")
 @pytest.mark.parametrize(
     ("odd", "plain"),
     [
@@ -58,6 +62,8 @@ def test_what_is_ignored(odd, plain):
     assert StartupFrame.parse(odd, reply=False)[0].pack() == plain
 
 
+@pytest.mark.rfc(5044, "7.1.1", "7.1.2")
+@pytest.mark.rfc(6581, "6")
 @pytest.mark.parametrize(
     ("octets", "words"),
     [
@@ -78,11 +84,14 @@ def test_what_is_refused(octets, words):
         StartupFrame.parse(octets, reply=True)
 
 
+@pytest.mark.rfc(5044, "7.1.1")
 def test_a_reply_is_no_request():
     with pytest.raises(ProtocolError, match="Reply in place of a Request"):
         StartupFrame.parse(wire.reply(), reply=False)
 
 
+@pytest.mark.rfc(5044, "7.1.1")
+@pytest.mark.rfc(6581, "9")
 @pytest.mark.parametrize(("enhanced", "limit"), [(None, 512), (Enhanced(ird=1, ord=1), 508)])
 def test_private_data_has_a_limit(enhanced, limit):
     StartupFrame(reply=False, revision=2, enhanced=enhanced, private_data=bytes(limit))

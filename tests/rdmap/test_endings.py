@@ -25,6 +25,7 @@ def terminated(control, quoted=b"", *, sent=True, heard=True):
     return error
 
 
+@pytest.mark.rfc(5040, "4.8")
 @pytest.mark.parametrize(
     ("rfc", "siw", "quoted", "code", "words"),
     [
@@ -65,6 +66,7 @@ def test_a_terminate_with_no_flags_may_be_ambiguous(control, sent, heard, code, 
     assert ("ambiguous" in str(error)) == bool(alternative)
 
 
+@pytest.mark.rfc(5040, "5.4")
 @pytest.mark.parametrize(
     ("control", "quoted", "words"),
     [
@@ -77,6 +79,7 @@ def test_odd_terminates_are_still_reported(control, quoted, words):
     assert words in str(terminated(control, quoted))
 
 
+@pytest.mark.rfc(5040, "5.4")
 def test_a_terminate_with_no_reason():
     machine = established()
     machine.feed(wire.terminate("11"))
@@ -169,6 +172,7 @@ def test_an_initiator_that_sent_nothing_closes_at_once():
     assert (machine.output(), machine.conn.finished_sending) == (b"", True)
 
 
+@pytest.mark.rfc(5041, "6.2.1")
 def test_a_close_finishes_all_work_first():
     machine = established()
     work = [machine.post(rdmap.Read(RemoteBuffer(1, 0, 1))), machine.post(rdmap.Send(b"x"))]
@@ -183,8 +187,8 @@ def test_a_close_finishes_all_work_first():
     assert [each.error for each in work] == [None, None]
 
 
+@pytest.mark.rfc(5041, "6.2.1")
 def test_responses_still_go_after_the_peers_fin():
-    """RFC 5041 section 6.2.1"""
     machine = established()
     stag = machine.conn.register(b"data", remote_read=True).stag
     machine.feed(wire.read_request(1, stag, 0, 4))
@@ -193,6 +197,8 @@ def test_responses_still_go_after_the_peers_fin():
     assert isinstance(machine.events(rdmap.Ended)[0].error, iwarp.Closed)
 
 
+@pytest.mark.rfc(5044, "8")
+@pytest.mark.rfc(5041, "6.2.2")
 @pytest.mark.parametrize(
     "unfinished",
     [
@@ -212,6 +218,7 @@ def test_the_end_of_the_stream_inside_a_message_is_an_error(unfinished):
     assert all(event.error is machine.conn.error for event in machine.events())
 
 
+@pytest.mark.rfc(6581, "10")
 def test_fallback_is_offered_once():
     machine = Machine()
     machine.conn.initiate(Offer(private_data=b"x"), 0, may_retry=True)

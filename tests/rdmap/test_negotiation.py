@@ -10,10 +10,14 @@ from tests.rdmap.harness import Machine, Posted, initiator, responder
 from tests.wire import C, M, R, S, block
 
 
+@pytest.mark.rfc(5044, "4.4", "7.1.2")
+@pytest.mark.rfc(6581, "6", "9.2")
 def test_the_default_request_suits_real_peers():
     assert initiator(offer={}).request == wire.request(0x50, 2, bytes.fromhex("c010c010"))
 
 
+@pytest.mark.rfc(5044, "3", "7.1.1")
+@pytest.mark.rfc(6581, "10")
 def test_revision_1_has_no_enhanced_block():
     machine = initiator(wire.reply(C, 1, b"hi"), offer={"revision": 1, "private_data": b"yo"})
     assert machine.request == wire.request(C, 1, b"yo")
@@ -32,12 +36,14 @@ def test_revision_1_has_no_enhanced_block():
     assert machine.run_until(100) == []
 
 
+@pytest.mark.rfc(6581, "6", "9")
 def test_the_enhanced_block_is_hidden_from_the_application():
     machine = responder(wire.request(0x50, 2, bytes.fromhex("80204001") + bytes(range(32))))
     assert machine.reply == wire.reply(0x50, 2, block(16, 16, "read"))
     assert machine.conn.negotiated.private_data == bytes(range(32))
 
 
+@pytest.mark.rfc(6581, "6", "10")
 @pytest.mark.parametrize(
     ("asked", "answer"),
     [
@@ -48,10 +54,10 @@ def test_the_enhanced_block_is_hidden_from_the_application():
     ids=["revision 1", "revision 2 without S", "reserved flag"],
 )
 def test_the_reply_takes_the_form_of_the_request(asked, answer):
-    """RFC 6581 section 10"""
     assert responder(asked, offer={"revision": 2}).reply == answer
 
 
+@pytest.mark.rfc(5044, "4.4", "7.1.1")
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.parametrize("theirs", [False, True])
 def test_crc_is_on_if_either_side_asks(ours, theirs):
@@ -64,6 +70,7 @@ def test_crc_is_on_if_either_side_asks(ours, theirs):
         assert (machine.conn.error is not None) == (ours or theirs)
 
 
+@pytest.mark.rfc(5044, "4.3", "7.1.1")
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.parametrize("theirs", [False, True])
 def test_each_direction_has_its_own_markers(ours, theirs):
@@ -78,6 +85,7 @@ def test_each_direction_has_its_own_markers(ours, theirs):
         assert machine.output() == wire.fpdu(wire.send(1, data), position=0 if theirs else None)
 
 
+@pytest.mark.rfc(6581, "9.1")
 @pytest.mark.parametrize(
     ("theirs", "ours", "answer", "kept"),
     [
@@ -96,6 +104,7 @@ def test_the_responders_depths(theirs, ours, answer, kept):
     assert (negotiated.peer_ird, negotiated.peer_ord) == theirs
 
 
+@pytest.mark.rfc(6581, "9.1")
 @pytest.mark.parametrize(
     ("ours", "theirs", "kept"),
     [
@@ -113,12 +122,14 @@ def test_the_initiators_depths(ours, theirs, kept):
     assert (negotiated.peer_ird, negotiated.peer_ord) == theirs
 
 
+@pytest.mark.rfc(6581, "8", "9.1")
 def test_an_ord_beyond_our_ird_gets_2_0_6():
     machine = initiator(wire.reply(data=block(16, 9)), offer={"ird": 8, "rtr": None})
     assert machine.terminate().payload.hex() == "20060000"
     assert "ORD 9, and our IRD is 8" in str(machine.conn.error)
 
 
+@pytest.mark.rfc(6581, "8", "9.2")
 @pytest.mark.parametrize(
     ("ours", "theirs"), [("write,read", "send"), ("write", None), (None, "read")]
 )
@@ -128,6 +139,7 @@ def test_no_common_rtr_gets_2_0_7(ours, theirs):
     assert [type(event) for event in machine.events()] == [rdmap.Ended]
 
 
+@pytest.mark.rfc(6581, "9.2")
 @pytest.mark.parametrize(
     ("theirs", "ours", "answer"),
     [
@@ -147,6 +159,7 @@ def test_a_responder_copies_a_and_flags_exactly_one_rtr(theirs, ours, answer):
     assert responder(wire.request(data=theirs), offer=ours).reply == wire.reply(data=answer)
 
 
+@pytest.mark.rfc(6581, "5", "9.2")
 @pytest.mark.parametrize(("kind", "opcode"), [("send", 3), ("write", 0), ("read", 1)])
 def test_the_initiators_rtr_comes_first_and_is_hidden(kind, opcode):
     machine = initiator(wire.reply(data=block(rtr=kind)), offer={})
@@ -162,6 +175,7 @@ def test_the_initiators_rtr_comes_first_and_is_hidden(kind, opcode):
     assert machine.events() == [rdmap.Established(machine.conn.negotiated), send]
 
 
+@pytest.mark.rfc(6581, "9.2")
 @pytest.mark.parametrize(
     ("kind", "rtr", "msn"),
     [
@@ -181,6 +195,7 @@ def test_the_responder_waits_for_the_rtr_and_hides_it(kind, rtr, msn):
     assert sorted(segment.payload for segment in machine.segments())[-1] == b"early"
 
 
+@pytest.mark.rfc(6581, "5")
 @pytest.mark.parametrize(
     ("kind", "first"),
     [
@@ -196,6 +211,7 @@ def test_another_first_fpdu_than_the_rtr_gets_2_0_7(kind, first):
     assert machine.terminate().payload.hex() == "20070000"
 
 
+@pytest.mark.rfc(6581, "8", "9.3")
 def test_an_rtr_that_never_comes_gets_2_0_5():
     machine = responder(wire.request(data=block(rtr="write")), accept={"timeout": 3})
     [(when, segment)] = machine.run_until(10)
@@ -203,14 +219,16 @@ def test_an_rtr_that_never_comes_gets_2_0_5():
     assert isinstance(machine.conn.error, TimeoutError)
 
 
+@pytest.mark.rfc(6581, "9.3")
+@pytest.mark.rfc(5040, "7.1")
 @pytest.mark.parametrize(("rtr", "code"), [("write", (2, 0, 5)), (None, (0, 0, 0))])
 def test_a_fault_of_our_own_is_announced(rtr, code):
-    """RFC 6581 section 9.3, RFC 5040 section 7.1"""
     machine = initiator(wire.reply(data=block(rtr=rtr)), offer={"rtr": rtr})
     machine.conn.fail(iwarp.ConnectionLost("out of memory"))
     assert [segment.code for segment in machine.segments()] == [code]
 
 
+@pytest.mark.rfc(5044, "7.1.2")
 def test_a_responder_holds_its_fpdus_until_it_gets_one():
     """RFC 5044 section 7.1.2, rule 4"""
     machine = responder()
@@ -230,6 +248,7 @@ def test_send_first_holds_them_only_while_the_peer_reads_the_reply():
     assert [(when, each.payload) for when, each in machine.run_until(9)] == [(0.1, b"first")]
 
 
+@pytest.mark.rfc(5044, "7.1")
 def test_octets_behind_a_startup_frame_are_kept():
     fpdus = wire.stream([wire.send(1, b"one"), wire.send(2, b"two")])
     for machine in (initiator(wire.reply() + fpdus[:-5]), responder(wire.request() + fpdus[:-5])):
@@ -237,6 +256,8 @@ def test_octets_behind_a_startup_frame_are_kept():
         assert [receive.data for receive in machine.events(rdmap.Receive)] == [b"one", b"two"]
 
 
+@pytest.mark.rfc(5044, "7.1.2")
+@pytest.mark.rfc(6581, "9.1")
 def test_a_rejection_carries_the_peers_flags_depths_and_data():
     machine = initiator(wire.reply(M | R | S, 2, block(3, 99) + b"busy\x1b"))
     error = machine.conn.error
@@ -247,6 +268,8 @@ def test_a_rejection_carries_the_peers_flags_depths_and_data():
     assert machine.output() == b""
 
 
+@pytest.mark.rfc(5044, "7.1.2")
+@pytest.mark.rfc(6581, "9.1")
 def test_rejecting():
     machine = Machine()
     machine.raw(wire.request(data=block(1, 1)))
@@ -257,6 +280,7 @@ def test_rejecting():
     assert machine.conn.finished_sending
 
 
+@pytest.mark.rfc(5044, "7.1.1")
 @pytest.mark.parametrize(("revision", "reply"), [(2, wire.reply(C, 1)), (1, wire.reply())])
 def test_a_reply_of_a_revision_that_was_ruled_out(revision, reply):
     error = initiator(reply, offer={"revision": revision}).conn.error

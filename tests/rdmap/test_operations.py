@@ -15,9 +15,9 @@ REMOTE = RemoteBuffer(0xABCD, 16384, 4096)
 words = st.integers(0, 2**64 - 1) | st.sampled_from([0, 2**64 - 1, 0x8080808080808080])
 
 
+@pytest.mark.rfc(5041, "5.2")
 @pytest.mark.parametrize("vector", wire.vectors("ddp_segmentation"), ids=lambda v: v["model"])
 def test_the_example_of_segmentation(vector):
-    """RFC 5041 section 5.2"""
     machine, data = established(mulpdu=vector["mulpdu"]), bytes(vector["message_length"])
     machine.conn.set_emss(9000)
     machine.post(rdmap.Write(data, REMOTE) if vector["model"] == "tagged" else rdmap.Send(data))
@@ -27,6 +27,7 @@ def test_the_example_of_segmentation(vector):
     ]
 
 
+@pytest.mark.rfc(5044, "4.5")
 def test_mulpdu_follows_the_mss():
     machine = established()
     for emss, mulpdu in ((536, 530), (1448, 1442), (1398, 1390)):
@@ -35,6 +36,7 @@ def test_mulpdu_follows_the_mss():
         assert len(machine.segments()[0].ulpdu) == mulpdu
 
 
+@pytest.mark.rfc(5040, "4.1", "5.3")
 @pytest.mark.parametrize(
     ("options", "opcode", "stag"),
     [
@@ -50,6 +52,7 @@ def test_sending_the_four_sends(options, opcode, stag):
     assert machine.output() == wire.fpdu(wire.send(1, b"data", opcode, stag=stag))
 
 
+@pytest.mark.rfc(5040, "4.1", "5.3")
 @pytest.mark.parametrize("opcode", [3, 4, 5, 6])
 def test_receiving_the_four_sends(opcode):
     machine = established()
@@ -62,6 +65,7 @@ def test_receiving_the_four_sends(opcode):
     )
 
 
+@pytest.mark.rfc(5044, "5.1", "5.2")
 def test_three_sends_cut_at_every_offset():
     payloads = [b"a" * 5, b"", b"c" * 30]
     stream = wire.stream([wire.send(n + 1, each) for n, each in enumerate(payloads)])
@@ -73,15 +77,18 @@ def test_three_sends_cut_at_every_offset():
         assert [receive.data for receive in machine.events()] == payloads
 
 
+@pytest.mark.rfc(5041, "5.2")
+@pytest.mark.rfc(5040, "5.2.1")
 @pytest.mark.parametrize("stag", [0, 0xDEADBEEF])
 def test_empty_messages_have_no_stag_to_check(stag):
-    """RFC 5041 section 5.2, RFC 5040 section 5.2.1"""
     machine = established()
     machine.feed(wire.write(stag, 2**64 - 1), wire.read_request(1, stag, 2**64 - 1, 0, (stag, 7)))
     assert machine.output() == wire.fpdu(wire.tagged(wire.READ_RESPONSE, stag, 7))
     assert machine.conn.error is None
 
 
+@pytest.mark.rfc(5041, "4.4", "5.2")
+@pytest.mark.rfc(5040, "5.1")
 def test_an_empty_message_is_one_segment():
     machine = established()
     machine.post(rdmap.Send(b""))
@@ -89,6 +96,7 @@ def test_an_empty_message_is_one_segment():
     assert machine.output() == wire.stream([wire.send(1), wire.write(REMOTE.stag, REMOTE.offset)])
 
 
+@pytest.mark.rfc(5044, "4.1")
 @pytest.mark.parametrize("size", [65474, 65535])
 def test_any_16_bit_ulpdu_is_taken(size):
     machine = established()
@@ -96,8 +104,8 @@ def test_any_16_bit_ulpdu_is_taken(size):
     assert machine.events()[0].data == b"x" * (size - 18)
 
 
+@pytest.mark.rfc(5041, "4.3")
 def test_msns_wrap_to_0():
-    """RFC 5041 section 4.3"""
     machine, msns = established(), [2**32 - 1, 0, 1]
     machine.conn._queue.msns = [2**32 - 2] * 2
     for queue in machine.conn._receiver.queues:
@@ -123,6 +131,7 @@ def test_a_write_and_a_send_may_interleave():
     assert (memory, machine.events()[0].data) == (b"abcd", b"1234")
 
 
+@pytest.mark.rfc(5041, "5.2")
 def test_a_read_request_may_come_in_segments():
     machine = established()
     body = wire.read_request(1, machine.conn.register(b"data", remote_read=True).stag, 1, 3)[18:]
@@ -131,6 +140,7 @@ def test_a_read_request_may_come_in_segments():
     assert machine.output() == wire.fpdu(wire.tagged(wire.READ_RESPONSE, 0x5151, 0x1000, b"ata"))
 
 
+@pytest.mark.rfc(5040, "5.2.1", "6.1")
 def test_ord_is_kept_and_reads_complete_in_order():
     machine = established(offer={"ord": 2})
     reads = [machine.post(rdmap.Read(REMOTE[n : n + 1])) for n in range(10)]
@@ -143,6 +153,7 @@ def test_ord_is_kept_and_reads_complete_in_order():
     assert [read.data for read in reads] == [bytes([n]) for n in range(10)]
 
 
+@pytest.mark.rfc(5040, "5.5")
 def test_a_send_behind_a_read_goes_at_once_but_completes_after_it():
     """RFC 5040 section 5.5, rule 15"""
     machine = established()
@@ -153,6 +164,8 @@ def test_a_send_behind_a_read_goes_at_once_but_completes_after_it():
     assert machine.events() == work
 
 
+@pytest.mark.rfc(5041, "5.4")
+@pytest.mark.rfc(5040, "5.5")
 def test_a_send_completes_only_when_tcp_has_taken_it():
     machine = established()
     send = machine.post(rdmap.Send(b"data"))
@@ -208,6 +221,7 @@ def test_gather_and_scatter(pieces, sizes):
     assert b"".join(buffers) == data.ljust(sum(sizes) + 1800, b"\0")
 
 
+@pytest.mark.rfc(7306, "4.1", "6.3")
 def test_immediate_data_takes_a_receive_but_not_its_buffer():
     buffer = bytearray(8)
     machine = established(receives=Posted([rdmap.Receive(into=buffer), rdmap.Receive(into=[])]))
@@ -231,13 +245,14 @@ def serve_atomic(original, code, *operands):
     return int.from_bytes(memory, sys.byteorder)
 
 
+@pytest.mark.rfc(7306, "5.1.1", "5.2.2")
 def test_fetch_add_of_5_on_9():
     assert serve_atomic(9, 0, 5) == 14
 
 
+@pytest.mark.rfc(7306, "5.1.1")
 @given(words, words, words)
 def test_fetch_add_drops_the_carry_out_of_each_masked_bit(original, value, mask):
-    """RFC 7306 section 5.1.1"""
     expected = carry = 0
     for bit in range(64):
         carry, digit = divmod((original >> bit & 1) + (value >> bit & 1) + carry, 2)
@@ -246,6 +261,7 @@ def test_fetch_add_drops_the_carry_out_of_each_masked_bit(original, value, mask)
     assert serve_atomic(original, 0, value, mask) == expected
 
 
+@pytest.mark.rfc(7306, "5", "5.1.2")
 @pytest.mark.parametrize(
     ("swap", "swap_mask", "compare", "compare_mask", "expected"),
     [
@@ -257,10 +273,10 @@ def test_fetch_add_drops_the_carry_out_of_each_masked_bit(original, value, mask)
     ],
 )
 def test_cmp_swap(swap, swap_mask, compare, compare_mask, expected):
-    """RFC 7306 section 5.1.2"""
     assert serve_atomic(0x1234, 2, swap, swap_mask, compare, compare_mask) == expected
 
 
+@pytest.mark.rfc(7306, "7")
 def test_an_atomic_follows_the_reads_before_it():
     machine, memory = established(), bytearray(8)
     stag = machine.conn.register(memory, remote_read=True, remote_atomic=True).stag
@@ -270,6 +286,7 @@ def test_an_atomic_follows_the_reads_before_it():
     assert (before.payload, after.payload) == (bytes(8), (1).to_bytes(8, sys.byteorder))
 
 
+@pytest.mark.rfc(7306, "4.1", "5.2", "5.2.1")
 def test_atomics_share_the_msns_and_ord_of_reads():
     machine = established(offer={"ord": 2})
     machine.post(rdmap.Read(REMOTE[:0]))
@@ -294,6 +311,7 @@ def test_atomics_share_the_msns_and_ord_of_reads():
     assert machine.terminate().code == (0, 2, 7)
 
 
+@pytest.mark.rfc(7306, "5.2")
 def test_atomics_count_against_ird():
     machine = established(offer={"ird": 1})
     stag = machine.conn.register(bytearray(8), remote_read=True, remote_atomic=True).stag

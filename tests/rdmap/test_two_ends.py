@@ -58,6 +58,8 @@ def settle(a, b):
         pass
 
 
+@pytest.mark.rfc(5044, "4.3", "4.4", "5.1")
+@pytest.mark.rfc(5040, "5.5")
 @pytest.mark.parametrize(("revision", "rtr"), SET_UPS)
 @pytest.mark.parametrize("crc", PAIRS, ids=str)
 @pytest.mark.parametrize("markers", PAIRS, ids=str)

@@ -118,6 +118,9 @@ CASES = {
 }
 
 
+@pytest.mark.rfc(5041, "7.1", "7.2", "8.2", "8.3")
+@pytest.mark.rfc(5040, "4.8", "7.1", "7.2", "8.1.1")
+@pytest.mark.rfc(7306, "8.2", "9")
 @pytest.mark.parametrize(("make", "code", "words"), CASES.values(), ids=CASES)
 def test_each_check(make, code, words):
     target = Target()
@@ -136,6 +139,7 @@ def test_each_check(make, code, words):
         raise target.machine.conn.error
 
 
+@pytest.mark.rfc(5041, "4.4")
 @pytest.mark.parametrize("ulpdu", [b"", b"\x41", wire.send(1)[:17], wire.write(1, 0)[:13]])
 def test_a_ulpdu_too_short_for_its_header(ulpdu):
     machine = established()
@@ -143,6 +147,8 @@ def test_a_ulpdu_too_short_for_its_header(ulpdu):
     assert machine.terminate().payload == bytes.fromhex("02078000") + len(ulpdu).to_bytes(2)
 
 
+@pytest.mark.rfc(5044, "6", "8")
+@pytest.mark.rfc(5040, "4.8")
 def test_a_bad_crc_places_nothing_and_quotes_nothing():
     target = Target()
     target.machine.raw(wire.fpdu(write(target.open))[:-4] + bytes(4))
@@ -152,12 +158,15 @@ def test_a_bad_crc_places_nothing_and_quotes_nothing():
     assert not any(target.memory)
 
 
+@pytest.mark.rfc(5044, "8")
 def test_a_bad_marker():
     machine = responder(wire.request(wire.S), offer={"crc": False, "markers": True})
     machine.raw(b"\0\0\0\4" + wire.fpdu(wire.send(1), crc=False))
     assert machine.terminate().payload.hex() == "20030000"
 
 
+@pytest.mark.rfc(5041, "7.1")
+@pytest.mark.rfc(5040, "5.3")
 @pytest.mark.parametrize("payload", [b"", bytes(24)])
 def test_a_send_with_no_receive(payload):
     machine = established(receives=Posted())
@@ -167,6 +176,8 @@ def test_a_send_with_no_receive(payload):
     assert "no receive was posted" in str(machine.conn.error)
 
 
+@pytest.mark.rfc(5041, "7.1")
+@pytest.mark.rfc(5040, "7.1")
 def test_the_very_segment_at_fault_is_quoted_from_within_a_run():
     target = Target()
     segments = [wire.write(target.open, BASE + 20 * n, b"x" * 20, last=n == 5) for n in range(6)]
@@ -175,6 +186,7 @@ def test_the_very_segment_at_fault_is_quoted_from_within_a_run():
     assert target.memory == b"x" * 60 + bytes(4)
 
 
+@pytest.mark.rfc(5041, "7.1")
 def test_the_segment_that_makes_a_send_too_long_is_quoted():
     target = Target()
     segments = [wire.send(1, b"xxx", mo=3 * n, last=n == 4) for n in range(5)]
@@ -182,6 +194,7 @@ def test_the_segment_that_makes_a_send_too_long_is_quoted():
     assert target.machine.terminate().payload == bytes.fromhex("1205c0000015") + segments[2][:18]
 
 
+@pytest.mark.rfc(5041, "7.1")
 @pytest.mark.parametrize(
     ("second", "code"),
     [
@@ -199,12 +212,15 @@ def test_a_send_must_go_on_where_it_stopped(second, code):
     assert machine.terminate().code == code
 
 
+@pytest.mark.rfc(5041, "5.4", "7.1")
 def test_whole_messages_before_a_fault_are_delivered():
     machine = established()
     machine.feed(wire.send(1, b"one"), wire.send(2, b"two"), wire.send(9, b"bad"), wire.send(3))
     assert [receive.data for receive in machine.events(rdmap.Receive)] == [b"one", b"two"]
 
 
+@pytest.mark.rfc(5041, "6.2.2")
+@pytest.mark.rfc(5040, "7.1")
 def test_a_terminate_waits_behind_a_half_sent_fpdu():
     machine = established()
     work = machine.post(rdmap.Send(bytes(600_000)))
@@ -217,6 +233,8 @@ def test_a_terminate_waits_behind_a_half_sent_fpdu():
     assert work.error is machine.conn.error
 
 
+@pytest.mark.rfc(5041, "7.1")
+@pytest.mark.rfc(5040, "5.2.2")
 @pytest.mark.parametrize(
     ("respond", "code"),
     [
@@ -239,6 +257,7 @@ def test_a_reads_sink_is_open_to_its_response_and_nothing_else(respond, code):
     assert (work.error, sink) == (machine.conn.error, bytes(16))
 
 
+@pytest.mark.rfc(5042, "6.2.2")
 def test_a_reads_sink_closes_with_its_response():
     machine, sink = established(), bytearray(4)
     machine.post(rdmap.Read(iwarp.RemoteBuffer(1, 0, 4), into=sink))
@@ -247,8 +266,8 @@ def test_a_reads_sink_closes_with_its_response():
     assert (machine.terminate().code, sink) == ((1, 1, 0), b"good")
 
 
+@pytest.mark.rfc(5042, "6.2.2")
 def test_memory_withdrawn_during_a_write():
-    """RFC 5042 section 6.2.2"""
     machine, memory = established(), bytearray(8)
     with machine.conn.register(memory, remote_write=True) as region:
         machine.feed(wire.write(region.stag, 0, b"abcd", last=False))
@@ -256,9 +275,9 @@ def test_memory_withdrawn_during_a_write():
     assert (machine.terminate().code, memory) == ((1, 1, 0), b"abcd\0\0\0\0")
 
 
+@pytest.mark.rfc(5040, "4.8")
 @pytest.mark.parametrize("emss", [1460, 1461, 65483])
 def test_memory_withdrawn_during_a_read_quotes_what_was_left(emss):
-    """RFC 5040 section 4.8"""
     machine, size = established(), 800_000
     machine.conn.set_emss(emss)
     with machine.conn.register(bytes(size), remote_read=True, offset=BASE) as region:
@@ -271,6 +290,7 @@ def test_memory_withdrawn_during_a_read_quotes_what_was_left(emss):
     assert terminate.payload == bytes.fromhex("0100e000002e") + left
 
 
+@pytest.mark.rfc(5040, "5.2.2", "6.1")
 @pytest.mark.parametrize(("ird", "served"), [(0, 0), (1, 1), (2, 2), (3, 4), (16, 16), (17, 32)])
 def test_ird_is_enforced_once_rounded_up(ird, served):
     """The tolerance `rounded-ird`"""
