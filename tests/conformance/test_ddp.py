@@ -89,7 +89,16 @@ def test_each_queue_counts_its_own_messages_from_1():
     assert msns == [[1, 2, 3], [1], [1], [1, 2]]
 
 
-@pytest.mark.rfc(5041, "3")
+@pytest.mark.rfc(5041, "4.3")
+def test_the_msn_of_atomic_responses_wraps_to_0():
+    machine = established()
+    machine.conn._responses._msn = 2**32 - 2
+    stag = machine.conn.register(bytearray(8), remote_atomic=True).stag
+    machine.feed(*(wire.atomic_request(msn, 0, stag, 0, 1) for msn in (1, 2, 3)))
+    assert [segment.msn for segment in machine.segments()] == [2**32 - 1, 0, 1]
+
+
+@pytest.mark.rfc(5041, "3", "4.1")
 def test_what_is_framed_stays_as_it_is_when_mulpdu_changes():
     machine, data = established(), DATA * 4000
     machine.post(rdmap.Send(data))
@@ -100,6 +109,7 @@ def test_what_is_framed_stays_as_it_is_when_mulpdu_changes():
     segments = wire.segments(stream)
     assert stream.startswith(framed)
     assert (len(segments[0].ulpdu), len(segments[-2].ulpdu)) == (1454, 530)
+    assert [segment for segment in segments if segment.last] == segments[-1:]
     assert b"".join(segment.payload for segment in segments) == data
 
 

@@ -39,6 +39,14 @@ def test_a_response_goes_wherever_its_request_says(sink):
     )
 
 
+@pytest.mark.rfc(5040, "4.4")
+def test_a_long_response_wraps_with_its_sink_offset():
+    machine, size = established(), 600_000
+    source = machine.conn.register(bytes(size), remote_read=True).stag
+    machine.feed(wire.read_request(1, source, 0, size, (7, 2**64 - 1)))
+    assert [each.offset for each in machine.segments()] == [2**64 - 1, *range(1439, size, 1440)]
+
+
 @pytest.mark.rfc(5040, "5.1", "5.2.1", "5.2.2", "5.5", "6.1")
 @pytest.mark.rfc(7306, "5.2.1")
 def test_one_sided_operations_are_served_in_order_and_unseen():

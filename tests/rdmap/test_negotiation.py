@@ -117,7 +117,8 @@ def test_the_responders_depths(theirs, ours, answer, kept):
 )
 def test_the_initiators_depths(ours, theirs, kept):
     offer = {"ird": ours[0], "ord": ours[1], "rtr": None}
-    negotiated = initiator(wire.reply(data=block(*theirs)), offer=offer).conn.negotiated
+    [established] = initiator(wire.reply(data=block(*theirs)), offer=offer).events()
+    negotiated = established.negotiated
     assert (negotiated.ird, negotiated.ord) == kept
     assert (negotiated.peer_ird, negotiated.peer_ord) == theirs
 
@@ -196,6 +197,7 @@ def test_the_responder_waits_for_the_rtr_and_hides_it(kind, rtr, msn):
 
 
 @pytest.mark.rfc(6581, "5")
+@pytest.mark.rfc(5040, "4.8")
 @pytest.mark.parametrize(
     ("kind", "first"),
     [

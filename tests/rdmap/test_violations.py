@@ -65,6 +65,7 @@ CASES = {
     "write, other domain": (lambda t: write(t.foreign), (1, 1, 2), "another"),
     "write, other stream": (lambda t: write(t.siblings), (1, 1, 2), "another"),
     "write, TO wrap": (lambda t: write(t.top, 2**64 - 2), (1, 1, 3), "wrap"),
+    "write, TO wrap to 0": (lambda t: write(t.top, 2**64 - 4), (1, 1, 3), "wrap"),
     "write, no rights": (lambda t: write(t.bare), (0, 1, 2), "without remote_write"),
     "write, read-only": (lambda t: write(t.read_only), (0, 1, 2), "without remote_write"),
     "write, read-only window": (lambda t: write(t.window, BASE + 8), (0, 1, 2), "without"),
@@ -126,6 +127,7 @@ def test_each_check(make, code, words):
     target = Target()
     ulpdu = make(target)
     target.machine.feed(ulpdu, write(target.open))  # nothing after a fault is placed either
+    target.machine.feed(write(target.open))
 
     terminate = target.machine.terminate()
     assert terminate.code == code
