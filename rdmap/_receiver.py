@@ -180,7 +180,7 @@ class Receiver:
 
     def _immediate(self, receive: Receive, run: Run, offset: int, last: int) -> None:
         """It takes a receive, but not its buffer (RFC 7306 section 6.3)."""
-        queue = self._queues[SEND_QUEUE]
+        queue = self.queues[SEND_QUEUE]
         sink = queue.sink or Collector(IMMEDIATE_SIZE)
         missing = IMMEDIATE_SIZE - sink.length - run.length
         if sink is receive._sink or missing < 0 or (last and missing):

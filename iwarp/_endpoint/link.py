@@ -156,9 +156,9 @@ class Link:
             return False
         with self.monitor.lock:
             express, sock = self.machine._express, self.sock
-            if not (express and sock and (fpdu := express.wrap(data))):
-                return False
             try:
+                if not (express and sock and (fpdu := express.wrap(data))):
+                    return False
                 try:
                     count = sock.send(fpdu, SEND_FLAGS)
                 except OSError as error:
@@ -166,9 +166,7 @@ class Link:
                     count = 0
                 else:
                     if not (rest := express.sent(fpdu, count)):
-                        self._until_mss -= count
-                        if self._until_mss < 0:
-                            self._read_mss(sock)
+                        self._follow_mss(sock, count)
                         return True
                     self.promised = rest
             except BaseException as cause:
@@ -189,12 +187,15 @@ class Link:
                 return self._send_failed(sock, error)
             machine.sent(count)
             turn -= count + 8192  # a system call costs about as much as that many octets
-            self._until_mss -= count
-            if self._until_mss < 0:
-                self._read_mss(sock)
+            self._follow_mss(sock, count)
             if count < len(data):
                 return True
         return False
+
+    def _follow_mss(self, sock: socket.socket, sent: int) -> None:
+        self._until_mss -= sent
+        if self._until_mss < 0:
+            self._read_mss(sock)
 
     def _read_mss(self, sock: socket.socket) -> None:
         self._until_mss = self._mss_interval

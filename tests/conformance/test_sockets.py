@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 import iwarp
-from iwarp import rdmap
-from iwarp._endpoint import link
+from iwarp._endpoint import closing
+from iwarp.mpa import _framer
+from iwarp.rdmap import _express
 from tests import wire
 from tests.endpoint.fronts import plain
 from tests.peer import wait_until
@@ -75,7 +76,7 @@ def test_a_request_that_trickles_gains_no_time(rig):
 @pytest.mark.rfc(5041, "6.2.2", "7")
 @pytest.mark.rfc(5040, "6.2.1", "7")
 def test_a_crc_error_is_told_to_both_sides_and_then_tcp_is_torn_down(rig, monkeypatch):
-    monkeypatch.setattr(link, "_FIN_PATIENCE", 0.05)
+    monkeypatch.setattr(closing, "_FIN_PATIENCE", 0.05)
     conn, peer = rig.against_model()
     peer.raw(wire.fpdu(wire.send(1), crc=False))
     assert [segment.code for segment in peer.until_end()] == [(2, 0, 2)]
@@ -98,14 +99,15 @@ def test_the_peers_terminate_is_answered_by_a_fin_alone(rig):
 @pytest.mark.parametrize("call", ["send", "send_immediate"])
 def test_a_message_that_cannot_be_built_gives_way_to_a_terminate(rig, monkeypatch, call):
     conn, peer = rig.against_model()
-    real = rdmap.Connection.data_to_send
+    real = _framer.frame
 
-    def exhausted(machine):
-        if not machine.error:
+    def exhausted(header, payload, *rest):
+        if payload == b"12345678":
             raise MemoryError
-        return real(machine)
+        return real(header, payload, *rest)
 
-    monkeypatch.setattr(rdmap.Connection, "data_to_send", exhausted)
+    for module in (_framer, _express):
+        monkeypatch.setattr(module, "frame", exhausted)
     with pytest.raises(MemoryError):
         getattr(conn, call)(b"12345678")
     assert [segment.ulpdu for segment in peer.until_end()] == [wire.terminate("00000000")]
