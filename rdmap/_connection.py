@@ -134,9 +134,9 @@ class Connection:
 
     def set_emss(self, emss: int) -> None:
         """Gives TCP's current segment size, from which the MULPDU follows."""
-        self._emss = emss
-        if self.negotiated:
+        if self.negotiated and emss != self._emss:
             self._sender.framer.set_emss(emss)
+        self._emss = emss
 
     # Set-up
 
