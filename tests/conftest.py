@@ -10,4 +10,5 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 def pytest_addoption(parser):
+    parser.addoption("--install", action="store_true", help="also install into clean environments")
     parser.addoption("--siw", action="store_true", help="also test against Linux siw in a guest")

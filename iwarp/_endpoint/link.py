@@ -190,6 +190,7 @@ class Link:
             self._follow_mss(sock, count)
             if count < len(data):
                 return True
+            del data  # or two records would be held at once
         return False
 
     def _follow_mss(self, sock: socket.socket, sent: int) -> None:

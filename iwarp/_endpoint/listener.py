@@ -40,7 +40,7 @@ class BaseListener(Generic[R]):
 
     def _open(self, sock: socket.socket) -> None:
         """Takes a listening socket, or a connected one, which gives one request."""
-        self._single = not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        self._single = not sockets.is_listening(sock)
         self._address = sockets.short(sock.getsockname())
         with self._monitor.lock:
             if self._single:

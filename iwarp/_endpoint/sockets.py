@@ -117,6 +117,16 @@ def listening(address: Address, resolved: Resolution) -> socket.socket:
     raise refusal
 
 
+def is_listening(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except (AttributeError, OSError):  # macOS will not say, so go by whether it has a peer
+        try:
+            return not sock.getpeername()
+        except OSError:
+            return True
+
+
 def stop_listening(sock: socket.socket) -> None:
     """Frees the port now, even if a forked child still has the descriptor."""
     try:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import socket
+from asyncio.proactor_events import BaseProactorEventLoop
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,10 @@ _handling: contextvars.ContextVar[Deliveries] = contextvars.ContextVar("iwarp_ha
 @dataclass(frozen=True, slots=True)
 class LoopRuntime:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loop, BaseProactorEventLoop):  # the default on Windows
+            raise RuntimeError("iwarp.aio needs a loop that watches sockets: SelectorEventLoop")
 
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
         fd, loop = sock.fileno(), self.loop
