@@ -36,6 +36,7 @@ def outside(request):
         pytest.skip("needs --install")
     with tempfile.TemporaryDirectory(prefix="iwarp-install-") as folder:
         os.chmod(folder, 0o755)
+        call(require("uv"), "venv", "--seed", "--python", sys.executable, Path(folder, "tools"))
         yield Path(folder)
 
 
@@ -50,7 +51,7 @@ def sources(outside):
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     for each in [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]:
-        question = "import ensurepip, sys; print(sys.base_prefix)"
+        question = "import sys, venv; print(sys.base_prefix)"
         asked = each and subprocess.run([each, "-c", question], capture_output=True, text=True)
         if asked and asked.returncode == 0:
             return Path(asked.stdout.strip())
@@ -78,9 +79,9 @@ class Environment:
 
     def install(self, source, **variables):
         env = os.environ | self._variables | variables
-        call(self._python, "-m", "venv", self.home, env=env)
-        pip = self.home / "bin" / "pip"
-        call(pip, "install", "--no-cache-dir", "--no-compile", source, env=env, cwd=self.home)
+        call(self._python, "-m", "venv", "--without-pip", self.home, env=env)
+        pip = self.home.parent / "tools" / "bin" / "pip", "--python", self.home / "bin" / "python"
+        call(*pip, "install", "--no-cache-dir", "--no-compile", source, env=env, cwd=self.home)
 
     def iwarp(self, *arguments):
         user = {} if os.geteuid() else {"user": NOBODY, "group": NOBODY, "extra_groups": []}

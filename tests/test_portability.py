@@ -24,6 +24,7 @@ for module, pattern in [
     for name in dir(module):
         if name.startswith(tuple(pattern.split())) and name != "TCP_NODELAY":
             delattr(module, name)
+del sys.modules["selectors"]  # `socket` imported it, and it chose epoll
 """
 
 

@@ -10,14 +10,18 @@ from iwarp._cli.arguments import Parser
 from iwarp._cli.output import complain
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="iwarp", description="RDMA over ordinary TCP: an iWARP endpoint.")
     version = f"iwarp {iwarp.__version__} (backend: {iwarp.accel.BACKEND})"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (demo, ping, perf, dissect):
         command.add_to(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

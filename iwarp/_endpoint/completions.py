@@ -31,6 +31,8 @@ class Op(StrEnum):
 
 
 class Status(StrEnum):
+    """How work turned out."""
+
     DONE = "done"
     FLUSHED = "flushed"  # the connection ended first; the completion's `error` says how
 

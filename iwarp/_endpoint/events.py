@@ -10,6 +10,8 @@ from iwarp._errors import Closed, Error, Rejected, Unreachable
 
 
 class EventKind(StrEnum):
+    """A step in a connection's life."""
+
     REQUEST = "request"
     ESTABLISHED = "established"
     REJECTED = "rejected"
