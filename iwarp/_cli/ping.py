@@ -10,6 +10,7 @@ from iwarp._addresses import show
 from iwarp._cli import arguments as common
 from iwarp._cli import rping
 from iwarp._cli.output import Output, complain
+from iwarp._endpoint.options import Options
 
 
 def add_to(commands: common.Commands) -> None:
@@ -44,12 +45,18 @@ def _run(arguments: argparse.Namespace) -> int:
     return _listen(arguments, timeout)
 
 
+def _options(arguments: argparse.Namespace) -> Options:
+    options = common.connection_options(arguments)
+    options.update({"max_message": rping.MAX_SEND, "max_unread": 4 * rping.MAX_SEND})
+    return options
+
+
 def _ping(arguments: argparse.Namespace, timeout: float) -> int:
     output, size = Output(arguments.json), arguments.size or 64
     count = 5 if arguments.count is None else arguments.count
     target = common.address(arguments.target, rping.PORT)
     rounds, elapsed = 0, 0.0
-    conn = iwarp.connect(*target, **common.connection_options(arguments))
+    conn = iwarp.connect(*target, **_options(arguments))
     try:
         with conn:
             output.connection(1, conn, initiator=True)
@@ -81,10 +88,7 @@ def _hint(error: iwarp.Error, conn: iwarp.Connection, rounds: int, size: int) ->
 
 def _listen(arguments: argparse.Namespace, timeout: float) -> int:
     output, where = Output(arguments.json), common.listen_address(arguments.listen, rping.PORT)
-    options = common.connection_options(arguments)
-    # Every Send of the protocol has 16 octets, and a client needs no more memory than that.
-    options.update({"max_message": 4096, "max_unread": 4096})
-    with common.until_interrupted(), iwarp.listen(*where, **options) as listener:
+    with common.until_interrupted(), iwarp.listen(*where, **_options(arguments)) as listener:
         output.listening(listener)
         for id, request in enumerate(listener, 1):
             threading.Thread(

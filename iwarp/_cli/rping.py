@@ -2,6 +2,9 @@
 
 In each round the client names a source buffer, which the server Reads, and then a sink buffer, to
 which the server Writes what it read. The server acknowledges each step with a Send.
+
+No client reads what those two Sends hold, and the stock server leaves them zero. Ours names two
+spare buffers in them, so that `iwarp check` has memory to try: one with every right, one with none.
 """
 
 import itertools
@@ -12,9 +15,12 @@ import iwarp
 
 PORT = 7174
 MAX_SIZE = 64 << 20  # the stock rping stops at 65,535
+MAX_SEND = 1024  # every Send of the protocol has 16 octets
 
 _DESCRIPTOR = struct.Struct(">QII")  # offset, STag, length
-_GO_AHEAD = bytes(_DESCRIPTOR.size)
+_SPARE_SIZE = 2048
+_BASE = 0x1000  # so that there are offsets below a buffer too, as with the stock rping
+_EVERY_RIGHT = {"remote_read": True, "remote_write": True, "remote_atomic": True}
 _LETTERS = bytes(range(65, 123))
 
 
@@ -29,14 +35,19 @@ def pattern(round: int, size: int) -> bytes:
     return (b"rdma-ping-%d: " % round + ramp)[: size - 1] + b"\0"
 
 
-def _advertise(conn: iwarp.Connection, region: iwarp.MemoryRegion, timeout: float) -> None:
-    remote = region.remote
+def _name(conn: iwarp.Connection, remote: iwarp.RemoteBuffer, timeout: float) -> None:
     conn.send(_DESCRIPTOR.pack(remote.offset, remote.stag, remote.length), timeout=timeout)
+
+
+def _advertise(conn: iwarp.Connection, remote: iwarp.RemoteBuffer, timeout: float) -> None:
+    _name(conn, remote, timeout)
     _receive(conn, timeout)
 
 
 def _receive(conn: iwarp.Connection, timeout: float | None) -> bytes:
-    data = conn.recv(timeout).data
+    while (message := conn.recv(timeout)).immediate is not None:
+        pass  # no part of the protocol, but `iwarp check` sends it
+    data = message.data
     if len(data) != _DESCRIPTOR.size:
         raise PingFailed(f"the peer is no rping: it sent {len(data)} octets in place of 16")
     return data
@@ -52,8 +63,8 @@ def _receive_buffer(conn: iwarp.Connection, timeout: float | None) -> iwarp.Remo
 def client_rounds(conn: iwarp.Connection, size: int, timeout: float) -> Iterator[None]:
     """Yields after each round whose data came back unchanged."""
     source, sink = bytearray(size), bytearray(size)
-    readable = conn.register(source, remote_read=True)
-    writable = conn.register(sink, remote_write=True)
+    readable = conn.register(source, remote_read=True).remote
+    writable = conn.register(sink, offset=_BASE, **_EVERY_RIGHT).remote
     for round in itertools.count():
         source[:] = pattern(round, size)
         sink[:] = b"\xff" * size  # no octet of a pattern, so one that is not written shows
@@ -67,6 +78,8 @@ def client_rounds(conn: iwarp.Connection, size: int, timeout: float) -> Iterator
 
 def server_rounds(conn: iwarp.Connection, timeout: float) -> Iterator[int]:
     """Yields each round's size. Ends when the client closes between rounds."""
+    spare = conn.register(bytearray(_SPARE_SIZE), offset=_BASE, **_EVERY_RIGHT).remote
+    closed = conn.register(bytearray(8)).remote
     while True:
         try:
             source = _receive_buffer(conn, None)
@@ -75,10 +88,10 @@ def server_rounds(conn: iwarp.Connection, timeout: float) -> Iterator[int]:
         if not conn.negotiated.ord:
             raise PingFailed("rping needs a Read, and the ORD agreed with this client is 0")
         text, zero, _ = conn.read(source, timeout=timeout).partition(b"\0")
-        conn.send(_GO_AHEAD, timeout=timeout)
+        _name(conn, spare, timeout)
         sink = _receive_buffer(conn, timeout)
         if len(text + zero) > sink.length:
             raise PingFailed(f"the client's sink of {sink.length} octets is less than its source")
         conn.write(text + zero, sink, timeout=timeout)
-        conn.send(_GO_AHEAD, timeout=timeout)
+        _name(conn, closed, timeout)
         yield source.length
