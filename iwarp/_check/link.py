@@ -1,0 +1,239 @@
+"""One case's connection: a `Peer` whose every disappointment is a `Failed`."""
+
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from iwarp._check.frames import Frame
+from iwarp._check.verdicts import Failed, HungUp, Refused, Silence, Skipped, Unexpected, require
+from iwarp._errors import Closed, ConnectionLost, ProtocolError, Timeout
+from iwarp.mpa import Rtr
+from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
+from iwarp.rdmap._headers import ReadRequest
+from iwarp.testing import Peer, Segment
+from iwarp.testing._peer import RTRS, rtr_kind
+
+EMPTY_WRITE = Segment("write")
+EMPTY_READ = Segment.read_request(0, 0, 0)
+NO_STAG = 0x7A5EC3A5  # taken to be none of the peer's
+
+_FIRST_NUDGE = 0.1
+_RECORD = 1000  # with one more small FPDU, still within any TCP segment
+_KEPT = 1000
+
+
+class Link:
+    def __init__(self, peer: Peer, usual: Frame | None) -> None:
+        """`usual` is our Request. With none we are the responder, and read the peer's."""
+        self.peer = peer
+        self.initiator = usual is not None
+        self.ours = self.theirs = usual or Frame()
+        self.accepted = False  # both frames have passed, and neither refuses
+        self.seen: list[Segment] = []  # the peer's first segments
+        self.ignores_sends = False
+        self.closed_unheard = False
+        self._sent = self._rtr_read = False
+        # A slow peer is given a longer timeout, so these follow it.
+        self.quiet = peer.timeout / 20  # how long it is watched for what it must not send
+        self.pause = peer.timeout / 100  # after a cut, for it to read what has come
+
+    # The startup frames
+
+    def receive_startup(self) -> Frame:
+        error = None
+        with self._waiting(self.peer.timeout):
+            try:
+                self.peer.recv_startup()
+            except ProtocolError as caught:
+                error = caught
+        data = (self.peer.reply if self.initiator else self.peer.request) or b""
+        if len(data) < 20 or not data.startswith(REPLY_KEY if self.initiator else REQUEST_KEY):
+            raise Failed(str(error))
+        self.theirs = Frame.unpack(data)
+        if not self.initiator:
+            self.ours = self.theirs.answer()
+        elif self.theirs.rejected:
+            raise Refused(f"a rejection: {self.theirs}")
+        require(not error, str(error))
+        self.accepted = self.initiator
+        return self.theirs
+
+    def offer(self, *, cuts: Iterable[int] = (), **changes: Any) -> None:
+        """Sends our startup frame, with changes."""
+        self.ours = replace(self.ours, **changes)
+        assert self.initiator or self.ours.is_safe_reply, self.ours
+        with suppress(ConnectionLost):  # the next wait tells how it ended
+            self.peer.send_startup(self.ours.pack(), cuts=cuts, pause=self.pause)
+        self.accepted = not (self.initiator or self.ours.rejected)
+
+    def shake(self, **changes: Any) -> Frame:
+        """Completes the exchange of frames, and returns the peer's."""
+        self.offer(**changes)
+        return self.receive_startup() if self.initiator else self.theirs
+
+    def pass_rtr(self) -> None:
+        """Sends the RTR, or takes the peer's, if the Reply calls for one."""
+        kind = (self.theirs if self.initiator else self.ours).choice
+        if kind and self.initiator:
+            self.send(RTRS[kind])
+            self._rtr_read = kind is Rtr.READ
+        elif kind:
+            first = self.receive()
+            if rtr_kind(first) is not kind:
+                raise Unexpected(first)
+            if kind is Rtr.READ:
+                self.send(first.response())
+
+    @property
+    def ird(self) -> int | None:
+        """How many Reads we may have outstanding, if the frames say."""
+        return min(self.theirs.ird, self.ours.ord) if self.theirs.s and self.ours.s else None
+
+    def need_reads(self, count: int = 1) -> None:
+        if (1 if self.ird is None else self.ird) < count:
+            raise Skipped(f"this needs an IRD of {count} or more")
+
+    # FPDUs
+
+    def send(self, *segments: Segment, **how: Any) -> None:
+        """In records that TCP has no cause to cut, since some peers mishandle that."""
+        cuts, record = how.pop("cuts", ()), b""
+        for segment in segments:
+            if len(record) > _RECORD:
+                self.send_raw(record)
+                record = b""
+            record += self.peer.frame(segment, **how)
+        self.send_raw(record, cuts)
+
+    def send_raw(self, data: bytes, cuts: Iterable[int] = (), pause: float = 0) -> None:
+        self._sent = True
+        with self._waiting(self.peer.timeout), suppress(ConnectionLost):
+            self.peer.send_raw(data, cuts=cuts, pause=pause or self.pause)
+
+    @contextmanager
+    def _waiting(self, seconds: float) -> Iterator[None]:
+        try:
+            yield
+        except Timeout as error:
+            raise Silence(f"{error} within {seconds:g} s") from None
+        except (Closed, ConnectionLost) as error:
+            self.closed_unheard = not self.seen
+            raise HungUp(str(error), orderly=isinstance(error, Closed)) from None
+        except ProtocolError as error:
+            raise Failed(str(error)) from None
+
+    def receive(self, timeout: float | None = None) -> Segment:
+        with self._waiting(timeout or self.peer.timeout):
+            return self._receive(time.monotonic() + (timeout or self.peer.timeout))
+
+    def _receive(self, deadline: float) -> Segment:
+        nudge = _FIRST_NUDGE
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            # siw reads what came just after its Reply only when more comes.
+            nudging = self.initiator and self._sent and not self.seen and nudge < left
+            try:
+                segment = self.peer.recv(nudge if nudging else left)
+            except Timeout:
+                if not nudging:
+                    raise
+                self.send(EMPTY_WRITE)
+                nudge *= 2
+            else:
+                if len(self.seen) < _KEPT:
+                    self.seen.append(segment)
+                return segment
+
+    def next(self, timeout: float | None = None, *, deadline: float | None = None) -> Segment:
+        """The next segment that means something to a case."""
+        timeout = timeout or self.peer.timeout
+        deadline = deadline or time.monotonic() + timeout
+        with self._waiting(timeout):
+            while self._is_noise(segment := self._receive(deadline)):
+                if time.monotonic() > deadline:
+                    raise Timeout("only unrelated FPDUs came")
+        return segment
+
+    def _is_noise(self, segment: Segment) -> bool:
+        if self._rtr_read and segment.op == "read_response":
+            self._rtr_read = False
+            require(not segment.payload, "the Response to a Read RTR was not empty")
+            return True
+        if rtr_kind(segment) is Rtr.READ:  # adapters send one as an RTR where none was agreed
+            self.send(segment.response())
+            return True
+        is_send = isinstance(segment.op, str) and segment.op.startswith("send")
+        ends_a_write = any(each.op == "write" and not each.last for each in self.seen[-2:-1])
+        is_nudge = rtr_kind(segment) is Rtr.WRITE and not ends_a_write
+        return is_nudge or (is_send and self.ignores_sends)
+
+    def expect(self, op: str, deadline: float | None = None) -> Segment:
+        if (segment := self.next(deadline=deadline)).op != op:
+            raise Unexpected(segment)
+        return segment
+
+    def expect_nothing(self) -> None:
+        with suppress(Silence):
+            raise Unexpected(self.next(self.quiet))
+
+    def expect_no_fpdu(self) -> str:
+        """Not even one that `next` would pass over."""
+        with suppress(Silence):
+            raise Unexpected(self.receive(self.quiet))
+        return "silence"
+
+    def expect_tagged(self, op: str, stag: int, offset: int, most: int) -> bytes:
+        """A whole tagged message, each of whose segments must begin where the last ended."""
+        data, deadline = b"", time.monotonic() + self.peer.timeout
+        while True:
+            segment = self.expect(op, deadline)
+            where = f"STag {segment.stag:#010x} at {segment.offset:#x}"
+            due = stag, offset + len(data)
+            # An empty segment is placed nowhere (RFC 5041 section 5.2).
+            if segment.payload and (segment.stag, segment.offset) != due:
+                raise Failed(f"data for {where}, not STag {due[0]:#010x} at {due[1]:#x}")
+            data += segment.payload
+            require(len(data) <= most, f"{len(data)} octets, where {most} are due")
+            if segment.last:
+                return data
+            require(time.monotonic() < deadline, "a tagged message that never ended")
+
+    def response_to(self, request: Segment) -> bytes:
+        read = ReadRequest.unpack(request.payload)
+        data = self.expect_tagged("read_response", read.sink_stag, read.sink_offset, read.length)
+        require(len(data) == read.length, f"{len(data)} octets, where {read.length} are due")
+        return data
+
+    def read(self, stag: int, offset: int, length: int, **sink: int) -> bytes:
+        self.need_reads()
+        self.send(request := Segment.read_request(stag, offset, length, **sink))
+        return self.response_to(request)
+
+    def expect_end(self) -> HungUp:
+        try:
+            raise Unexpected(self.next())
+        except HungUp as end:
+            return end
+        except Silence:
+            raise Failed(f"the connection was still open after {self.peer.timeout:g} s") from None
+
+    def close(self) -> None:
+        """Lets the peer finish first: a stock rping stumbles if its connections overlap."""
+        with self.peer, suppress(Failed, OSError):
+            if self.initiator and self.accepted and self.ours.peer_to_peer and not self.seen:
+                self._be_announced()
+            self.peer.sock.shutdown(socket.SHUT_WR)
+            self._sent, deadline = False, time.monotonic() + min(self.peer.timeout, 1)
+            while (left := deadline - time.monotonic()) > 0:
+                self.receive(left)
+
+    def _be_announced(self) -> None:
+        """siw's kernel can crash if a peer-to-peer connection ends before it has read an FPDU."""
+        if not self._sent:
+            self.pass_rtr()
+        self.send(EMPTY_WRITE if self.ird == 0 else EMPTY_READ)
+        with suppress(Silence):
+            self.receive(min(self.peer.timeout, 1) if self.ird == 0 else None)

@@ -1,0 +1,145 @@
+"""RFC 5040 sections 5.2.1, 5.3, 7.2 and 8.1.1: what RDMAP must refuse."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from iwarp._causes import Cause
+from iwarp._check import rfc5041
+from iwarp._check.case import Cases
+from iwarp._check.dialogue import Memory
+from iwarp._check.link import EMPTY_READ, NO_STAG, Link
+from iwarp._check.rfc5040_operations import CANNOT_INVALIDATE
+from iwarp._check.rfc5041 import DATA, WRAPS, altered, sent
+from iwarp._check.target import Target
+from iwarp.testing import Segment
+
+cases = Cases(5040)
+refusal = cases.refusal
+
+_WRONG_QUEUE = Cause.INVALID_QN, Cause.UNEXPECTED_OPCODE
+UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
+
+
+@refusal("4.1", "A Send is untagged, so one with the T flag is refused.")
+def tagged_send(target: Target) -> Link:
+    return sent(target, Segment("send", DATA, tagged=True, stag=NO_STAG))
+
+
+@refusal("4.1", "A Write is tagged, so one without the T flag is refused.")
+def untagged_write(target: Target) -> Link:
+    return sent(target, Segment("write", DATA, tagged=False, stag=NO_STAG))
+
+
+@refusal("4.4", "A Read Request is 28 octets, so a longer one is refused.")
+def read_too_long(target: Target) -> Link:
+    return sent(target, replace(EMPTY_READ, payload=EMPTY_READ.payload + bytes(4)))
+
+
+@refusal("5.2.1", "A Read Request travels on queue 1, and is refused on another.", *_WRONG_QUEUE)
+def read_wrong_queue(target: Target) -> Link:
+    link = target.open().link
+    link.need_reads()
+    link.send(replace(EMPTY_READ, queue=0))
+    return link
+
+
+@refusal(
+    "5.2.2",
+    "A Read Response that nobody asked for is refused.",
+    Cause.INVALID_STAG,
+    Cause.UNEXPECTED_OPCODE,
+)
+def response_unasked(target: Target) -> Link:
+    return sent(target, Segment("read_response", DATA, stag=NO_STAG))
+
+
+@refusal("5.3", "A Send travels on queue 0, and is refused on another.", *_WRONG_QUEUE)
+def send_wrong_queue(target: Target) -> Link:
+    return sent(target, Segment("send", DATA, queue=1))
+
+
+@refusal(
+    "5.3",
+    "A Send with Invalidate whose STag is not valid on this stream is refused.",
+    *CANNOT_INVALIDATE,
+    Cause.RDMAP_INVALID_STAG,
+)
+def invalidate_unknown_stag(target: Target) -> Link:
+    dialogue = target.open_rping()
+    dialogue.link.send(replace(dialogue.prompt(), op="send_inv", stag=NO_STAG))
+    return dialogue.link
+
+
+@refusal("7.2", "A message's RDMAP version must be valid.", Cause.RDMAP_VERSION)
+def rdmap_version(target: Target) -> Link:
+    return altered(target, rdmap_version=2).link
+
+
+@refusal("7.2", "A message's opcode must be valid.", Cause.UNEXPECTED_OPCODE)
+def reserved_opcode(target: Target) -> Link:
+    return sent(target, Segment(15, DATA))
+
+
+@refusal("7.2", "A Read from an STag that is not valid is refused.", Cause.RDMAP_INVALID_STAG)
+def read_unknown_stag(target: Target) -> Link:
+    link = target.open().link
+    link.need_reads()
+    link.send(UNKNOWN_READ)
+    return link
+
+
+def _read_at(target: Target, where: Callable[[Memory], int]) -> Link:
+    dialogue, memory = target.open_memory()
+    dialogue.link.send(Segment.read_request(memory.stag, where(memory), len(DATA)))
+    return dialogue.link
+
+
+@refusal("7.2", "A Read that begins before its buffer is refused.", Cause.RDMAP_BOUNDS)
+def read_before(target: Target) -> Link:
+    return _read_at(target, rfc5041.before)
+
+
+@refusal("7.2", "A Read that begins beyond its buffer is refused.", Cause.RDMAP_BOUNDS)
+def read_beyond(target: Target) -> Link:
+    return _read_at(target, rfc5041.beyond)
+
+
+@refusal("7.2", "A Read that ends one octet past its buffer is refused.", Cause.RDMAP_BOUNDS)
+def read_overruns(target: Target) -> Link:
+    return _read_at(target, rfc5041.one_over)
+
+
+@refusal(
+    "7.2",
+    "A Read whose end wraps past 64 bits is refused.",
+    Cause.RDMAP_TO_WRAP,
+    Cause.RDMAP_BOUNDS,
+)
+def read_wraps(target: Target) -> Link:
+    return _read_at(target, lambda _: WRAPS)
+
+
+@refusal(
+    "7.2",
+    "A Read from an STag of another stream is refused.",
+    Cause.RDMAP_FOREIGN_STAG,
+    Cause.RDMAP_INVALID_STAG,
+    only="responder",
+)
+def read_foreign_stag(target: Target) -> Link:
+    link, memory = rfc5041.foreign(target)
+    link.send(Segment.read_request(memory.stag, memory.offset, 8))
+    return link
+
+
+@refusal(
+    "8.1.1",
+    "A Read from a buffer that does not allow it is refused.",
+    Cause.ACCESS_RIGHTS,
+    only="responder",
+)
+def read_forbidden(target: Target) -> Link:
+    dialogue = target.open_rping()
+    memory = dialogue.guarded()
+    dialogue.link.send(Segment.read_request(memory.stag, memory.offset, 1))
+    return dialogue.link

@@ -1,0 +1,195 @@
+"""RFC 5040 sections 4 to 6: the operations, where nothing is wrong with them."""
+
+from dataclasses import replace
+
+from iwarp._causes import Cause
+from iwarp._check.case import Cases, judge, terminate_on
+from iwarp._check.dialogue import Memory
+from iwarp._check.link import NO_STAG, Link
+from iwarp._check.rfc5041 import DATA, WRAPS, altered, in_all_it_sends, write_to
+from iwarp._check.target import Target
+from iwarp._check.verdicts import Skipped, Unexpected, means, preparing, require
+from iwarp.testing import Segment
+
+cases = Cases(5040)
+case = cases.case
+
+CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE, Cause.INVALIDATE_FAILED
+_QUEUES: dict[str | int, int] = {"send": 0, "send_se": 0, "read_request": 1}
+
+
+@case("4.1", "The reserved bits of the RDMAP Control field are not checked.")
+def rdmap_reserved_ignored(target: Target) -> str:
+    return altered(target, rdmap_reserved=3).answered()
+
+
+@case("4.1", "A message that invalidates nothing has its Invalidate STag field ignored.")
+def invalidate_field_ignored(target: Target) -> str:
+    return altered(target, stag=NO_STAG).answered()
+
+
+@case(
+    "4.1",
+    "Each message has RDMAP version 1, zero in the reserved fields, and its own model and queue.",
+    "so in all segments",
+)
+def rdmap_control_sent(target: Target) -> str:
+    def fault(segment: Segment) -> str:
+        if (segment.rdmap_version, segment.rdmap_reserved) != (1, 0):
+            return f"version {segment.rdmap_version}, reserved {segment.rdmap_reserved:#x}"
+        if segment.op in _QUEUES and segment.stag:
+            return f"the Invalidate STag {segment.stag:#010x}"
+        if segment.queue != Segment(segment.op).queue:
+            return "the T flag" if segment.tagged else f"queue {segment.queue}"
+        return ""
+
+    return in_all_it_sends(target, fault)
+
+
+@case(
+    "4.4",
+    "A Read Response goes to the very sink STag and TO that the Request gave.",
+    "a Read Response to STag 0xfedcba98 at 0xfedcba9876543211",
+)
+def read_sink(target: Target) -> str:
+    dialogue, memory = target.open_memory()
+    sink = {"sink_stag": 0xFEDCBA98, "sink_offset": 0xFEDCBA9876543211}
+    dialogue.link.read(memory.stag, memory.offset, 8, **sink)
+    return "it went there"
+
+
+@case("5", "A Send is delivered, a Read fetches, and a Write places.", "one whole round of rping")
+def round_trip(target: Target) -> str:
+    if not target.began_rping:
+        raise Skipped(f"the peer does not speak rping's protocol: {target.why_no_rping}")
+    link = target.connect()
+    link.shake()
+    link.pass_rtr()
+    dialogue = target.rping_on(link)
+    dialogue.begin()
+    dialogue.turn()
+    return "one whole round"
+
+
+def _filled(target: Target) -> tuple[Link, Memory]:
+    dialogue, memory = target.open_memory()
+    dialogue.link.send(write_to(memory, DATA))
+    with preparing():
+        placed = dialogue.link.read(memory.stag, memory.offset, len(DATA))
+        require(placed == DATA, f"{DATA!r} read back as {placed!r}")
+    return dialogue.link, memory
+
+
+@case(
+    "5.1", "A Write may go to any part of a buffer, and changes no other.", "only 3 octets change"
+)
+def write_part(target: Target) -> str:
+    link, memory = _filled(target)
+    link.send(write_to(memory, b"XYZ", 5))
+    now = link.read(memory.stag, memory.offset, len(DATA))
+    return require(now == DATA[:5] + b"XYZ" + DATA[8:], f"{DATA!r} became {now!r}")
+
+
+@case("5.2.1", "A Read may ask for any part of a buffer.", f"{DATA[5:12]!r}, of {DATA!r}")
+def read_part(target: Target) -> str:
+    link, memory = _filled(target)
+    part = link.read(memory.stag, memory.offset + 5, 7)
+    return require(part == DATA[5:12], repr(part))
+
+
+@case(
+    "5.2.1",
+    "An empty Read is answered, and its source STag and TO are not checked.",
+    "an empty Read Response",
+)
+def empty_read(target: Target) -> str:
+    if target.dialogue:
+        link = target.open().link
+        link.expect_nothing()  # siw's answer depends on whether it is still sending
+    else:  # this case then says why
+        link = target.connect()
+        link.shake()
+        link.pass_rtr()
+        link.ignores_sends = True
+        if not (link.initiator or link.seen):
+            raise Skipped("the peer sends no first FPDU")
+    link.read(NO_STAG, WRAPS, 0)
+    return "an empty Read Response"
+
+
+def _burst(link: Link, memory: Memory, count: int) -> list[Segment]:
+    reads = [
+        Segment.read_request(memory.stag, memory.offset + n % 8, 8, sink_offset=n << 8)
+        for n in range(count)
+    ]
+    link.send(*reads)
+    return reads
+
+
+@case(
+    "5.2.2",
+    "As many Reads as were agreed may be outstanding, and they are answered in order.",
+    "each Read has its Response, in order",
+)
+def reads_in_order(target: Target) -> str:
+    link, memory = _filled(target)
+    link.need_reads(2)
+    for read in (reads := _burst(link, memory, min(link.ird or 0, 16))):
+        link.response_to(read)
+    return f"{len(reads)} Responses, in order"
+
+
+@case(
+    "6.1",
+    "A Read beyond the peer's IRD is served or refused, and never lost.",
+    "a Response to each Read, or a Terminate",
+)
+def reads_beyond_ird(target: Target) -> str:
+    link, memory = _filled(target)
+    if not link.theirs.s or link.theirs.ird > 128:
+        raise Skipped("the peer's IRD is not known, or above 128")
+    try:
+        for read in (reads := _burst(link, memory, 2 * link.theirs.ird + 2)):
+            link.response_to(read)
+    except Unexpected as reaction:
+        require(reaction.segment.op == "terminate", str(reaction))
+        return "a Terminate"
+    return f"{len(reads)} Responses"
+
+
+@case("5.3", "A Send with Solicited Event is delivered like a Send.")
+def send_solicited(target: Target) -> str:
+    dialogue = target.open_rping()
+    dialogue.link.send(replace(dialogue.prompt(), op="send_se"))
+    return dialogue.answered()
+
+
+def _invalidating(op: str, title: str, name: str) -> None:
+    text = f"A {name} is delivered, and its STag is then no longer valid."
+    expected = "the peer answers, and a Write to that STag then draws invalid STag (1/1/0)"
+
+    @case("5.3", text, expected, title=title)
+    def run(target: Target) -> str:
+        dialogue, memory = target.open_memory()
+        dialogue.link.send(replace(dialogue.prompt(), op=op, stag=memory.stag))
+        try:
+            dialogue.answered()
+        except Unexpected as reaction:
+            if means(reaction.segment, [cause.value for cause in CANNOT_INVALIDATE]):
+                raise Skipped("the peer's buffer is not one that can be invalidated") from None
+            raise
+        dialogue.link.send(write_to(memory, DATA))
+        return judge(terminate_on(dialogue.link), [Cause.INVALID_STAG])
+
+
+_invalidating("send_inv", "send-invalidate", "Send with Invalidate")
+_invalidating("send_se_inv", "send-solicited-invalidate", "Send with SE and Invalidate")
+
+
+@case("5.5", "A Read sees every Write that came before it.", "the data of the later of two Writes")
+def read_after_write(target: Target) -> str:
+    link, memory = _filled(target)
+    read = Segment.read_request(memory.stag, memory.offset, 8)
+    link.send(write_to(memory, b"earlier."), write_to(memory, b"later..."), read)
+    data = link.response_to(read)
+    return require(data == b"later...", repr(data))

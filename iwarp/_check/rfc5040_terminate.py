@@ -1,0 +1,185 @@
+"""RFC 5040 sections 4.8, 5.4, 6.2.1, 7 and 7.1: the Terminate itself, and what follows it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from iwarp._check.case import Cases, terminate_on
+from iwarp._check.link import NO_STAG, Link
+from iwarp._check.rfc5040_errors import UNKNOWN_READ
+from iwarp._check.rfc5041 import DATA, sent
+from iwarp._check.rfc5044_framing import bad_crc
+from iwarp._check.target import Target
+from iwarp._check.verdicts import Failed, HungUp, Silence, Skipped, preparing, require, words
+from iwarp.testing import Segment
+
+cases = Cases(5040)
+case = cases.case
+
+M, D, R = 0x80, 0x40, 0x20
+_BAD_SEND = Segment("send", DATA, msn=0x40302010)
+_BAD_WRITE = Segment("write", DATA, stag=NO_STAG, offset=0x1122334455667788)
+
+
+class Quote(NamedTuple):
+    """What follows a Terminate's code."""
+
+    flags: int
+    length: int
+    rest: bytes
+
+    @classmethod
+    def of(cls, terminate: Segment) -> "Quote":
+        body = terminate.payload
+        return cls(body[2], int.from_bytes(body[4:6]), body[6:])
+
+    def __str__(self) -> str:
+        text = " ".join(
+            f"{n}={bool(self.flags & f):d}" for n, f in zip("MDR", (M, D, R), strict=True)
+        )
+        if self.flags & 0x07 and not self.flags & (M | D | R):
+            return f"{text}: the flags are at the wrong end of their octet ({self.flags:#04x})"
+        return text + f", length {self.length}, then {self.rest[:46].hex()}" * bool(self.rest)
+
+
+def _provoked(target: Target, *segments: Segment) -> tuple[Link, Segment]:
+    link = sent(target, *segments)
+    with preparing():
+        return link, terminate_on(link)
+
+
+@case(
+    "4.8",
+    "A Terminate's first octet has the layer in its high half, and the error type in its low.",
+    "for an untagged buffer error, the octet 0x12",
+)
+def terminate_layout(target: Target) -> str:
+    first = _provoked(target, _BAD_SEND)[1].payload[0]
+    return require(
+        first == 0x12, f"{first:#04x}" + ": layer and type are swapped" * (first == 0x21)
+    )
+
+
+@case("4.8", "The 13 bits after a Terminate's M, D and R are sent as zero.", "zeros")
+def terminate_reserved(target: Target) -> str:
+    bits = int.from_bytes(_provoked(target, _BAD_SEND)[1].payload[2:4]) & 0x1FFF
+    return require(not bits, f"{bits:#06x}" if bits else "zeros")
+
+
+def _quotes_header(title: str, text: str, fault: Segment, size: int) -> None:
+    header = fault.pack()[:size]
+
+    @case("7.1", text, f"D=1, and the header {header.hex()}", title=title)
+    def run(target: Target) -> str:
+        quote = Quote.of(_provoked(target, fault)[1])
+        return require(quote.flags & D and quote.rest[:size] == header, str(quote))
+
+
+_quotes_header("quotes-untagged", "A Terminate for a Send quotes its DDP header.", _BAD_SEND, 18)
+_quotes_header("quotes-tagged", "A Terminate for a Write quotes its DDP header.", _BAD_WRITE, 14)
+
+
+@case(
+    "7.1",
+    "A Terminate gives the length of the whole DDP segment at fault, header included.",
+    f"M=1, and the length {len(_BAD_SEND.pack())}",
+)
+def quotes_length(target: Target) -> str:
+    quote = Quote.of(_provoked(target, _BAD_SEND)[1])
+    return require(quote.flags & M and quote.length == len(_BAD_SEND.pack()), str(quote))
+
+
+@case(
+    "7.1",
+    "A Terminate for a Read Request quotes its DDP header, and then its RDMAP header.",
+    "D=1 and R=1, and both headers as they were sent",
+)
+def quotes_read(target: Target) -> str:
+    link = target.open().link
+    link.need_reads()
+    fpdu = link.peer.frame(UNKNOWN_READ)
+    link.send_raw(fpdu)
+    with preparing():
+        quote = Quote.of(terminate_on(link))
+    header, body = quote.rest[:18], quote.rest[18:46]
+    msn = int.from_bytes(header[10:14])
+    # The MSN depends on the Reads before it, and markers may lie in the FPDU.
+    right = header + body == replace(UNKNOWN_READ, msn=msn).pack() and header[10:14] in fpdu
+    return require(quote.flags & D and quote.flags & R and right, str(quote))
+
+
+@case(
+    "4.8",
+    "A Terminate for a DDP error has no RDMAP header.",
+    "R=0",
+    level="SHOULD",
+)
+def ddp_error_quotes_less(target: Target) -> str:
+    quote = Quote.of(_provoked(target, _BAD_SEND)[1])
+    return require(not quote.flags & R, str(quote))
+
+
+@case("4.8", "A Terminate for an MPA error quotes nothing.", "M=0 D=0 R=0", level="SHOULD")
+def mpa_error_quotes_nothing(target: Target) -> str:
+    quote = Quote.of(bad_crc(target))
+    return require(not quote.flags & (M | D | R), str(quote))
+
+
+@case(
+    "5.4",
+    "A Terminate is one untagged message, the first on queue 2.",
+    "untagged, with queue 2, MSN 1, MO 0 and L=1",
+)
+def terminate_queue(target: Target) -> str:
+    got = _provoked(target, _BAD_SEND)[1]
+    place = f"with queue {got.queue}, MSN {got.msn}, MO {got.offset} and L={got.last:d}"
+    right = (got.queue, got.msn, got.offset, got.last) == (2, 1, 0, True)
+    return require(right, "tagged" if got.tagged else f"untagged, {place}")
+
+
+@case("5.4", "After its Terminate, a side sends nothing more.", "no further FPDU")
+def silent_after_terminate(target: Target) -> str:
+    dialogue = target.open()
+    link, prompt = dialogue.link, dialogue.prompt()
+    link.send(_BAD_WRITE, prompt, _BAD_SEND)
+    with preparing():
+        terminate_on(link)
+    try:
+        raise Failed(words(link.receive()))
+    except (HungUp, Silence) as end:
+        return str(end)
+
+
+@case("7.1", "Of several faulty messages, the Terminate is about the first.", "a tagged error")
+def first_error(target: Target) -> str:
+    terminate = _provoked(target, _BAD_WRITE, _BAD_SEND)[1]
+    return require(terminate.code[:2] in ((1, 1), (0, 1)), words(terminate))
+
+
+@case("7", "A side that has sent a Terminate tears the connection down.", "the connection ends")
+def closes_after_terminate(target: Target) -> str:
+    return str(_provoked(target, _BAD_SEND)[0].expect_end())
+
+
+@case(
+    "6.2.1",
+    "After a Terminate, TCP is closed gracefully, so that the Terminate is not lost.",
+    "a FIN",
+    level="SHOULD",
+)
+def closes_gracefully(target: Target) -> str:
+    link, _ = _provoked(target, _BAD_SEND)
+    try:
+        end = link.expect_end()
+    except Failed as failure:
+        raise Skipped(f"the peer does not close: {failure}") from None
+    require(end.orderly, str(end))
+    return "a FIN"
+
+
+@case(
+    "5.4",
+    "A Terminate can always be received, and ends the stream with no Terminate in return.",
+    "the connection ends, with no FPDU",
+)
+def terminate_received(target: Target) -> str:
+    return str(sent(target, Segment.terminate(0, 0, 0)).expect_end())

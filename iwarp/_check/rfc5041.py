@@ -1,0 +1,304 @@
+"""RFC 5041: DDP's headers, segmentation, and the checks before placement."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from iwarp._causes import Cause
+from iwarp._check.case import Cases, due, judge, terminate_on
+from iwarp._check.dialogue import TEXT, Dialogue, Memory, WithServer
+from iwarp._check.link import NO_STAG, Link
+from iwarp._check.rfc5044_framing import in_pieces
+from iwarp._check.target import Target
+from iwarp._check.verdicts import Skipped, Unexpected, code_of, preparing, require, words
+from iwarp.testing import Segment
+
+cases = Cases(5041)
+case, refusal = cases.case, cases.refusal
+
+FAR = 1 << 24  # beyond the end of any buffer of a stock rping
+WRAPS = (1 << 64) - 8
+DATA = b"0123456789abcdef"
+
+
+def altered(target: Target, **changes: Any) -> Dialogue:
+    """Sends the next prompt, with changes."""
+    dialogue = target.open()
+    dialogue.link.send(replace(dialogue.prompt(), **changes))
+    return dialogue
+
+
+def sent(target: Target, *segments: Segment, **how: Any) -> Link:
+    link = target.open().link
+    link.send(*segments, **how)
+    return link
+
+
+def in_all_it_sends(target: Target, fault: Callable[[Segment], str]) -> str:
+    """Looks at each segment of a short exchange. `fault` says what is wrong with one."""
+    dialogue = target.open()
+    with preparing():
+        dialogue.turn()
+    for segment in dialogue.link.seen:
+        require(not fault(segment), f"{words(segment)} with {fault(segment)}")
+    return f"so in all {len(dialogue.link.seen)} segments"
+
+
+def write_to(memory: Memory, data: bytes, at: int = 0) -> Segment:
+    return Segment("write", data, stag=memory.stag, offset=memory.offset + at)
+
+
+def beyond(memory: Memory) -> int:
+    """An offset that is past the buffer's end."""
+    return min(memory.offset + memory.length + FAR, WRAPS - FAR)
+
+
+def before(memory: Memory) -> int:
+    if not memory.offset:
+        raise Skipped("the peer's buffer begins at offset 0")
+    return memory.offset - 1
+
+
+def foreign(target: Target) -> tuple[Link, Memory]:
+    """A buffer of one connection, and another connection. rping gives each its own domain."""
+    _, memory = target.open_memory()
+    other, its_own = target.open_memory()
+    if its_own.stag == memory.stag:
+        raise Skipped("both connections were given the same STag")
+    return other.link, memory
+
+
+# The headers
+
+
+@case("4.1", "The reserved bits of the DDP Control field are not checked.")
+def ddp_reserved_ignored(target: Target) -> str:
+    return altered(target, ddp_reserved=0xF).answered()
+
+
+@case("4.1", "Each segment has DDP version 1, and its reserved bits zero.", "so in all segments")
+def ddp_control_sent(target: Target) -> str:
+    def fault(segment: Segment) -> str:
+        version, reserved = segment.ddp_version, segment.ddp_reserved
+        return f"version {version}, reserved {reserved:#x}" * ((version, reserved) != (1, 0))
+
+    return in_all_it_sends(target, fault)
+
+
+@refusal("4.1", "A tagged segment's DDP version must be 1.", Cause.TAGGED_VERSION)
+def tagged_version(target: Target) -> Link:
+    if target.dialogue and target.dialogue.is_rping:
+        dialogue = target.open()
+        with preparing():
+            memory = dialogue.memory()
+        dialogue.link.send(replace(write_to(memory, DATA[:1]), ddp_version=2))
+        return dialogue.link
+    return sent(target, Segment("write", ddp_version=2))
+
+
+@refusal("4.1", "An untagged segment's DDP version must be 1.", Cause.UNTAGGED_VERSION)
+def untagged_version(target: Target) -> Link:
+    return altered(target, ddp_version=2).link
+
+
+@case("4.3", "Each queue's MSNs begin at 1, and rise by one a message.", "1, 2, 3… on each queue")
+def msn_sent(target: Target) -> str:
+    dialogue = target.open_rping()
+    with preparing():
+        dialogue.turn()
+    following: dict[int | None, int] = {}
+    for segment in dialogue.link.seen:
+        if not segment.tagged:
+            msn = following.get(segment.queue, 1)
+            require(segment.msn == msn, f"{words(segment)} with MSN {segment.msn}, not {msn}")
+            following[segment.queue] = msn + segment.last
+    return "1, 2, 3… on each queue"
+
+
+# Segmentation
+
+
+@case("5.2", "An untagged message is put together from its segments, by their MO.")
+def send_segments(target: Target) -> str:
+    dialogue = target.open_rping()
+    dialogue.link.send(*in_pieces(dialogue.prompt(), 4, 12))
+    return dialogue.answered()
+
+
+@case("5.2", "Each segment of a tagged message is placed at its own TO.", "it reads back whole")
+def write_segments(target: Target) -> str:
+    dialogue, memory = target.open_memory()
+    dialogue.link.send(*in_pieces(write_to(memory, DATA), 4, 12))
+    placed = dialogue.link.read(memory.stag, memory.offset, len(DATA))
+    require(placed == DATA, f"{DATA!r} read back as {placed!r}")
+    return "it read back whole"
+
+
+def _reading(target: Target) -> tuple[WithServer, Segment]:
+    """A server that waits for the Response to its Read."""
+    dialogue = target.open_rping()
+    assert isinstance(dialogue, WithServer)
+    with preparing():
+        dialogue.turn()
+    assert dialogue.read
+    return dialogue, dialogue.read
+
+
+@case(
+    "5.2",
+    "A Read Response may come in several segments.",
+    "the data is written back whole",
+    only="responder",
+)
+def response_segments(target: Target) -> str:
+    dialogue, read = _reading(target)
+    dialogue.link.send(*in_pieces(read.response(TEXT), 8, 40))
+    dialogue.served()
+    return dialogue.turn()
+
+
+@case("5.2", "The STag and TO of an empty tagged segment are not checked.")
+def empty_write(target: Target) -> str:
+    dialogue = target.open()
+    prompt = dialogue.prompt()
+    dialogue.link.send(Segment("write", stag=NO_STAG, offset=WRAPS))
+    dialogue.link.send(prompt)
+    return dialogue.answered()
+
+
+# Untagged buffer errors
+
+
+@refusal("7.1", "A segment for a queue that does not exist is refused.", Cause.INVALID_QN)
+def unknown_queue(target: Target) -> Link:
+    return sent(target, Segment("send", DATA, queue=7))
+
+
+_BAD_MSN = Cause.INVALID_MSN, Cause.NO_BUFFER
+
+
+@refusal("7.1", "A Send whose MSN is beyond the last posted buffer is refused.", *_BAD_MSN)
+def msn_ahead(target: Target) -> Link:
+    return sent(target, Segment("send", DATA, msn=1 << 30))
+
+
+@refusal("7.1", "A Send whose MSN has been used already is refused.", *_BAD_MSN)
+def msn_repeated(target: Target) -> Link:
+    dialogue = target.open_rping()
+    with preparing():
+        dialogue.turn()
+    dialogue.link.send(dialogue.prompt(), msn=1)
+    return dialogue.link
+
+
+@refusal("7.1", "A Read Request whose MSN is out of range is refused.", *_BAD_MSN)
+def read_msn(target: Target) -> Link:
+    return sent(target, Segment.read_request(0, 0, 0), msn=1 << 30)
+
+
+@refusal("7.1", "A segment whose MO lies outside the buffer is refused.", Cause.INVALID_MO)
+def mo_outside(target: Target) -> Link:
+    dialogue = target.open_rping()
+    dialogue.link.send(replace(dialogue.prompt(), offset=1 << 30))
+    return dialogue.link
+
+
+@refusal("7.1", "A Send that is longer than the posted buffer is refused.", Cause.TOO_LONG)
+def send_too_long(target: Target) -> Link:
+    link = target.open_rping().link  # whose buffers are for 16 octets
+    link.send(Segment("send", bytes(1200)))
+    return link
+
+
+# Tagged buffer errors
+
+
+@refusal("7.1", "A Write to an STag that is not valid is refused.", Cause.INVALID_STAG)
+def write_unknown_stag(target: Target) -> Link:
+    return sent(target, Segment("write", DATA, stag=NO_STAG))
+
+
+def _write_at(target: Target, where: Callable[[Memory], int]) -> Link:
+    dialogue, memory = target.open_memory()
+    dialogue.link.send(Segment("write", DATA, stag=memory.stag, offset=where(memory)))
+    return dialogue.link
+
+
+@refusal("7.1", "A Write that begins before its buffer is refused.", Cause.BOUNDS)
+def write_before(target: Target) -> Link:
+    return _write_at(target, before)
+
+
+@refusal("7.1", "A Write that begins beyond its buffer is refused.", Cause.BOUNDS)
+def write_beyond(target: Target) -> Link:
+    return _write_at(target, beyond)
+
+
+def one_over(memory: Memory) -> int:
+    """The offset at which `DATA` ends one octet past the buffer."""
+    if not memory.exact:
+        raise Skipped("the peer does not tell where its buffer ends")
+    return memory.offset + memory.length - len(DATA) + 1
+
+
+@refusal("7.1", "A Write that ends one octet past its buffer is refused.", Cause.BOUNDS)
+def write_overruns(target: Target) -> Link:
+    return _write_at(target, one_over)
+
+
+@refusal("7.1", "A Write whose end wraps past 64 bits is refused.", Cause.TO_WRAP, Cause.BOUNDS)
+def write_wraps(target: Target) -> Link:
+    return _write_at(target, lambda _: WRAPS)
+
+
+_NO_RIGHT = Cause.ACCESS_RIGHTS, Cause.INVALID_STAG  # DDP has no code for it, and both are in use
+
+
+@case("7.1", "A Write to a buffer that does not allow it is refused.", due(_NO_RIGHT))
+def write_forbidden(target: Target) -> str:
+    dialogue = target.open_rping()
+    link, memory = dialogue.link, dialogue.guarded()
+    link.send(write_to(memory, b"\xfe"))
+    if link.initiator:
+        return judge(terminate_on(link), _NO_RIGHT)
+    try:  # a stock client's source is writable
+        placed = link.read(memory.stag, memory.offset, 1)
+    except Unexpected as reaction:
+        if not code_of(reaction.segment):
+            raise
+        return judge(reaction.segment, _NO_RIGHT)
+    require(placed == b"\xfe", "no Terminate, though the Write was not placed")
+    raise Skipped("the peer's source buffer is writable")
+
+
+@refusal(
+    "7.1",
+    "A Read Response to an STag that is not valid is refused.",
+    Cause.INVALID_STAG,
+    only="responder",
+)
+def response_unknown_stag(target: Target) -> Link:
+    dialogue, read = _reading(target)
+    dialogue.link.send(replace(read.response(TEXT), stag=NO_STAG))
+    return dialogue.link
+
+
+@refusal("7.1", "A Read Response beyond its buffer is refused.", Cause.BOUNDS, only="responder")
+def response_beyond(target: Target) -> Link:
+    dialogue, read = _reading(target)
+    response = read.response(TEXT)
+    dialogue.link.send(replace(response, offset=response.offset ^ 1 << 40))
+    return dialogue.link
+
+
+@refusal(
+    "8.2",
+    "A Write to an STag of another protection domain is refused.",
+    Cause.FOREIGN_STAG,
+    Cause.INVALID_STAG,
+    only="responder",
+)
+def write_foreign_stag(target: Target) -> Link:
+    link, memory = foreign(target)
+    link.send(write_to(memory, DATA))
+    return link

@@ -1,0 +1,186 @@
+"""RFC 5044 section 7: the Request and the Reply."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from iwarp._check.case import CLOSE, Cases
+from iwarp._check.link import Link
+from iwarp._check.target import Target
+from iwarp._check.verdicts import (
+    Failed,
+    HungUp,
+    Refused,
+    Silence,
+    Skipped,
+    Unexpected,
+    require,
+    words,
+)
+from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
+
+cases = Cases(5044)
+case = cases.case
+
+
+def refuses(link: Link) -> str:
+    """The peer must hang up on our frame. It may say why first."""
+    said = ""
+    try:
+        if link.initiator:
+            raise Failed(f"the peer accepted it: {link.receive_startup()}")
+        first = link.receive()
+        require(first.op == "terminate", f"the peer went on with {words(first)}")
+        said = "a Terminate, and then "
+    except Refused:
+        said = "a rejection, and then "
+    except HungUp as end:
+        return str(end)
+    except Silence:
+        raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
+    return said + str(link.expect_end())
+
+
+def _malformed(target: Target, **changes: Any) -> str:
+    link = target.connect()
+    # With no CRC asked for, a Terminate is readable even if it is sent before CRCs are on.
+    link.offer(crc=False, **changes)
+    return refuses(link)
+
+
+def _harmless(target: Target, **changes: Any) -> str:
+    link = target.connect()
+    link.shake(**changes)
+    target.begin(link)
+    return "the peer answered"
+
+
+@case("7.1.1", "A startup frame with a wrong key ends the connection.", CLOSE)
+def wrong_key(target: Target) -> str:
+    key = REQUEST_KEY if target.role == "responder" else REPLY_KEY
+    return _malformed(target, key=key[:-1] + b"E")
+
+
+@case("7.1.1", "A revision that the receiver cannot work with ends the connection.", CLOSE)
+def unknown_revision(target: Target) -> str:
+    link = target.connect()
+    link.offer(crc=False, revision=200)
+    try:
+        return refuses(link)
+    except Failed:
+        # A responder may hold that it can interoperate, and name its own revision.
+        if link.initiator and link.accepted and link.theirs.revision in (1, 2):
+            return str(link.theirs)
+        raise
+
+
+@case(
+    "7.1.1",
+    "More than 512 octets of private data end the connection.",
+    CLOSE,
+    only="responder",  # a Reply like this crashes siw's kernel
+)
+def private_data_too_long(target: Target) -> str:
+    return _malformed(target, private_data=bytes(513 - 4 * target.request.s))
+
+
+@case("7.1.1", "PD_Length may be any number of octets, and the first FPDU follows unaligned.")
+def private_data_odd(target: Target) -> str:
+    try:
+        return _harmless(target, private_data=b"iwarp-check")
+    except Refused as refusal:
+        raise Skipped(f"the application does not take our private data: {refusal}") from None
+
+
+@case(
+    "7.1.2",
+    "A Request with 512 octets of private data is well formed, so it gets a Reply.",
+    "a Reply, which may reject",
+    level="SHOULD",
+    only="responder",
+)
+def private_data_longest(target: Target) -> str:
+    try:
+        return str(target.connect().shake(private_data=bytes(512 - 4 * target.request.s)))
+    except Refused as refusal:
+        return str(refusal)
+
+
+@case("7.1.1", "The reserved bits of a startup frame are not checked.")
+def reserved_flags_ignored(target: Target) -> str:
+    return _harmless(target, reserved=0x07)  # 0x08 is a private extension of siw's
+
+
+@case("7.1.1", "The reserved bits of a startup frame are sent as zero.", "no reserved bit is set")
+def reserved_flags_zero(target: Target) -> str:
+    link = target.connect()
+    theirs = link.shake(reserved=0x07 * link.initiator)  # some copy them from the Request
+    with suppress(Failed, Skipped):
+        target.begin(link)
+    return require(not theirs.reserved, str(theirs))
+
+
+@case("7.1.1", "The R bit of a Request is not checked.", only="responder")
+def r_bit_ignored(target: Target) -> str:
+    return _harmless(target, rejected=True)
+
+
+@case("7.1.1", "The R bit of a Request is sent as zero.", "R=0", only="initiator")
+def r_bit_zero(target: Target) -> str:
+    return require(not target.request.rejected, str(target.request))
+
+
+@case("7.1.2", "Two initiators, or two responders, know each other by the key.", CLOSE)
+def same_role(target: Target) -> str:
+    return _malformed(target, key=REPLY_KEY if target.role == "responder" else REQUEST_KEY)
+
+
+@case("7.1.2", "A startup frame is part of a stream, so TCP may cut it anywhere.")
+def startup_cut(target: Target) -> str:
+    return _harmless(target, cuts=(17, -2))
+
+
+@case(
+    "7.1.2",
+    "Nothing is answered until the whole startup frame, with its private data, has come.",
+    "silence while two octets are missing",
+)
+def startup_awaited(target: Target) -> str:
+    link = target.connect()
+    frame = replace(link.ours, private_data=b"iwarp-check.").pack()
+    try:
+        link.peer.send_raw(frame[:-2])
+        link.peer.sock.settimeout(link.quiet)
+        early = link.peer.sock.recv(20)
+    except TimeoutError:
+        return "silence"
+    except OSError:
+        early = b""
+    raise Failed(f"the peer sent {early!r}" if early else "the peer ended the connection")
+
+
+@case(
+    "7.1.2",
+    "A responder sends no FPDU until it has received one.",
+    "silence after the Reply",
+    only="responder",
+)
+def responder_waits(target: Target) -> str:
+    link = target.connect()
+    link.shake()
+    return link.expect_no_fpdu()
+
+
+@case(
+    "7.1.2",
+    "After a Reply that rejects, the initiator leaves MPA.",
+    "no FPDU",
+    only="initiator",
+)
+def rejection(target: Target) -> str:
+    link = target.connect()
+    link.offer(rejected=True, private_data=b"iwarp-check")
+    try:
+        raise Unexpected(link.receive(4 * link.quiet))
+    except (Silence, HungUp) as end:
+        return str(end)

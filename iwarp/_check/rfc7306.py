@@ -1,0 +1,227 @@
+"""RFC 7306: atomics and Immediate Data. A peer need have neither."""
+
+from iwarp._causes import Cause
+from iwarp._check.case import Cases, due, judge, terminate_on
+from iwarp._check.dialogue import Memory
+from iwarp._check.link import NO_STAG, Link
+from iwarp._check.rfc5040_terminate import D, Quote, R
+from iwarp._check.rfc5041 import beyond, write_to
+from iwarp._check.target import Target
+from iwarp._check.verdicts import (
+    HungUp,
+    Skipped,
+    Unexpected,
+    means,
+    preparing,
+    require,
+)
+from iwarp.rdmap._headers import ALL_ONES, ATOMIC_RESPONSE, CMP_SWAP, FETCH_ADD, AtomicRequest
+from iwarp.testing import Segment
+
+cases = Cases(7306)
+case, refusal = cases.case, cases.refusal
+
+_UNSUPPORTED = [Cause.UNEXPECTED_OPCODE.value]
+_START = 0x01FF80FFFF80FF01  # the same in either byte order, which is the peer's to choose
+_ID = 0xA70A1C01
+
+
+def _atomic(memory: Memory, operation: int = FETCH_ADD, **fields: int) -> Segment:
+    request = AtomicRequest(operation, _ID, memory.stag, memory.offset, data=0, mask=0)
+    return Segment("atomic_request", request._replace(**fields).pack())
+
+
+def _original(link: Link, request: Segment) -> int:
+    link.send(request)
+    body = link.expect("atomic_response").payload
+    require(len(body) == ATOMIC_RESPONSE.size, f"an Atomic Response of {len(body)} octets")
+    return int.from_bytes(body[4:])
+
+
+def _word(target: Target) -> tuple[Link, Memory]:
+    """An aligned word of the peer's that holds `_START`, and has served an atomic."""
+    dialogue, memory = target.open_memory(24)
+    link, skew = dialogue.link, -memory.offset % 8
+    memory = memory._replace(offset=memory.offset + skew, length=memory.length - skew)
+    link.send(write_to(memory, _START.to_bytes(8)))
+    with preparing():
+        try:
+            _original(link, _atomic(memory))
+        except Unexpected as reaction:
+            if means(reaction.segment, _UNSUPPORTED):
+                raise Skipped("the peer has no atomics") from None
+            if means(reaction.segment, [Cause.ACCESS_RIGHTS.value]):
+                raise Skipped("the peer's buffer does not allow atomics") from None
+            raise
+    return link, memory
+
+
+def _computes(section: str, title: str, text: str, after: int, code: int, **fields: int) -> None:
+    @case(section, text, f"it returns {_START:#018x}, and leaves {after:#018x}", title=title)
+    def run(target: Target) -> str:
+        link, memory = _word(target)
+        returned = _original(link, _atomic(memory, code, **fields))
+        left = _original(link, _atomic(memory))
+        actual = f"it returned {returned:#018x}, and left {left:#018x}"
+        return require((returned, left) == (_START, after), actual)
+
+
+_NEW = 0x1122334455667788
+_computes(
+    "5.1.1", "fetch-add", "FetchAdd adds over all 64 bits.", _START + 0x8000FF, 0, data=0x8000FF
+)
+_computes(
+    "5.1.1",
+    "fetch-add-masked",
+    "In FetchAdd, no carry leaves a bit that the mask sets.",
+    0x0200810000810002,
+    FETCH_ADD,
+    data=0x0101010101010101,
+    mask=0x8080808080808080,
+)
+_computes(
+    "5.1.2",
+    "cmp-swap",
+    "CmpSwap stores its data if the word equals the compare data.",
+    _NEW,
+    CMP_SWAP,
+    data=_NEW,
+    mask=ALL_ONES,
+    compare=_START,
+)
+_computes(
+    "5.1.2",
+    "cmp-swap-unequal",
+    "CmpSwap changes nothing if the word differs, and still returns it.",
+    _START,
+    CMP_SWAP,
+    data=_NEW,
+    mask=ALL_ONES,
+    compare=_START ^ 1 << 63,
+)
+_computes(
+    "5.1.2",
+    "cmp-swap-masked",
+    "CmpSwap compares, and swaps, only the bits that its two masks choose.",
+    _START & ~0xFFFF0000 | _NEW & 0xFFFF0000,
+    CMP_SWAP,
+    data=_NEW,
+    mask=0xFFFF0000,
+    compare=0x01,
+    compare_mask=0xFF,
+)
+_computes(
+    "5.2.1",
+    "atomic-reserved-ignored",
+    "The reserved bits of an Atomic Request are ignored, and so are FetchAdd's compare fields.",
+    _START + 1,
+    0xFFFFFFF0 | FETCH_ADD,
+    data=1,
+    compare=_NEW,
+    compare_mask=_NEW,
+)
+
+
+@case(
+    "5.2.2",
+    "An Atomic Response is on queue 3, with that queue's next MSN and the request's identifier.",
+    f"queue 3, MSN 2, identifier {_ID:#x}",
+)
+def atomic_response(target: Target) -> str:
+    link, memory = _word(target)
+    _original(link, _atomic(memory))
+    got = link.seen[-1]
+    identifier = int.from_bytes(got.payload[:4])
+    actual = f"queue {got.queue}, MSN {got.msn}, identifier {identifier:#x}"
+    return require((got.queue, got.msn, identifier) == (3, 2, _ID), actual)
+
+
+@case(
+    "7",
+    "Reads and atomics share queue 1, and are answered in the one order of their requests.",
+    "a Read Response, and then an Atomic Response",
+)
+def atomic_order(target: Target) -> str:
+    link, memory = _word(target)
+    link.need_reads(2)
+    link.send(read := Segment.read_request(memory.stag, memory.offset, 8), _atomic(memory))
+    link.response_to(read)
+    link.expect("atomic_response")
+    return "both, in that order"
+
+
+@refusal("5.2.1", "An atomic operation code that the peer does not support is an error.")
+def atomic_reserved_code(target: Target) -> Link:
+    link, memory = _word(target)
+    link.send(_atomic(memory, 9))
+    return link
+
+
+@refusal("8.2", "An atomic's target must be aligned to 64 bits.", Cause.STREAM_CATASTROPHIC)
+def atomic_misaligned(target: Target) -> Link:
+    link, memory = _word(target)
+    link.send(_atomic(memory, offset=memory.offset + 4))
+    return link
+
+
+@refusal("9", "An atomic on an STag that is not valid is refused.", Cause.RDMAP_INVALID_STAG)
+def atomic_unknown_stag(target: Target) -> Link:
+    link, memory = _word(target)
+    link.send(_atomic(memory, stag=NO_STAG))
+    return link
+
+
+@refusal("9", "An atomic beyond its buffer is refused.", Cause.RDMAP_BOUNDS)
+def atomic_beyond(target: Target) -> Link:
+    link, memory = _word(target)
+    link.send(_atomic(memory, offset=beyond(memory) & ~7))
+    return link
+
+
+@case("8.1", "A Terminate for an atomic quotes its DDP header, and no RDMAP header.", "D=1 R=0")
+def quotes_atomic(target: Target) -> str:
+    link = atomic_unknown_stag(target)
+    with preparing():
+        quote = Quote.of(terminate_on(link))
+    return require(quote.flags & (D | R) == D, str(quote))
+
+
+def _immediate(op: str, title: str, name: str) -> None:
+    text = f"{name} takes a buffer of queue 0, and its next MSN."
+
+    @case("6.3", text, "no Terminate, and the next Send is answered", title=title)
+    def run(target: Target) -> str:
+        dialogue = target.open_rping()
+        prompt = dialogue.prompt()
+        dialogue.link.send(Segment(op, b"8 octets"))
+        try:
+            dialogue.link.expect_nothing()  # meanwhile the application posts its next receive
+        except Unexpected as reaction:
+            _skip_if_unsupported(reaction.segment)
+            raise
+        except HungUp as end:
+            raise Skipped(f"{end}, as a stock rping does on any message but its own") from None
+        dialogue.link.send(prompt)
+        return dialogue.answered()
+
+
+def _skip_if_unsupported(segment: Segment) -> None:
+    if means(segment, _UNSUPPORTED):
+        raise Skipped("the peer has no Immediate Data")
+
+
+_immediate("immediate", "immediate", "Immediate Data")
+_immediate("immediate_se", "immediate-solicited", "Immediate Data with SE")
+
+
+def _wrong_size(title: str, size: int) -> None:
+    @case("6.3", f"Immediate Data is 8 octets, so {size} are refused.", due(()), title=title)
+    def run(target: Target) -> str:
+        link = target.open_rping().link
+        link.send(Segment("immediate", bytes(size)))
+        _skip_if_unsupported(terminate := terminate_on(link))
+        return judge(terminate, ())
+
+
+_wrong_size("immediate-short", 4)
+_wrong_size("immediate-long", 12)

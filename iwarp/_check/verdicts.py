@@ -1,0 +1,90 @@
+"""How a case ends other than by passing, and the words for what the peer did."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from iwarp._causes import Code, describe, meaning
+from iwarp.rdmap._headers import OPERATIONS, Opcode
+from iwarp.testing import Segment
+
+SWAPPED = "the right code, but with layer and type swapped"
+
+
+class Skipped(Exception):
+    """The peer lacks something that it need not have, and the case needs."""
+
+
+class Failed(Exception):
+    """The text is what the peer did."""
+
+
+class Silence(Failed):
+    """A wait ran out."""
+
+
+class HungUp(Failed):
+    def __init__(self, text: str, *, orderly: bool) -> None:
+        super().__init__(text)
+        self.orderly = orderly
+
+
+class Refused(Failed):
+    """A Reply rejected the connection."""
+
+
+class Unexpected(Failed):
+    def __init__(self, segment: Segment) -> None:
+        super().__init__(words(segment))
+        self.segment = segment
+
+
+class Gone(Exception):
+    """No further case can be run."""
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Marks a failure as one of the steps that lead up to what the case is about."""
+    try:
+        yield
+    except Failed as failure:
+        raise Failed(f"before the case began: {failure}") from None
+
+
+def require(holds: object, actual: str) -> str:
+    """Fails the case unless it `holds`. Either way, `actual` is what was seen."""
+    if not holds:
+        raise Failed(actual)
+    return actual
+
+
+def code_of(segment: Segment) -> Code | None:
+    return segment.code if segment.op == "terminate" and len(segment.payload) >= 4 else None
+
+
+def swap(code: Code) -> Code:
+    """How Linux siw writes a code on a little-endian machine."""
+    return code[1], code[0], code[2]
+
+
+def means(segment: Segment, codes: Collection[Code]) -> bool:
+    """Whether it is a Terminate with one of those codes, in the RFC's layout or in siw's."""
+    code = code_of(segment)
+    return code is not None and (code in codes or swap(code) in codes)
+
+
+def words(segment: Segment) -> str:
+    if code := code_of(segment):
+        mirrored = segment.payload[2] & 0x07 and code != swap(code)  # as are siw's flags
+        if (mirrored or not meaning(code)) and meaning(swap(code)):
+            text = "Terminate {}/{}/{}, which with layer and type swapped is {}"
+            return text.format(*code, describe(swap(code)))
+        text = f"Terminate: {describe(code)}"
+        if code[:2] == (0, 2) and not segment.payload[2] and meaning(swap(code)):
+            text += f"; or, if layer and type are swapped, {describe(swap(code))}"
+        return text
+    if isinstance(segment.op, int):
+        return f"a segment with opcode {segment.op}"
+    title = OPERATIONS[Opcode[segment.op.upper()]].title
+    size = "" if segment.op.endswith("request") else f" of {len(segment.payload)} octets"
+    return f"{'an' if title[0] in 'AI' else 'a'} {title}{size}"

@@ -1,0 +1,32 @@
+import contextlib
+import socket
+
+from iwarp._check import runner
+from iwarp._check.target import Target
+from tests.check.stack import Model
+
+ROLES = "responder", "initiator"
+
+
+@contextlib.contextmanager
+def modelled(role, fault=None, *, timeout=4, **options):
+    """A model in that role, and the checker's target for it, surveyed."""
+    with contextlib.ExitStack() as stack:
+        if role == "responder":
+            model = Model(fault, **options)
+            target = Target(model.address, timeout=timeout)
+        else:
+            server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            model = Model(fault, connect=server.getsockname(), **options)
+            target = Target(server, wait=20, timeout=timeout)
+        stack.callback(model.stop)
+        target.survey()
+        yield model, target
+
+
+def results(target, cases):
+    return {result.case.title: result for result in runner.run(target, cases)}
+
+
+def verdicts(found, verdict):
+    return {title: result.actual for title, result in found.items() if result.verdict == verdict}
