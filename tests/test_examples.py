@@ -25,7 +25,7 @@ def test_example(path):
     assert run(path).splitlines()[-1] == LAST_LINES[path.name]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/check.md"])
 def test_a_pages_snippets_run_one_after_another(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert "assert" in "".join(snippets)

@@ -81,13 +81,13 @@ def check_initiator(siw, *arguments):
     with subprocess.Popen(command, **pipes) as check:
         try:
             assert check.stderr.readline().startswith("listening on")
-            # Once nobody listens, the flag ends the loop, so that no client is left running.
-            flag, client = f"/tmp/checked-{port}", f"rping -c -a {siw.host} -p {port}"
-            loop = siw.start(f"sh -c 'until [ -e {flag} ]; do {client}; done >/dev/null 2>&1; :'")
+            # The trap waits for the client that is running, so that none is left behind.
+            clients = f"while :; do rping -c -a {siw.host} -p {port}; done >/dev/null 2>&1"
+            loop = siw.start(f"""sh -c 'trap "exit 0" TERM; {clients}'""")
             output, errors = check.communicate(timeout=110)
         finally:
             check.kill()
-    siw.run(f"touch {flag}")
+    siw.run(f"kill {loop.pid}")
     loop.finish()
     assert (errors, check.returncode) == ("", 1)
     return output
