@@ -96,14 +96,11 @@ def quotes_length(target: Target) -> str:
 def quotes_read(target: Target) -> str:
     link = target.open().link
     link.need_reads()
-    fpdu = link.peer.frame(UNKNOWN_READ)
-    link.send_raw(fpdu)
+    msn = 1 + sum(each.op == "read_response" and each.last for each in link.seen)
+    link.send(request := replace(UNKNOWN_READ, msn=msn))
     with preparing():
         quote = Quote.of(terminate_on(link))
-    header, body = quote.rest[:18], quote.rest[18:46]
-    msn = int.from_bytes(header[10:14])
-    # The MSN depends on the Reads before it, and markers may lie in the FPDU.
-    right = header + body == replace(UNKNOWN_READ, msn=msn).pack() and header[10:14] in fpdu
+    right = quote.rest.startswith(request.pack())
     return require(quote.flags & D and quote.flags & R and right, str(quote))
 
 

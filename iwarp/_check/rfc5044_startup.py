@@ -84,7 +84,11 @@ def private_data_too_long(target: Target) -> str:
     return _malformed(target, private_data=bytes(513 - 4 * target.request.s))
 
 
-@case("7.1.1", "PD_Length may be any number of octets, and the first FPDU follows unaligned.")
+@case(
+    "7.1.1",
+    "PD_Length may be any number of octets, and the first FPDU follows unaligned.",
+    level="SHOULD",
+)
 def private_data_odd(target: Target) -> str:
     try:
         return _harmless(target, private_data=b"iwarp-check")

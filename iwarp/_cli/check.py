@@ -24,7 +24,7 @@ WARNING: this sends invalid frames on purpose, and Writes to the buffers that th
 Use it only on a peer that you may disturb.
 
 To test a responder, run `rping -s -P` or `iwarp ping --listen` there. To test an initiator,
-give --listen, and run its client in a loop: `while :; do rping -c -a HOST; done`.
+give --listen, then run its client in a loop: `while :; do rping -c -a HOST; done`.
 Against any other application, the cases that need rping's protocol are skipped."""
 _EPILOG = """\
 A PATTERN is an RFC (5044), a section (5044/7.1), a title (wrong-key) or a whole name, and may

@@ -2,6 +2,7 @@
 
 It is written on tests/wire.py, with none of iwarp's code. Each fault has the title of the case that
 is about it. Two more change every Terminate: "bare-close" leaves it out, "wrong-code" alters it.
+With "no-client-server" it demands A=1, as irdma does.
 With "garbled", now and then what it sends is cut short or overwritten.
 """
 
@@ -151,6 +152,8 @@ class Mpa:
 
     def respond(self):
         request = self.startup(wire.REQUEST_KEY, wire.REPLY_KEY)
+        if self.has("no-client-server", when=request.enhanced and not request.a):
+            raise HangUp
         enhanced = request.enhanced and not self.has("enhanced-reply")
         enhanced |= self.has(
             "unenhanced-reply", when=request.revision == 2 and not request.enhanced

@@ -25,12 +25,19 @@ from iwarp._cli import main
 while True:
     main(["ping", *sys.argv[1:]])
 """
-# Between them, these two set-ups leave no case to skip.
+NEED_REVISION_2 = {case.title for case in runner.CASES if case.rfc == 6581} | {
+    *("reads-in-order", "reads-beyond-ird", "atomic-order"),
+    "crc-off",  # and this needs --no-crc
+}
+# Between them, the first two set-ups leave no case to skip.
 SET_UPS = [
     ([], lambda title: title.startswith("marker") or title == "crc-off"),
     (["--markers", "--no-crc"], lambda title: title == "crc-one-sided"),
+    (["--revision=1"], lambda title: title.startswith("marker") or title in NEED_REVISION_2),
 ]
-set_ups = pytest.mark.parametrize(("options", "may_skip"), SET_UPS, ids=["default", "markers"])
+set_ups = pytest.mark.parametrize(
+    ("options", "may_skip"), SET_UPS, ids=["default", "markers", "revision-1"]
+)
 
 
 def by_verdict(text):
@@ -260,6 +267,15 @@ def test_a_peer_that_dies_fails_the_case_though_it_closed_as_due(hangs):
     assert "then the peer was gone" in found["fail"]["same-role"]
     assert found["skip"]["fetch-add"] == "not run, since the peer was gone"
     assert "the peer was gone after 5044/7.1.2/same-role, with 20 cases" in complaint(done, 1)
+
+
+def test_a_server_for_one_client_gets_a_hint():
+    class Once(Model):
+        def _serve(self, sock, initiator):
+            self.stop()
+            super()._serve(sock, initiator)
+
+    assert "a stock rping server needs -P" in complaint(iwarp("check", show(Once().address)), 1)
 
 
 def test_an_interrupted_run_keeps_its_results(tmp_path):

@@ -86,6 +86,13 @@ def test_a_peer_that_sends_nonsense_gets_verdicts_and_never_a_traceback(role):
     assert len(verdicts(found, "fail")) > 20
 
 
+def test_a_responder_that_demands_peer_to_peer_fails_only_for_that():
+    with modelled("responder", "no-client-server") as (_, target):
+        found = results(target, runner.choose("responder"))
+    assert verdicts(found, "fail").keys() == {"client-server", "rtr-flags-ignored"}
+    assert len(verdicts(found, "pass")) > 120
+
+
 def test_there_are_enough_cases_and_each_has_a_name_of_its_own():
     assert min(len(runner.choose(role)) for role in ROLES) >= 80
     assert len({case.title for case in runner.CASES}) == len(runner.CASES)

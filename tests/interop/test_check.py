@@ -81,9 +81,10 @@ def check_initiator(siw, *arguments):
     with subprocess.Popen(command, **pipes) as check:
         try:
             assert check.stderr.readline().startswith("listening on")
-            # The trap waits for the client that is running, so that none is left behind.
-            clients = f"while :; do rping -c -a {siw.host} -p {port}; done >/dev/null 2>&1"
-            loop = siw.start(f"""sh -c 'trap "exit 0" TERM; {clients}'""")
+            # A client that finds nobody listening hangs, so the loop takes its last one with it.
+            client = f"rping -c -a {siw.host} -p {port} >/dev/null 2>&1"
+            script = f'trap "kill -9 \\$!; wait; exit 0" TERM; while :; do {client} & wait; done'
+            loop = siw.start(f"sh -c '{script}'")
             output, errors = check.communicate(timeout=110)
         finally:
             check.kill()
