@@ -64,19 +64,21 @@ REFUSALS = re.compile(
 
 def assert_verdicts(siw, output, cases, failures, skips):
     assert [line for line in siw.kernel_log() if not REFUSALS.match(line)] == []
-    found = by_verdict(output)
+    found, titles = by_verdict(output), {case.title for case in cases}
+    failures, skips = {title: failures[title] for title in titles & failures.keys()}, skips & titles
     shown = {
         title: failures[title] if title in failures and failures[title] in actual else actual
         for title, actual in found["fail"].items()
     }
     assert shown == failures
     assert found["skip"].keys() == skips
-    assert found["pass"].keys() == {case.title for case in cases} - failures.keys() - skips
+    assert found["pass"].keys() == titles - failures.keys() - skips
 
 
-def check_initiator(siw, *arguments):
+def check_initiator(siw, *only):
     port = siw.new_port()
-    command = [*CHECK, "--listen", f"{siw.host}:{port}", f"--wait={PATIENCE}", *arguments]
+    command = [*CHECK, "--listen", f"{siw.host}:{port}", f"--wait={PATIENCE}"]
+    command += "--only", ",".join(only)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as check:
         try:
@@ -105,16 +107,16 @@ def test_siw_as_responder(siw):
 
 
 def test_siw_as_initiator(siw):
+    """Each case starts a client in the guest, so few are run on which the role has no bearing."""
+    only = "5044/7", "6581", "markers-sent", "cut-trailer", "send-too-long", "terminate-layout"
+    only += "*-overruns", "write-forbidden", "*-invalidate", "round-trip", "fetch-add"
     failures = FAILURES | AS_INITIATOR | {"read-overruns": SWAPPED}
     rtrs = {"sends-send-rtr", "sends-write-rtr", "sends-read-rtr", "no-matching-rtr"}
-    skips = SKIPS | rtrs | {"reads-in-order"}
-    assert_verdicts(siw, check_initiator(siw), runner.choose("initiator"), failures, skips)
+    cases = runner.choose("initiator", only)
+    assert_verdicts(siw, check_initiator(siw, *only), cases, failures, SKIPS | rtrs)
 
 
 def test_siw_as_peer_to_peer_initiator(siw):
     siw.configure(peer_to_peer=True)
-    output, cases = (
-        check_initiator(siw, "--only=6581/9.2"),
-        runner.choose("initiator", ["6581/9.2"]),
-    )
+    output, cases = check_initiator(siw, "6581/9.2"), runner.choose("initiator", ["6581/9.2"])
     assert_verdicts(siw, output, cases, {"no-matching-rtr": SWAPPED}, {"sends-send-rtr"})
