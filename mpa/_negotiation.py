@@ -149,6 +149,8 @@ def _rejection(request: StartupFrame, reply: StartupFrame) -> Rejected:
         message += f", saying {reply.private_data[:64]!r}{more}"
     elif request.markers:
         message += "; we asked for markers, which Linux siw refuses"
+    elif request.crc and not reply.crc:
+        message += "; we asked for CRCs and it did not, so it may refuse them"
     return Rejected(
         message,
         private_data=reply.private_data,

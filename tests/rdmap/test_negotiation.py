@@ -270,6 +270,15 @@ def test_a_rejection_carries_the_peers_flags_depths_and_data():
     assert machine.output() == b""
 
 
+@pytest.mark.parametrize(
+    ("crc", "flags", "hint"), [(True, 0, True), (True, C, False), (False, 0, False)]
+)
+def test_a_bare_rejection_that_drops_our_crc_flag_says_so(crc, flags, hint):
+    error = initiator(wire.reply(R | S | flags), offer={"crc": crc}).conn.error
+    assert isinstance(error, iwarp.Rejected)
+    assert ("CRC" in str(error)) == hint
+
+
 @pytest.mark.rfc(5044, "7.1.2")
 @pytest.mark.rfc(6581, "9.1")
 def test_rejecting():
