@@ -57,6 +57,12 @@ def test_a_sweep(server, kind):
     assert [result["size"] for result in found] == [2**n for n in range(1, 24)]
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_sweep_of_too_few_sends_to_need_credit(server, count):
+    found = results("send", server.where, "--sweep", "--count", count)
+    assert [result["count"] for result in found] == [count] * 23
+
+
 def test_a_terminal_gets_progress_and_a_table(server):
     ours, theirs = pty.openpty()
     command = [*IWARP, "perf", "read", server.where, "--size", "4096", "--count", "300"]

@@ -29,7 +29,8 @@ class Traffic:
         self._incoming = memoryview(bytearray(b"\xff") * room)
         # A stock receiver of Sends has only so many buffers, and Writes a count of those refilled.
         self._credits = bytearray(4)
-        self._depth = min(512, plan.count + plan.count % 2)
+        spare = plan.count % 2 if plan.size else 0  # an odd number is rounded up, but not by -a
+        self._depth = min(512, max(2, plan.count + spare))
         shown = self._credits if (plan.op, plan.latency) == ("send", False) else self._incoming
         reads = plan.op == "read"
         self.region = conn.register(shown, remote_read=reads, remote_write=not reads)
