@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import time
 
 import iwarp
 from iwarp._cli import arguments as common
@@ -14,6 +15,7 @@ from iwarp._cli.perf.traffic import Traffic
 
 _SPIN = 0.01  # seconds of each wait
 _MISMATCH = "a stock tool must be the same test, with -R and the same size and count"
+_RELISTENING = 0.1
 
 
 def add_to(commands: common.Commands) -> None:
@@ -55,7 +57,10 @@ def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
     with iwarp.connect(*target, **options) as conn:
         control = Control(conn, client=True, timeout=timeout)
         is_stock = control.open(plan) is None
-        # A stock server stops listening in between, and listens again about now.
+        # A stock server stops listening in between, and listens again about now. siw never
+        # accepts a connection that completes during that call, so we keep clear of it.
+        if is_stock:
+            time.sleep(_RELISTENING)
         options.update({"connect_retries": 50, "max_message": max(plan.sizes)})
         options["busy_poll"] = _SPIN * arguments.busy_poll
         with iwarp.connect(*target, **options) as data:
