@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Seeded, so that a run can be repeated. HYPOTHESIS_PROFILE=deep searches afresh, and for longer.
@@ -11,4 +12,22 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also install into clean environments")
-    parser.addoption("--siw", action="store_true", help="also test against Linux siw in a guest")
+    add = parser.getgroup("siw", "tests against Linux siw").addoption
+    add("--siw", action="store_true", help="run them in an emulated guest")
+    add("--siw-ssh", metavar="COMMAND", help="run them on a real machine: 'ssh root@HOST'")
+    add(
+        "--siw-address",
+        action="append",
+        default=[],
+        metavar="IP",
+        help="that machine's address on siw's link, once each for IPv4 and IPv6"
+        " (default: the one that ssh reaches)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "matrix(group, row, role=): a case of the siw matrix")
+    if config.getoption("--siw") and config.getoption("--siw-ssh"):
+        raise pytest.UsageError("give --siw or --siw-ssh, not both")
+    if config.getoption("--siw-address") and not config.getoption("--siw-ssh"):
+        raise pytest.UsageError("--siw-address needs --siw-ssh")

@@ -1,11 +1,15 @@
-"""What a test can do to the machine that runs siw. All of it goes through shell lines."""
+"""What a test can do to the machine that runs siw, be it `Emulated` or `Remote`."""
 
 import itertools
-import socket
 
-from tests.interop import machine
+import pytest
 
-PATIENCE = 30
+from tests.interop.machine import Emulated
+from tests.interop.shell import PATIENCE, Process
+
+__all__ = ["LARGEST_MTU", "PATIENCE", "Guest"]
+
+LARGEST_MTU = 65520
 
 _PARAMETERS = "/sys/module/siw/parameters"
 _STOCK = {
@@ -17,66 +21,26 @@ _STOCK = {
     "relaxed_ird_negotiation": True,
     "reply_pause_ms": 0,
 }
-_STOCK_MTU = 1500
 _NO_PORT_MAPPER = "iwpm_register_pid: Unable to send"  # said once; siw needs no such daemon
-_EXIT = "guest-exit "
 
 _ports = itertools.count(20000)
 
 
-class Process:
-    """A shell line that is running in the guest, whose standard error follows its output."""
-
-    def __init__(self, command):
-        self.command, self.status = command, None
-        with socket.create_connection((machine.GUEST, 2222), PATIENCE) as sock:
-            sock.sendall(f"{command}\n".encode())
-            self._output = sock.makefile(errors="replace")
-        try:
-            self.pid = int(self.line())
-        except BaseException:
-            self.close()
-            raise
-
-    def line(self):
-        """The next line of output, or None at its end."""
-        if self.status is not None:
-            return None
-        line = self._output.readline()
-        assert line, f"the guest hung up on `{self.command}`"
-        text, ended, status = line.rstrip("\n").partition(_EXIT)
-        if not ended:
-            return text
-        self.status = int(status)
-        self.close()
-        return text or None
-
-    def finish(self):
-        """The remaining lines of a command that is to succeed."""
-        lines = list(iter(self.line, None))
-        assert self.status == 0, f"`{self.command}` ended with {self.status}: {lines}"
-        return lines
-
-    def close(self):
-        self._output.close()
-
-
 class Guest:
-    """One test's use of the guest. `restore` undoes it."""
+    """One test's use of the machine. `restore` undoes it."""
 
-    address = machine.GUEST
-    host = machine.HOST  # our own address, as the guest sees it
-
-    def __init__(self):
+    def __init__(self, machine=None):
+        self._machine = machine or Emulated()
+        self.host, self.address = next(iter(self._machine.addresses.values()))  # ours, and siw's
         self._processes = []
         self._changed = set()
-        self._mtu = _STOCK_MTU
+        self._mtu = self._machine.mtu
 
     def new_port(self):
         return next(_ports)
 
     def _spawn(self, line):
-        self._processes.append(Process(line))
+        self._processes.append(Process(self._machine.shell(), line))
         return self._processes[-1]
 
     def run(self, line):
@@ -89,24 +53,53 @@ class Guest:
     def serve(self, command, port):
         """Starts a program, and waits until it listens on `port`."""
         server = self.start(command)
-        listens = f"grep -q ':{port:04X} 0*:0000 0A' /proc/net/tcp"
-        self.run(f"until {listens}; do kill -0 {server.pid} || exit; done")
+        listens = f"grep -qs ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6"
+        # The port shows before siw is ready to accept, so the call must have returned too.
+        asleep = f"read _ _ state _ </proc/{server.pid}/stat && [ $state = S ]"
+        self.run(f"until {listens} && {asleep}; do kill -0 {server.pid} || exit; done")
         return server
 
     def configure(self, **parameters):
-        """Sets what a stock siw fixes at compile time."""
-        self._changed |= parameters.keys()
-        lines = (f"echo {value:d} >{_PARAMETERS}/{name}" for name, value in parameters.items())
-        self.run(" && ".join(lines))
+        """Sets what a stock siw fixes at compile time, or skips the test."""
+        changes = {
+            name: value
+            for name, value in parameters.items()
+            if value != _STOCK[name] or name in self._changed
+        }
+        if changes and not self._machine.configurable:
+            pytest.skip(f"needs the emulated guest, to set siw's {' and '.join(changes)}")
+        self._changed |= changes.keys()
+        if lines := [f"echo {value:d} >{_PARAMETERS}/{name}" for name, value in changes.items()]:
+            self.run(" && ".join(lines))
 
     def set_mtu(self, mtu):
+        """Gives the link this MTU, or skips the test."""
+        if mtu == self._mtu:
+            return
+        if not self._machine.configurable:
+            pytest.skip(f"needs an MTU of {mtu}, and the link's is {self._mtu}")
         self._mtu = mtu
-        machine.ip(f"link set {machine.TAP} mtu {mtu}")
-        self.run(f"ip link set eth0 mtu {mtu}")
+        self._machine.set_mtu(mtu)
+
+    def widen_link(self):
+        """For bulk data, since each packet is dear to the emulated guest."""
+        if self._machine.configurable:
+            self.set_mtu(LARGEST_MTU)
+
+    def use_ip(self, version):
+        """Makes `host` and `address` those of IPv4 or IPv6, or skips the test."""
+        if version not in self._machine.addresses:
+            pytest.skip(f"needs an IPv{version} address: name one with --siw-address")
+        self.host, self.address = self._machine.addresses[version]
+
+    def may_crash(self):
+        """Skips, except in the emulated guest."""
+        if not self._machine.configurable:
+            pytest.skip("needs the emulated guest, since a failure would crash the kernel")
 
     def kernel_log(self):
         """Takes the kernel's new messages. A test fails if it leaves any."""
-        lines = self.run("dmesg --read-clear --notime")
+        lines = self._machine.kernel_log()
         return [line for line in lines if not line.startswith(_NO_PORT_MAPPER)]
 
     def close(self):
@@ -118,7 +111,5 @@ class Guest:
             pids = " ".join(str(process.pid) for process in running)
             gone = "while kill -0 $pid; do :; done"
             self.run(f"for pid in {pids}; do kill -9 $pid; {gone}; done")
-        if self._changed:
-            self.configure(**{name: _STOCK[name] for name in self._changed})
-        if self._mtu != _STOCK_MTU:
-            self.set_mtu(_STOCK_MTU)
+        self.configure(**{name: _STOCK[name] for name in self._changed})
+        self.set_mtu(self._machine.mtu)

@@ -1,13 +1,17 @@
 """Builds and boots the emulated machine, at the far end of a tap device."""
 
+import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tests.interop.namespace import TIED
+from tests.interop.namespace import TIED, Namespace
+from tests.interop.shell import PATIENCE, Process
 
 HOST, GUEST, TAP = "192.0.2.1", "192.0.2.2", "tap0"
+HOST6, GUEST6 = "2001:db8::1", "2001:db8::2"
+SHELL_PORT = 2222
 
 _BUILD = Path(__file__).parent / "image" / "build"
 _BUILD_TIME, _BOOT_TIME = 1200, 180
@@ -31,9 +35,12 @@ def build(folder):
 
 
 def _qemu(folder):
-    kernel_line = f"console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests address={GUEST}"
+    # QEMU translates a program again at each new address, and copies strings an octet at a time.
+    quick = "mitigations=off cryptomgr.notests norandmaps init_on_alloc=0"
+    cpu = "max,-erms,-fsrm,-la57"
+    kernel_line = f"console=ttyS0 quiet panic=-1 {quick} address={GUEST} address6={GUEST6}"
     return [
-        *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "1024"),
+        *("qemu-system-x86_64", "-accel", "tcg", "-cpu", cpu, "-m", "1024"),
         *("-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"),
         *("-kernel", folder / "vmlinuz", "-initrd", folder / "initrd", "-append", kernel_line),
         "-virtfs",
@@ -45,13 +52,14 @@ def _qemu(folder):
 
 
 @contextmanager
-def booted(namespace, folder):
+def _booted(namespace, folder):
     """Yields the file that the guest's console goes to, once the guest takes commands."""
     console = folder / "console"
     with namespace.entered(), console.open("wb") as output:
         ip("link set lo up")
         ip(f"tuntap add {TAP} mode tap")
         ip(f"address add {HOST}/24 dev {TAP}")
+        ip(f"address add {HOST6}/64 dev {TAP} nodad")
         ip(f"link set {TAP} up")
         qemu = subprocess.Popen(
             [*TIED, *_qemu(folder)], stdin=subprocess.DEVNULL, stdout=output, stderr=output
@@ -66,3 +74,39 @@ def booted(namespace, folder):
     finally:
         qemu.kill()
         qemu.wait()
+
+
+class Emulated:
+    """The guest, to a thread that is in its namespace. `Remote` has the same members."""
+
+    configurable = True
+    mtu = 1500
+
+    def __init__(self, namespace=None, console=None):
+        self.namespace, self.console, self.broken_by = namespace, console, None
+        self.addresses = {4: (HOST, GUEST), 6: (HOST6, GUEST6)}
+
+    def entered(self):
+        return self.namespace.entered()
+
+    def shell(self):
+        return socket.create_connection((GUEST, SHELL_PORT), PATIENCE)
+
+    def set_mtu(self, mtu):
+        ip(f"link set {TAP} mtu {mtu}")
+        Process(self.shell(), f"ip link set eth0 mtu {mtu}").finish()
+
+    def kernel_log(self):
+        return Process(self.shell(), "exec dmesg --read-clear --notime").finish()
+
+    def crash(self):
+        """What the console shows of a crash, after which the shell may never answer."""
+        text = self.console.read_text(errors="replace")
+        return text if "Oops:" in text else None
+
+
+@contextmanager
+def emulated(folder):
+    build(folder)
+    with closing(Namespace()) as namespace, _booted(namespace, folder) as console:
+        yield Emulated(namespace, console)

@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 
+from tests.interop import matrix
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import digest, pair, region_of
 
@@ -31,9 +32,9 @@ def in_batches(conn, work):
                 batch.post_send(message, signalled=False)
 
 
+@matrix.transfers("Odd Sends and Writes, mixed, at odd MTUs and `mulpdu`")
 @pytest.mark.parametrize("post", [back_to_back, in_batches])
 @pytest.mark.parametrize(("mtu", "mulpdu"), [(1500, None), (1500, 333), (1450, None), (1451, 1001)])
-@pytest.mark.parametrize("role", ["initiator", "responder"])
 def test_odd_sizes_arrive_whole(siw, role, mtu, mulpdu, post):
     siw.set_mtu(mtu)
     generator = random.Random(mtu)

@@ -1,12 +1,12 @@
 """siw can miss the FPDUs that follow its Reply, and drops them at a FIN. Users never see that."""
 
 import random
-from contextlib import ExitStack
 
 import pytest
 
 import iwarp
 from iwarp._cli import rping
+from tests.interop import matrix
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import Witness, digest
 
@@ -26,7 +26,11 @@ PAUSE_MS = 30
 LONG_PAUSE_MS = 400  # time enough to fill its TCP window to the last octet
 RTRS = None, "write", "read"
 
+IN_A_ROW = "200 connections in a row"
+BEYOND_THE_WINDOW = "A first flight beyond siw's TCP window"
 
+
+@matrix.first_contact(IN_A_ROW, role="initiator")
 @pytest.mark.parametrize(("pause", "count"), [(0, 200), (PAUSE_MS, 5)], ids=["stock", "paused"])
 def test_pings_in_a_row_do_not_stall(siw, pause, count):
     siw.configure(reply_pause_ms=pause)
@@ -39,12 +43,14 @@ def test_pings_in_a_row_do_not_stall(siw, pause, count):
         assert shown.endswith(rping.pattern(0, 64)[:-1].decode())
 
 
+@matrix.first_contact(IN_A_ROW, role="responder")
 @pytest.mark.parametrize("peer_to_peer", [False, True], ids=["no-rtr", "rtr"])
 def test_200_connections_from_siw_in_a_row(siw, peer_to_peer):
     siw.configure(peer_to_peer=peer_to_peer)
     data = random.Random(0).randbytes(4096)
     with iwarp.listen(siw.host) as listener:
-        witness = Witness.connect(siw, listener, connections=200, reads=1, region=len(data))
+        steps = ["read:1", "disconnect"]
+        witness = Witness.connect(siw, listener, connections=200, region=len(data), steps=steps)
         for _ in range(200):
             with iwarp.Connection() as conn:
                 source = conn.register(data, remote_read=True)
@@ -55,6 +61,7 @@ def test_200_connections_from_siw_in_a_row(siw, peer_to_peer):
     assert [(each["reads"], each["region"]) for each in witness.reports()] == [(1, whole)] * 200
 
 
+@matrix.first_contact("One Send and a prompt close, many times over", role="initiator")
 @pytest.mark.parametrize(("pause", "count"), [(0, 200), (PAUSE_MS, 5)], ids=["stock", "paused"])
 @pytest.mark.parametrize("path", CLOSING_PATHS)
 def test_a_send_and_a_prompt_close_lose_nothing(siw, path, pause, count):
@@ -75,6 +82,7 @@ def test_a_send_and_a_prompt_close_lose_nothing(siw, path, pause, count):
     assert all("IRQ exceeded or null" in line for line in refusals)
 
 
+@matrix.first_contact(BEYOND_THE_WINDOW, role="initiator")
 @pytest.mark.parametrize(
     ("rtr", "pause", "count"),
     [("write", 0, 40), (None, 0, 40), *((rtr, LONG_PAUSE_MS, 2) for rtr in RTRS)],
@@ -91,6 +99,7 @@ def test_a_first_send_beyond_the_window_does_not_stall(siw, rtr, pause, count):
     assert [each["messages"] for each in witness.reports()] == [digest(m) for m in messages]
 
 
+@matrix.first_contact(BEYOND_THE_WINDOW, role="initiator")
 @pytest.mark.parametrize("rtr", RTRS)
 def test_small_sends_beyond_the_window_do_not_stall(siw, rtr):
     siw.configure(reply_pause_ms=LONG_PAUSE_MS)
@@ -100,22 +109,3 @@ def test_small_sends_beyond_the_window_do_not_stall(siw, rtr):
         for message in messages:
             conn.send(message, timeout=STALL)
     assert witness.report()["messages"] == digest(*messages)
-
-
-def test_a_responder_can_send_first(siw):
-    connections, count, size = 20, 10, 100
-    with iwarp.listen(siw.host, send_first=True) as listener, ExitStack() as stack:
-        port = listener.address[1]
-        client = siw.start(
-            f"ucmatose -s {siw.host} -p {port} -c {connections} -C {count} -S {size}"
-        )
-        accepted = []
-        for _ in range(connections):
-            accepted.append(stack.enter_context(listener.next_request(PATIENCE).accept()))
-            assert accepted[-1].negotiated.rtr is None
-            for _ in range(count):
-                accepted[-1].send(bytes(size), timeout=STALL)
-        # ucmatose answers only when it has had every message on every connection.
-        sizes = [len(conn.recv(STALL).data) for conn in accepted for _ in range(count)]
-    assert sizes == [size] * (connections * count)
-    assert "data transfers complete" in client.finish()

@@ -1,13 +1,15 @@
 """The tolerance `swollen-empty-read`: siw mistakes an empty Read that comes while it is sending."""
 
+from tests.interop import matrix
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import pair, region_of
 
 DATA = bytes(range(256)) * 4096
 
 
-def test_an_empty_read_behind_another(siw):
-    conn, witness = pair(siw, "initiator", {"region": len(DATA)})
+@matrix.transfers("An empty Read behind another")
+def test_an_empty_read_behind_another(siw, role):
+    conn, witness = pair(siw, role, {"region": len(DATA)})
     with conn:
         remote, sink, untouched = region_of(conn), bytearray(len(DATA)), bytearray(8)
         conn.write(DATA, remote)

@@ -19,9 +19,9 @@ def networks():
     return {network(), found.result(timeout=30)}
 
 
-def test_both_threads_enter_the_namespace_and_leave_it(siw_machine):
+def test_both_threads_enter_the_namespace_and_leave_it(emulated):
     home = networks()
-    with siw_machine.namespace.entered():
+    with emulated.namespace.entered():
         away = networks()
         assert {"lo", TAP} <= {name for _, name in socket.if_nameindex()}
     assert (len(home), len(away)) == (1, 1)

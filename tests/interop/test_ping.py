@@ -1,27 +1,11 @@
 """The `iwarp ping` command against the stock rping, in both roles."""
 
-import json
-import subprocess
-import sys
-from contextlib import contextmanager
-
 import pytest
 
-from tests.interop.guest import PATIENCE
-from tests.interop.namespace import TIED
+from tests.interop import commands, matrix
+from tests.interop.commands import where
 
 ROUNDS = 3
-PING = [*TIED, sys.executable, "-m", "iwarp", "ping", "--json"]
-
-sizes = pytest.mark.parametrize("size", [64, 1443, 65535])
-crcs = pytest.mark.parametrize("crc", [True, False], ids=["crc", "no-crc"])
-set_ups = pytest.mark.parametrize(
-    ("revision", "rtr"), [(1, None), (2, None), (2, "write"), (2, "read")]
-)
-
-
-def options(crc, rtr):
-    return ["--crc" if crc else "--no-crc", "--rtr", rtr or "none"]
 
 
 def texts(size, rounds=ROUNDS):
@@ -42,86 +26,70 @@ def assert_negotiated(record, revision, crc, rtr):
     assert {name: record[name] for name in expected} == expected
 
 
-def ping(*arguments):
-    return subprocess.run([*PING, *arguments], capture_output=True, text=True, timeout=PATIENCE)
-
-
-@contextmanager
-def ping_server(where, *arguments):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*PING, "--listen", where, *arguments], **pipes) as server:
-        try:
-            assert server.stdout.readline() == f"listening on {where}\n"
-            yield server
-        finally:
-            server.terminate()
-        assert (server.stdout.read(), server.wait(PATIENCE)) == ("", 0)
-
-
-@sizes
-@crcs
-@set_ups
-def test_client(siw, revision, rtr, crc, size):
-    port, own_depths = siw.new_port(), "-q" if revision == 1 else ""
-    server = siw.serve(f"rping -s -v -a {siw.address} -p {port} -S {size} {own_depths}", port)
-    ours = [f"--revision={revision}", f"--size={size}", f"--count={ROUNDS}", *options(crc, rtr)]
-    done = ping(f"{siw.address}:{port}", *ours)
-    assert (done.stderr, done.returncode) == ("", 0)
-    connection, result = map(json.loads, done.stdout.splitlines())
+def ping(siw, role, size, revision, crc, rtr):
+    port, options = siw.new_port(), ["--crc" if crc else "--no-crc", "--rtr", rtr or "none"]
+    if role == "initiator":
+        own_depths = "-q" if revision == 1 else ""
+        server = siw.serve(f"rping -s -v -a {siw.address} -p {port} -S {size} {own_depths}", port)
+        options += [f"--revision={revision}", f"--size={size}", f"--count={ROUNDS}"]
+        connection, result = commands.records("ping", where(siw.address, port), *options)
+        lines = server.finish()
+    else:
+        siw.configure(mpa_version=revision, peer_to_peer=bool(rtr))
+        with commands.listening(where(siw.host, port), "ping", *options) as records:
+            lines = siw.run(f"rping -c -v -V -a {siw.host} -p {port} -S {size} -C {ROUNDS}")
+            connection, result = next(records), next(records)
     assert_negotiated(connection, revision, crc, rtr)
     assert (result["rounds"], result["size"]) == (ROUNDS, size)
-    assert printed(server.finish()) == list(texts(size))
+    assert printed(lines) == list(texts(size))
 
 
-@sizes
-@crcs
-@set_ups
-def test_server(siw, revision, rtr, crc, size):
-    siw.configure(mpa_version=revision, peer_to_peer=bool(rtr))
-    port = siw.new_port()
-    with ping_server(f"{siw.host}:{port}", *options(crc, rtr)) as server:
-        lines = siw.run(f"rping -c -v -V -a {siw.host} -p {port} -S {size} -C {ROUNDS}")
-        assert printed(lines) == list(texts(size))
-        assert_negotiated(json.loads(server.stdout.readline()), revision, crc, rtr)
-        result = json.loads(server.stdout.readline())
-        assert (result["rounds"], result["size"]) == (ROUNDS, size)
+@matrix.tools("`rping`: each revision and RTR, CRC on and off, three sizes")
+@pytest.mark.parametrize("size", [64, 1443, 65535])
+@pytest.mark.parametrize("crc", [True, False], ids=["crc", "no-crc"])
+@pytest.mark.parametrize(("revision", "rtr"), [(1, None), (2, None), (2, "write"), (2, "read")])
+def test_rping(siw, role, revision, rtr, crc, size):
+    ping(siw, role, size, revision, crc, rtr)
 
 
-def test_client_with_every_default(siw):
-    server = siw.serve(f"rping -s -v -a {siw.address}", 7174)
-    done = ping(siw.address)
-    assert (done.stderr, done.returncode) == ("", 0)
-    connection, result = map(json.loads, done.stdout.splitlines())
-    assert_negotiated(connection, 2, True, "write")
+@matrix.tools("`rping` over IPv6")
+def test_rping_over_ipv6(siw, role):
+    siw.use_ip(6)
+    ping(siw, role, 4099, 2, True, None)
+
+
+@matrix.tools("`rping` with every default")
+def test_every_default(siw, role):
+    if role == "initiator":
+        server = siw.serve(f"rping -s -v -a {siw.address}", 7174)
+        connection, result = commands.records("ping", siw.address)
+        lines = server.finish()
+    else:
+        with commands.listening(where(siw.host, 7174), "ping") as records:
+            lines = siw.run(f"rping -c -v -V -C 5 -a {siw.host}")
+            connection, result = next(records), next(records)
+    assert_negotiated(connection, 2, True, "write" if role == "initiator" else None)
     assert result["rounds"] == 5
-    assert printed(server.finish()) == list(texts(64, rounds=5))
-
-
-def test_server_follows_a_client_that_asks_for_crcs(siw):
-    siw.configure(mpa_crc_required=True)
-    port = siw.new_port()
-    with ping_server(f"{siw.host}:{port}", "--no-crc") as server:
-        lines = siw.run(f"rping -c -v -V -a {siw.host} -p {port} -C {ROUNDS}")
-        assert printed(lines) == list(texts(64))
-        assert_negotiated(json.loads(server.stdout.readline()), 2, True, None)
-        assert json.loads(server.stdout.readline())["rounds"] == ROUNDS
+    assert printed(lines) == list(texts(64, rounds=5))
 
 
 def test_client_names_the_option_that_revision_1_needs(siw):
     port = siw.new_port()
     siw.serve(f"rping -s -a {siw.address} -p {port}", port)
-    done = ping(f"{siw.address}:{port}", "--revision=1")
+    done = commands.run("ping", where(siw.address, port), "--revision=1")
     assert done.returncode == 1
     assert "needs -q for revision 1" in done.stderr
 
 
+@matrix.set_up("Send RTR alone, which siw lacks, ends in 2/0/7", role="initiator")
 @pytest.mark.parametrize("pause", [0, 30])
 def test_client_with_send_rtr_alone_leaves_siw_standing(siw, pause):
     """The tolerance `slow-refusal`. Without it, the guest's kernel crashes."""
+    siw.may_crash()
     siw.configure(reply_pause_ms=pause)
     port = siw.new_port()
     siw.serve(f"rping -s -P -a {siw.address} -p {port}", port)
-    done = ping(f"{siw.address}:{port}", "--rtr=send")
+    done = commands.run("ping", where(siw.address, port), "--rtr=send")
     assert (done.returncode, "(2/0/7)" in done.stderr) == (1, True)
-    assert ping(f"{siw.address}:{port}").returncode == 0
+    assert commands.records("ping", where(siw.address, port))[-1]["rounds"] == 5
     assert any("TERMINATE" in line for line in siw.kernel_log())

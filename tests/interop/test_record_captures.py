@@ -13,7 +13,7 @@ from tests.interop import machine
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import Witness, region_of
 
-_ALL_PROTOCOLS, _SHELL_PORT = 0x0003, (2222).to_bytes(2)
+_ALL_PROTOCOLS, _SHELL_PORT = 0x0003, machine.SHELL_PORT.to_bytes(2)
 _SO_TIMESTAMP = 29
 
 
@@ -117,7 +117,7 @@ SIW = {
 
 
 @pytest.mark.parametrize("name", SIW)
-def test_record(siw, name, tmp_path):
+def test_record(emulated, siw, name, tmp_path):
     with captured(tmp_path / "link.pcap"):
         SIW[name].record(siw, tmp_path / "own.pcap")
     on_the_link = check_and_keep(f"siw-{name}", tmp_path / "link.pcap", SIW[name])

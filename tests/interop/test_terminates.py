@@ -1,4 +1,4 @@
-"""siw swaps a Terminate's layer and type on the wire. We report what it meant."""
+"""A Terminate from each side. siw swaps their layer and type; we report what it meant."""
 
 import zlib
 from dataclasses import replace
@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 import iwarp
+from tests.interop import matrix
 from tests.interop.guest import PATIENCE
-from tests.interop.witness import Witness, digest, pair, region_of
+from tests.interop.witness import Witness, digest, join, noise, pair, region_of
 
 SIZE = 4096
 
@@ -47,8 +48,8 @@ def ending(conn, action=None):
     return caught.value
 
 
+@matrix.endings("siw's Terminate: STag, range, length, atomics, Immediate Data")
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("role", ["initiator", "responder"])
 def test_a_refused_operation(siw, role, fault):
     action, code, words, logged = FAULTS[fault]
     conn, witness = pair(siw, role, {"receives": 2, "size": 100, "region": SIZE})
@@ -62,6 +63,40 @@ def test_a_refused_operation(siw, role, fault):
     assert siw.kernel_log() == ([f"siw: received unknown {logged}"] if logged else [])
 
 
+WRITE, READ, SEND = "write:0+8", "read:1", "send:0+101"
+SIWS_FAULTS = {  # what siw does, to what buffer of ours with what rights, and our Terminate
+    "write-stag": (WRITE, unknown, "remote_write", (1, 1, 0)),
+    "write-range": (WRITE, far, "remote_write", (1, 1, 1)),
+    "write-rights": (WRITE, replace, "remote_read", (0, 1, 2)),
+    "read-stag": (READ, unknown, "remote_read", (0, 1, 0)),
+    "read-range": (READ, far, "remote_read", (0, 1, 1)),
+    "read-rights": (READ, replace, "remote_write", (0, 1, 2)),
+    "long-send": (SEND, replace, "remote_read", (1, 2, 5)),
+    "invalidate": ("send_inv:0+8", unknown, "remote_read", (0, 1, 9)),
+}
+
+
+@matrix.endings("Our Terminate: STag, range, rights, length, invalidation")
+@pytest.mark.parametrize("fault", SIWS_FAULTS)
+def test_we_refuse_an_operation(siw, role, fault):
+    step, change, right, (layer, etype, code) = SIWS_FAULTS[fault]
+    memory = bytearray(noise(SIZE))
+    with iwarp.Connection(max_message=100) as conn:
+        remote = change(conn.register(memory, **{right: True}).remote)
+        theirs = {"region": SIZE, "receives": 2, "steps": ["await:1", "echo", "await:2", step]}
+        witness = join(siw, role, conn, theirs, private_data=remote.pack())
+        conn.send(b"before", timeout=PATIENCE)
+        assert conn.recv(PATIENCE).data == b"before"
+        with pytest.raises(iwarp.Terminated) as caught:
+            conn.send(b"now", timeout=PATIENCE)
+            conn.recv(PATIENCE)
+    error, report = caught.value, witness.report()
+    assert (error.sender, error.layer, error.etype, error.code) == ("local", layer, etype, code)
+    assert (memory, report["region"]) == (noise(SIZE), zlib.crc32(bytes(SIZE)))
+    assert siw.kernel_log() == [f"siw: got TERMINATE. layer {etype}, type {layer}, code {code}"]
+
+
+@matrix.endings("siw's Terminate as its first FPDU", role="initiator")
 def test_a_terminate_that_is_siws_first_fpdu_is_ambiguous(siw):
     conn, witness = pair(siw, "initiator", {}, rtr=None)
     error = ending(conn, lambda conn, remote: conn.fetch_add(remote, 1))
@@ -71,6 +106,7 @@ def test_a_terminate_that_is_siws_first_fpdu_is_ambiguous(siw):
     assert siw.kernel_log() == ["siw: received unknown packet type 10"]
 
 
+@matrix.endings("siw's Terminate for our Reply: 2/0/6 and 2/0/7", role="responder")
 @pytest.mark.parametrize("crc", [True, False], ids=["crc", "no-crc"])
 @pytest.mark.parametrize(
     ("parameters", "options", "code"),
