@@ -6,7 +6,9 @@ import re
 import shlex
 import socket
 import subprocess
-from contextlib import contextmanager, nullcontext
+import sys
+import tempfile
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from tests.interop.namespace import TIED
@@ -14,6 +16,7 @@ from tests.interop.shell import Process
 
 _WITNESS = Path(__file__).parent / "image" / "witness.c"
 _NEEDED = "cc ip rdma dmesg stdbuf rping rdma_client rdma_server ucmatose ib_write_bw"
+_LEAVING = 5
 _STAMPED = re.compile(r"\[ *(\d+\.\d+)\] (.*)")
 # Such a machine has other things to log.
 _RELEVANT = re.compile(r"siw|rdma|iw_?cm|iwpm|infiniband|ib_core|BUG|WARNING:|Oops:")
@@ -32,6 +35,7 @@ class Remote:
         self._ssh = shlex.split(ssh)
         self._path = "$PATH:/usr/sbin:/sbin"
         self._logged_until = -1.0
+        self._complaint = ""  # the last ssh's
         self.addresses, self.mtu, self.broken_by = {}, None, None
 
     def entered(self):
@@ -40,15 +44,18 @@ class Remote:
     @contextmanager
     def shell(self):
         ours, theirs = socket.socketpair()
-        with ours:
+        with ours, tempfile.TemporaryFile("w+", errors="replace") as errors:
             with theirs:
-                ssh = subprocess.Popen([*TIED, *self._ssh, "sh"], stdin=theirs, stdout=theirs)
+                command = [*TIED, *self._ssh, "sh"]
+                ssh = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=errors)
             try:
                 ours.sendall(f"PATH={self._path}\n".encode())
                 yield ours
             finally:
-                ssh.kill()
-                ssh.wait()
+                _end(ssh, ours)
+                errors.seek(0)
+                self._complaint = errors.read()
+                sys.stderr.write(self._complaint)
 
     def kernel_log(self):
         """The log is the machine's own, so it is read and never cleared."""
@@ -64,7 +71,8 @@ class Remote:
         try:
             process = Process(self.shell(), line)
         except (OSError, ValueError) as error:
-            raise Unfit(f"`{shlex.join(self._ssh)}` gave no quiet shell: {error}") from None
+            cause = self._complaint.strip() or error
+            raise Unfit(f"`{shlex.join(self._ssh)}` gave no quiet shell: {cause}") from None
         lines = list(iter(process.line, None))
         if process.status:
             raise Unfit(f"{failure}: {' '.join(lines[-5:])}")
@@ -114,6 +122,18 @@ class Remote:
             yield self
         finally:
             self._run(f"rm -r {folder}")
+
+
+def _end(ssh, sock):
+    """It may leave by itself, since killing one can take the next on a shared connection too."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        sock.settimeout(_LEAVING)
+        sock.shutdown(socket.SHUT_WR)
+        while sock.recv(1 << 16):
+            pass
+        ssh.wait(_LEAVING)
+    ssh.kill()
+    ssh.wait()
 
 
 def _our_address(theirs):

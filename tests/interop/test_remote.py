@@ -35,7 +35,7 @@ def run_pytest(*arguments):
 @contextmanager
 def ssh_to(siw, folder):
     """Yields an ssh command. Its keys are new, and both ends see no others."""
-    key, port = folder / "key", siw.new_port()
+    key, port = folder / "key", 2022  # not one that the inner run will want
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     made = siw.run("mkdir -p /run/ssh && cd /run/ssh && rm -f * && dropbearkey -t ed25519 -f host")
     host_key = next(line for line in made if line.startswith("ssh-ed25519 "))
@@ -79,7 +79,7 @@ def test_the_matrix_runs_over_ssh(emulated, siw, tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--siw-ssh=false"], "`false` gave no quiet shell"),
+        (["--siw-ssh=sh -c 'echo denied >&2'"], "gave no quiet shell: denied"),
         (["--siw", "--siw-ssh=false"], "not both"),
         (["--siw-address=192.0.2.2"], "needs --siw-ssh"),
     ],
