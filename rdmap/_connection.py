@@ -261,7 +261,8 @@ class Connection:
         if isinstance(self._contact, Responding) and self.negotiated.rtr:
             self.events.append(Established(self.negotiated))
         self._contact, self._queue.gate, self._sender.held = None, None, False
-        if not (self.error or self.negotiated.markers_in or self.negotiated.markers_out):
+        markers = self.negotiated.markers_in or self.negotiated.markers_out
+        if not (self.error or markers or self._startup.unsent):  # it would overtake our Reply
             parts = self._queue, self._sender, self._receiver, self._sent, self._received
             self._express = Express(self.negotiated.crc, *parts)
 

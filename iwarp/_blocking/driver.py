@@ -50,8 +50,8 @@ class Driver:
 
     def wake(self) -> None:
         if self._leader:
-            self.armed = False
             self._leader.wake()
+            self.armed = False
 
     def when(self, condition: Condition, then: Callable[[], T], deadline: float) -> T:
         """Waits on the connection for `condition` or the deadline, and calls `then` under its lock.
@@ -129,10 +129,10 @@ class Driver:
 
     def _leave(self, waker: Waker) -> None:
         if self._leader is waker:
-            self._leader = self._awaited = None
-            self.armed = False
             if not self._checking:
                 self._check_later()
+            self._leader = self._awaited = None  # last, so that an interrupted call can be repeated
+            self.armed = False
         if followers := self._followers:
             followers.pop(waker, None)
             self._link.monitor.waiters.pop(waker, None)
@@ -148,13 +148,14 @@ class Driver:
             if keep:
                 self._uses += 1
                 if not self._checking:
-                    link.borrow(True)
                     self._check_later()
+                    link.borrow(True)
             link.pump(READABLE)
 
     def _check_later(self) -> None:
-        self._checking, self._seen = True, self._uses
+        self._seen = self._uses
         self._link.runtime.call_later(_LEASE, self._check)
+        self._checking = True
 
     def _check(self) -> None:
         if self._uses != self._seen:

@@ -61,8 +61,8 @@ class Service:
         with self._lock:
             heapq.heappush(self._timers, (when, next(self._sequence), timer))
             if when < self._asleep_until:
-                self._asleep_until = -inf
                 self._signal.set()
+                self._asleep_until = -inf
         return timer
 
     def resolve(self, host: str, port: int, callback: Callable[[Resolution], None]) -> None:

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from iwarp._blocking.driver import Driver
-from iwarp._blocking.waker import take_waker
+from iwarp._blocking.waker import Waker, take_waker
 from iwarp._endpoint.monitor import Monitor, interrupted
 from iwarp._endpoint.runtime import Condition, Steps, now
 
@@ -16,13 +16,24 @@ def run(monitor: Monitor, steps: Steps[T], driver: Driver | None = None) -> T:
     """While it waits, drives the socket of `driver` if there is one."""
     if monitor.held_here():
         raise interrupted()
+    waker = None
     try:
-        with monitor.lock:
-            condition, deadline = next(steps)
-        return _wait(monitor, steps, driver, condition, deadline)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
+        try:
+            with monitor.lock:
+                awaited = next(steps)
+            _wait(monitor, steps, driver, waker := take_waker(), awaited)
+        except StopIteration as stop:
+            if waker:
+                _stop_waiting(monitor, driver, waker)
+            result: T = stop.value
+            return result
+    except BaseException:  # Ctrl-C may come anywhere above, even as the wait is being ended
+        if not monitor.inherited:
+            with monitor.lock:
+                steps.close()
+            if waker:
+                _stop_waiting(monitor, driver, waker)
+        raise
 
 
 def may_close(monitor: Monitor, later: Callable[[], object]) -> bool:
@@ -37,27 +48,31 @@ def may_close(monitor: Monitor, later: Callable[[], object]) -> bool:
 
 
 def _wait(
-    monitor: Monitor, steps: Steps[T], driver: Driver | None, condition: Condition, deadline: float
-) -> T:
+    monitor: Monitor,
+    steps: Steps[T],
+    driver: Driver | None,
+    waker: Waker,
+    awaited: tuple[Condition, float],
+) -> NoReturn:
     """Ends only by an exception, which is StopIteration if all goes well."""
-    waker, slept = take_waker(), False
-    try:
-        while True:
-            with monitor.lock:
-                while condition() or (slept and now() >= deadline):
-                    condition, deadline = next(steps)
-                    slept = False
-                monitor.waiters[waker] = condition
-                waker.armed = True
-            if driver:
-                driver.drive(waker, deadline - now())
-            else:
-                waker.sleep(deadline - now())
-            slept = True
-    finally:
+    (condition, deadline), slept = awaited, False
+    while True:
         with monitor.lock:
-            monitor.waiters.pop(waker, None)
-            steps.close()
+            while condition() or (slept and now() >= deadline):
+                condition, deadline = next(steps)
+                slept = False
+            monitor.waiters[waker] = condition
+            waker.armed = True
         if driver:
-            driver.leave(waker)
-        waker.in_use = False
+            driver.drive(waker, deadline - now())
+        else:
+            waker.sleep(deadline - now())
+        slept = True
+
+
+def _stop_waiting(monitor: Monitor, driver: Driver | None, waker: Waker) -> None:
+    with monitor.lock:
+        monitor.waiters.pop(waker, None)
+    if driver:
+        driver.leave(waker)
+    waker.in_use = False

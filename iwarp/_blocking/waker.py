@@ -37,14 +37,16 @@ class PollingWaker(Waker):
 
     def __init__(self) -> None:
         self.armed, self.thread = False, threading.get_ident()
-        self._poll = select.poll()
         self._signal = Signal()
-        self._poll.register(self._signal, select.POLLIN)
-        self._fd, self._events = -1, 0
+        self._poll_for(-1, 0)
 
     def wake(self) -> None:
         self.armed = False
-        self._signal.set()
+        try:
+            self._signal.set()
+        except BaseException:  # Ctrl-C in this thread must not leave another asleep
+            self._signal.set()
+            raise
 
     def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
         if fd != self._fd or events != self._events:
@@ -66,12 +68,14 @@ class PollingWaker(Waker):
         return ready
 
     def _poll_for(self, fd: int, events: int) -> None:
-        if self._events:
-            self._poll.unregister(self._fd)
-        self._fd, self._events = fd, events
+        poll = select.poll()  # a new one, so that Ctrl-C cannot leave the thread's half changed
+        poll.register(self._signal.fileno(), select.POLLIN)
         if events:
             reading, writing = bool(events & READABLE), bool(events & WRITABLE)
-            self._poll.register(fd, select.POLLIN * reading | select.POLLOUT * writing)
+            poll.register(fd, select.POLLIN * reading | select.POLLOUT * writing)
+        self._poll = poll
+        self._fd: int = fd
+        self._events: int = events
 
 
 _local = threading.local()

@@ -76,8 +76,8 @@ class Inbox:
     def pop(self) -> Message:
         first = self.unread[0]
         if isinstance(first, bytes):
-            self.unread.popleft()
             self.held -= len(first) + _OVERHEAD
+            self.unread.popleft()
             return _new(Message, (first, False, None, None))
         message = Message(first.data, first.solicited, first.invalidated, first.immediate)
         self._drop(first.length)

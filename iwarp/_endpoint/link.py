@@ -66,7 +66,11 @@ class Link:
 
     def borrow(self, borrowed: bool) -> None:
         self.borrowed = borrowed
-        self._watch(self.interest)
+        try:
+            self._watch(self.interest)
+        except BaseException as cause:
+            self.break_off(cause)
+            raise
 
     def pump(self, events: int = 0) -> None:
         """Reads if `events` says to, sends what can be sent, and reports what has happened."""
@@ -91,19 +95,19 @@ class Link:
                 self._on_events()
                 if not machine.error:
                     break
+            if machine.error and self.sock:
+                self.closer.wind_down(self.sock, writing)
+            interest = (0 if self.paused or self.eof else READABLE) | (WRITABLE if writing else 0)
+            if interest != self.interest and self.sock:
+                self._watch(interest)
+                if self.paused and not self._probing:
+                    self._probe_later()
+            if (deadline := machine.deadline) != self._deadline:
+                self._set_timer(deadline)
+            self.monitor.changed()
         except BaseException as cause:
-            self._break_off(cause)
+            self.break_off(cause)
             raise
-        if machine.error and self.sock:
-            self.closer.wind_down(self.sock, writing)
-        interest = (0 if self.paused or self.eof else READABLE) | (WRITABLE if writing else 0)
-        if interest != self.interest and self.sock:
-            self._watch(interest)
-            if self.paused and not self._probing:
-                self._probe_later()
-        if (deadline := machine.deadline) != self._deadline:
-            self._set_timer(deadline)
-        self.monitor.changed()
 
     def abort(self, error: Error) -> None:
         self.release(sockets.reset)
@@ -169,10 +173,10 @@ class Link:
                         self._follow_mss(sock, count)
                         return True
                     self.promised = rest
+                self.pump()
             except BaseException as cause:
-                self._break_off(cause)
+                self.break_off(cause)
                 raise
-            self.pump()
             return count > 0
 
     def _transmit(self, sock: socket.socket) -> bool:
@@ -226,9 +230,12 @@ class Link:
         """A socket that is not being read would not tell of a reset."""
         with self.monitor.lock:
             self._probing = False
-            if not (self.sock and self.paused):
+            if not (self.sock and self._inbox):
                 return
-            if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            if not (self.paused and self._inbox.full):
+                self.paused = False  # Ctrl-C may have stopped the `recv` that was to see to that
+                self.pump()
+            elif code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 self._drain(self.sock, OSError(code, os.strerror(code)))
                 self.pump()
             else:
@@ -237,8 +244,10 @@ class Link:
     def _drain(self, sock: socket.socket, error: OSError) -> None:
         """What came before the failure may be whole messages, or a Terminate that explains it."""
         try:
-            while not self.machine.ended and self._read(sock) is not _EOF:
-                pass
+            while not self.machine.ended:
+                self._on_events()  # or a plain Send would reach the inbox ahead of earlier ones
+                if self._read(sock) is _EOF:
+                    break
         except OSError:
             pass
         if isinstance(error, BrokenPipeError) and self.machine.negotiated:
@@ -258,7 +267,7 @@ class Link:
                 f" before the peer took the last {missing} octets"
             )
 
-    def _break_off(self, cause: BaseException) -> None:
+    def break_off(self, cause: BaseException) -> None:
         """The stream's state is unknown after an exception here, such as Ctrl-C, so end it."""
         error = ConnectionLost(f"the connection was broken off by {type(cause).__name__}")
         if isinstance(cause, MemoryError):  # raised between FPDUs, so a Terminate can still follow
@@ -272,8 +281,9 @@ class Link:
     def _watch(self, interest: int) -> None:
         self.interest, wanted = interest, 0 if self.borrowed else interest
         if wanted != self._watched and self.sock:
-            self._watched = wanted
+            self._watched = -1  # unknown, should the call be interrupted
             self.runtime.watch(self.sock, wanted, self._on_ready)
+            self._watched = wanted
 
     def _on_ready(self, events: int) -> None:
         if not self.borrowed:

@@ -28,23 +28,22 @@ class Transfers:
 
     def perform(self, work: W, timeout: float | None) -> Steps[W]:
         deadline = deadline_after(timeout)
-        self._machine.post(work, report=False)
-        self._link.pump()
-        if not work.done:
-            try:
-                if not self._hold(work):
-                    yield from self._wait_for(work, deadline)
-            except GeneratorExit:
-                # Cancelled. The message goes whole or not at all, and the buffers are given back.
-                if not (work.done or self._withdraw(work)):
-                    work.detach()
-                raise
+        try:
+            self._machine.post(work, report=False)
+            self._link.pump()
+            if not (work.done or self._hold(work)):
+                yield from self._wait_for(work, deadline)
+        except BaseException:
+            # If cancelled, the message goes whole or not at all, and the buffers are given back.
+            if not (work.done or self._withdraw(work)):
+                work.detach()
+            raise
         if work.error:
             raise self._failure(work.error)
         return work
 
     def _withdraw(self, work: SendWork) -> bool:
-        if withdrawn := self._machine.withdraw(work):
+        if withdrawn := work in self._machine._queue.waiting and self._machine.withdraw(work):
             self._link.pump()  # what waited behind it may now go
         return withdrawn
 

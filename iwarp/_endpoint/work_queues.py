@@ -54,8 +54,12 @@ class WorkQueues:
                 raise
         self._sending += len(sends)
         if sends:
-            machine._post_all(sends)
-            self._link.pump()
+            try:
+                machine._post_all(sends)
+                self._link.pump()
+            except BaseException as cause:
+                self._link.break_off(cause)
+                raise
 
     def _post_receives(self, receives: Sequence[Receive]) -> None:
         if self._srq:

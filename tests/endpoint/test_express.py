@@ -106,15 +106,19 @@ class Grudging(socket.socket):
         return super().send(data[:step], flags)
 
 
-@pytest.fixture
-def grudging(api, rig):
-    listener, sock = rig.scripted_listener(), Grudging()
+def initiator_on(sock, api, rig):
+    listener = rig.scripted_listener()
     sock.connect(listener.address)
     peer = listener.accept()
     peer.raw(wire.reply() + wire.fpdu(wire.write(1, 0)))
     conn = rig.keep(api.connect(sock=sock, rtr=None))
     peer.startup()
     return conn, sock, peer
+
+
+@pytest.fixture
+def grudging(api, rig):
+    return initiator_on(Grudging(), api, rig)
 
 
 FULL = OSError(errno.EAGAIN, "Try again")
@@ -216,3 +220,39 @@ def test_a_busy_wait_still_times_out_and_sees_a_close(rig):
 def test_asyncio_refuses_busy_polling(api):
     with pytest.raises(ValueError, match="busy_poll"):
         api.Connection(busy_poll=0.001)
+
+
+class Piecemeal(Grudging):
+    """Each read gives one of the pieces, of which a poll knows nothing."""
+
+    pieces = ()
+
+    def recv_into(self, buffer):
+        if not self.pieces:
+            return super().recv_into(buffer)
+        piece, *self.pieces = self.pieces
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+def test_messages_found_behind_a_reset_keep_their_order(api, rig):
+    conn, sock, _ = initiator_on(Piecemeal(), api, rig)
+    sock.pieces = [wire.fpdu(wire.send(1, b"a", wire.SEND_SE)), wire.fpdu(wire.send(2, b"b"))]
+    sock.script = [OSError(errno.ECONNRESET, "Connection reset by peer")]
+    with pytest.raises(iwarp.ConnectionLost):
+        conn.send(b"x")
+    assert [conn.recv(20).data for _ in range(2)] == [b"a", b"b"]
+
+
+def test_a_send_does_not_overtake_the_reply(rig):
+    listener, sock = rig.scripted_listener(), Grudging()
+    sock.connect(listener.address)
+    peer = listener.accept()
+    peer.raw(wire.request() + wire.fpdu(wire.write(1, 0)))
+    sock.send = lambda data, flags: 0 if data[:3] == b"MPA" else Grudging.send(sock, data, flags)
+    conn = rig.keep(rig.listen(sock=sock).next_request(20).accept())
+    with pytest.raises(iwarp.Timeout, match="before it began"):
+        conn.send(b"too soon", timeout=0.01)
+    del sock.send
+    conn.send(b"later")
+    assert (peer.startup(), peer.next().ulpdu) == (wire.reply(), wire.send(1, b"later"))
