@@ -39,7 +39,7 @@ class Connection(BaseConnection):
         super().__init__(service(), options)
         self._driver = self._monitor.driver = Driver(self._link, self._life.settings.busy_poll)
         self._may_take, self._take = self._transfers.may_take, self._transfers.take
-        _connections.add(self)
+        _connections[id(self)] = self
 
     @staticmethod
     def _make_cq(depth: int) -> CompletionQueue:
@@ -193,15 +193,15 @@ class Connection(BaseConnection):
             self._finish(hurry(kind))
 
 
-_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+# Unlike a WeakSet, this can be copied while other threads add to it.
+_connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
 
 
 @atexit.register
 def _settle() -> None:
     """Gives an orderly close to those few connections that need one. The rest end as sockets do."""
-    unsettled = [
-        each for each in _connections if each._life.unsettled and not each._monitor.inherited
-    ]
+    alive = filter(None, (reference() for reference in _connections.valuerefs()))
+    unsettled = [each for each in alive if each._life.unsettled and not each._monitor.inherited]
     for conn in unsettled:
         conn.disconnect()
     deadline = now() + BRIEFLY

@@ -10,7 +10,7 @@ from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
 from iwarp._blocking.waiting import may_close, run
 from iwarp._endpoint import sockets
-from iwarp._endpoint.listener import BaseListener
+from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS, BaseListener
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.request import BaseRequest
 from iwarp._errors import Closed
@@ -64,7 +64,8 @@ def listen(
     port: int | None = None,
     *,
     sock: socket.socket | None = None,
-    backlog: int = 1024,
+    backlog: int = BACKLOG,
+    max_connections: int = MAX_CONNECTIONS,
     **options: Unpack[Options],
 ) -> Listener:
     """Listens on `host` (127.0.0.1 by default) and `port` (any free one by default).
@@ -72,7 +73,7 @@ def listen(
     Or takes over `sock`: a listening socket, or a connected one, which gives one request.
     """
     check_handler(options.get("on_event"))
-    listener = Listener(service(), backlog, options)
+    listener = Listener(service(), backlog, max_connections, options)
     target = sockets.listen_target(host, port, sock)
     if isinstance(target, tuple):
         target = sockets.listening(target, sockets.numeric(*target) or sockets.look_up(*target))

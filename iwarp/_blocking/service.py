@@ -15,6 +15,7 @@ from iwarp._endpoint.runtime import READABLE, Deliveries, Resolution, now
 from iwarp._endpoint.signal import Signal
 
 _LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
+_FEW_TIMERS = 1024
 
 
 class _Timer:
@@ -38,6 +39,7 @@ class Service:
         self._selector.register(self._signal, READABLE, lambda events: self._signal.clear())
         self._lock = threading.RLock()  # a signal handler may close something else in between
         self._timers: list[tuple[float, int, _Timer]] = []
+        self._weed_at = _FEW_TIMERS
         self._sequence = itertools.count()
         self._asleep_until = -inf
         self._handlers = HandlerPool()
@@ -88,6 +90,9 @@ class Service:
     def _turn(self) -> None:
         timers = self._timers
         with self._lock:
+            if len(timers) > self._weed_at:  # cancelled ones pile up behind one that is far off
+                timers[:] = sorted(each for each in timers if each[2].callback)
+                self._weed_at = _FEW_TIMERS + 2 * len(timers)
             while timers and timers[0][2].callback is None:
                 heapq.heappop(timers)
             self._asleep_until = timers[0][0] if timers else inf

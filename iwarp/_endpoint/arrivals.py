@@ -7,6 +7,7 @@ from math import inf
 
 from iwarp._addresses import Address, show
 from iwarp._endpoint import log, sockets
+from iwarp._endpoint.forks import close_in_children
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.runtime import READABLE, Runtime, Timer, now
@@ -39,18 +40,16 @@ class Arrivals:
         monitor: Monitor,
         settings: Settings,
         limit: int,
+        warnings: log.Ration,
         arrived: Callable[[Arrival], None],
         failed: Callable[[Error], None],
     ) -> None:
-        self._runtime, self._monitor, self._settings, self._limit = (
-            runtime,
-            monitor,
-            settings,
-            limit,
-        )
+        self._runtime, self._monitor, self._settings = runtime, monitor, settings
+        self._limit, self._warnings = limit, warnings
         self._arrived, self._failed = arrived, failed
         self._listening: socket.socket | None = None
         self._clients: dict[socket.socket, _Client] = {}  # oldest first
+        self._starved = False  # no `accept` has worked since one failed
 
     def listen(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -80,6 +79,7 @@ class Arrivals:
                     if not accepted:
                         self._make_room(self._listening, error)
                     return
+                self._starved = False
                 self.add(sock, sockets.short(peer))
 
     def _make_room(self, sock: socket.socket, error: OSError) -> None:
@@ -97,7 +97,9 @@ class Arrivals:
                 if self._listening:
                     self.listen(sock)
 
-        log.connections.warning("cannot accept clients for now: %s", sockets.reason(error))
+        if not self._starved:
+            self._warnings.warning("cannot accept clients for now: %s", sockets.reason(error))
+        self._starved = True
         self._runtime.watch(sock, 0, self._on_connect)
         self._runtime.call_later(_REST, resume)
 
@@ -106,7 +108,7 @@ class Arrivals:
             self._evict()
         if self._settings.pcap:
             sock = self._settings.pcap.tap(sock, peer, initiator=False)
-        sock.setblocking(False)
+        close_in_children(sock).setblocking(False)
         client = self._clients[sock] = _Client(peer)
         self._runtime.watch(sock, READABLE, partial(self._on_data, sock))
         if (timeout := self._settings.handshake_timeout) < inf:
@@ -163,6 +165,6 @@ class Arrivals:
         error: Error,
         close: Callable[[socket.socket], None] = sockets.close_quietly,
     ) -> None:
-        log.connections.warning("%s: dropped: %s", show(self._forget(sock).peer), error)
+        self._warnings.warning("%s: dropped: %s", show(self._forget(sock).peer), error)
         close(sock)
         self._failed(error)

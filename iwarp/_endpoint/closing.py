@@ -67,7 +67,8 @@ class Closer:
                 return
             counters, unacknowledged = link.machine.counters, sockets.unacknowledged(link.sock)
             taken = counters.bytes_sent - unacknowledged >> 10  # in KiB, so nudges do not count
-            progress = taken, 0 if self._shut else counters.bytes_received
+            # Input that is only being dropped must not let a peer hold the socket open.
+            progress = taken, 0 if self._shut or link.machine.ended else counters.bytes_received
             if progress != self._progress:
                 self._progress, self._progressed = progress, now()
             if self._shut and not unacknowledged:

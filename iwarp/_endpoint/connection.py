@@ -161,5 +161,4 @@ class BaseConnection(Posting):
             settings = self._life.settings.for_set_up(options, request._settings)
             with self._monitor.lock:
                 self._life.check_unused()
-                sock, received = request._claim_for_accept(settings, self._link.runtime)
-                self._life.accept(sock, request.peer, received, settings, request._mailbox)
+                self._life.accept(request._claim_for_accept(settings, self._link.runtime), settings)

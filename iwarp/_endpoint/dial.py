@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from iwarp._addresses import Address, show
 from iwarp._endpoint import sockets
+from iwarp._endpoint.forks import close_in_children
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.runtime import WRITABLE, AddressInfo, Resolution, Runtime, Timer
@@ -105,7 +106,7 @@ class Dial:
 
     def _connect(self, address: AddressInfo) -> _Stage[socket.socket]:
         family, _, _, _, where = address
-        sock = socket.socket(family, socket.SOCK_STREAM)
+        sock = close_in_children(socket.socket(family, socket.SOCK_STREAM))
         try:
             sock.setblocking(False)
             self._bind(sock)

@@ -15,6 +15,7 @@ from iwarp._endpoint.inbox import Inbox
 from iwarp._endpoint.link import Link
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.receive_queues import ReceiveQueue
+from iwarp._endpoint.request import Accepted
 from iwarp._endpoint.runtime import AddressInfo, Runtime, Steps, deadline_after, now
 from iwarp._endpoint.transfers import Transfers
 from iwarp._endpoint.work_queues import WorkQueues
@@ -66,6 +67,7 @@ class Lifecycle:
         self.peer: Address | None = None
         self.local: Address | None = None
         self._cq = settings.cq
+        self._warnings: log.Ration | None = None  # its listener's
         self._queues: WorkQueues | None = None  # made when first needed, as many never need them
         self._dial: Dial | None = None
         self._dialled: AddressInfo | None = None
@@ -137,16 +139,12 @@ class Lifecycle:
 
     def _attach(self, sock: socket.socket) -> None:
         self.link.attach(sock)
+        if self.settings.keepalive:
+            sockets.keep_alive(sock, self.settings.keepalive)
         self.local = sockets.short(sock.getsockname())
 
-    def accept(
-        self,
-        sock: socket.socket,
-        peer: Address,
-        received: bytes,
-        settings: Settings,
-        mailbox: Mailbox | None,
-    ) -> None:
+    def accept(self, accepted: Accepted, settings: Settings) -> None:
+        sock, peer, received, mailbox, self._warnings, self.link.on_release = accepted
         self._begin(settings, peer, mailbox)
         if settings.pcap:
             sock = settings.pcap.tap(sock, peer, initiator=False, received=received)
@@ -226,7 +224,10 @@ class Lifecycle:
     def _log(self, level: int, text: str, *values: object) -> None:
         if log.connections.isEnabledFor(level):
             peer = show(self.peer) if self.peer else "no peer"
-            log.connections.log(level, f"%s: {text}", peer, *values)
+            if self._warnings and level == log.WARNING:
+                self._warnings.warning(f"%s: {text}", peer, *values)
+            else:
+                log.connections.log(level, f"%s: {text}", peer, *values)
 
     # The end
 

@@ -45,6 +45,7 @@ class Link:
         self.monitor = Monitor()
         self._inbox, self._on_events = inbox, on_events
         self.sock: socket.socket | None = None
+        self.on_release: Callable[[], None] | None = None
         self.interest = 0  # the events for which `pump` is needed
         self.paused = False  # nothing is read, so that TCP pushes back
         self.eof = False  # the peer's FIN has been read
@@ -118,6 +119,8 @@ class Link:
         if sock := self.sock:
             self._watch(0)
             self.sock = None
+            if self.on_release:
+                self.on_release()
             close(sock)
         self.closer.stop()
 

@@ -8,29 +8,41 @@ from typing import Any, Generic, TypeVar
 
 from iwarp._addresses import Address, show
 from iwarp._arguments import integer
-from iwarp._endpoint import sockets
+from iwarp._endpoint import log, sockets
 from iwarp._endpoint.arrivals import Arrival, Arrivals
 from iwarp._endpoint.channel import HANDLER_GRACE
 from iwarp._endpoint.events import Event, EventKind, Mailbox
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.request import BaseRequest
+from iwarp._endpoint.request import BaseRequest, Clientele
 from iwarp._endpoint.runtime import Runtime, Steps, deadline_after, now
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 from iwarp.mpa._negotiation import make_request
 
 R = TypeVar("R", bound=BaseRequest)
 
+BACKLOG, MAX_CONNECTIONS = 1024, 16384
+
 
 class BaseListener(Generic[R]):
     _request_type: type[R]
 
-    def __init__(self, runtime: Runtime, backlog: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, runtime: Runtime, backlog: int, max_connections: int, options: Mapping[str, Any]
+    ) -> None:
         self._runtime, self._monitor, self._settings = runtime, Monitor(), Settings(options)
         make_request(self._settings.offer)  # private data that is too long is an error at the call
         self._backlog = integer("backlog", backlog, 1, 1 << 24)
+        self._max_connections = integer("max_connections", max_connections, 1, 1 << 62)
+        self._clientele = Clientele(set(), warnings := log.Ration())
         self._arrivals = Arrivals(
-            runtime, self._monitor, self._settings, self._backlog, self._arrived, self._failed
+            runtime,
+            self._monitor,
+            self._settings,
+            self._backlog,
+            warnings,
+            self._arrived,
+            self._failed,
         )
         self._untaken: dict[R, None] = {}  # oldest first
         self._taken: set[BaseRequest] = set()  # and not yet answered
@@ -62,12 +74,15 @@ class BaseListener(Generic[R]):
 
     def _arrived(self, arrival: Arrival) -> None:
         request = self._request_type(
-            self._runtime, self._monitor, self._settings, arrival, self._answered
+            self._runtime, self._monitor, self._settings, arrival, self._clientele, self._answered
         )
         if self._single:
             self._end = Closed("the listener's socket has given its one request")
         if len(self._untaken) >= self._backlog:
             request._turn_away(QueueFull(f"rejected, as {self._backlog} requests are waiting"))
+            return
+        if len(self._clientele.present) > (most := self._max_connections):
+            request._turn_away(QueueFull(f"rejected, as max_connections is {most}"))
             return
         self._untaken[request] = None
         if self._settings.on_event:

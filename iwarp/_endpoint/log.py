@@ -2,8 +2,11 @@
 
 import logging
 from logging import INFO, WARNING
+from math import inf
 
-__all__ = ["INFO", "WARNING", "connections", "faults"]
+from iwarp._endpoint.runtime import now
+
+__all__ = ["INFO", "WARNING", "Ration", "connections", "faults"]
 
 # Whatever is logged here also reaches the application as a result or an error, so stay quiet.
 connections = logging.getLogger("iwarp.connection")
@@ -11,3 +14,24 @@ connections.addHandler(logging.NullHandler())
 
 # An exception that nobody can catch is shown even where logging is not set up.
 faults = logging.getLogger("iwarp.fault")
+
+_LINES, _PERIOD = 100, 60.0
+
+
+class Ration:
+    """Bounds the warnings about one listener's clients, who could otherwise fill a disk."""
+
+    def __init__(self) -> None:
+        self._count, self._until = 0, -inf
+
+    def warning(self, text: str, *values: object) -> None:
+        if (moment := now()) >= self._until:
+            if self._count > _LINES:
+                connections.warning("%d warnings about clients were left out", self._count - _LINES)
+            self._count, self._until = 0, moment + _PERIOD
+        self._count = count = self._count + 1
+        if count <= _LINES:
+            connections.warning(text, *values)
+        elif count == _LINES + 1:
+            left = self._until - moment
+            connections.warning("leaving out further warnings about clients for %.0f s", left)

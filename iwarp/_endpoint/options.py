@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from math import inf
+from math import ceil, inf
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
 from iwarp._addresses import Address
@@ -41,6 +41,7 @@ class SetupOptions(TypedDict, total=False):
     handshake_timeout: float | None
     resolve_retries: int
     connect_retries: int
+    keepalive: float | None
     pcap: str | os.PathLike[str] | None
 
 
@@ -81,6 +82,7 @@ class Settings:
         self.handshake_timeout = _timeout(options, "handshake_timeout")
         self.resolve_retries = _retries(options, "resolve_retries")
         self.connect_retries = _retries(options, "connect_retries")
+        self.keepalive = _keepalive(get("keepalive"))
 
         self.mulpdu: int | None = get("mulpdu")
         if self.mulpdu is not None:
@@ -138,6 +140,15 @@ def _timeout(options: Mapping[str, Any], stage: str) -> float:
 def _retries(options: Mapping[str, Any], name: str) -> int:
     found = (name, options[name]) if name in options else _from_environment(name, int)
     return integer(found[0], found[1], 0, 1_000_000) if found else 0
+
+
+def _keepalive(given: float | None) -> int | None:
+    if given is None:
+        return None
+    low, high = sockets.MIN_KEEPALIVE, sockets.MAX_KEEPALIVE
+    if not low <= seconds("keepalive", given) <= high:
+        raise ValueError(f"keepalive must be from {low} to {high} seconds, or None, not {given}")
+    return ceil(given)
 
 
 def _source(source: str | tuple[str, int] | None) -> Address | None:

@@ -24,6 +24,18 @@ _files: dict[str, "_File"] = {}
 _files_lock = threading.Lock()
 
 
+def _renew_locks() -> None:
+    """At a fork, another thread may have held them."""
+    global _files_lock
+    _files_lock = threading.Lock()
+    for file in _files.values():
+        file.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
 def recording(option: object) -> "Recording | None":
     """A process's first use of a path replaces the file, and its later ones add to it."""
     if option is None or isinstance(option, Recording):

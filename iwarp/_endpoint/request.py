@@ -4,7 +4,9 @@ import copy
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
+from typing import NamedTuple
 
 from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer
@@ -22,6 +24,24 @@ from iwarp.mpa._negotiation import make_rejection, make_reply
 _SECOND_CHANCE = 0.5
 
 
+class Clientele(NamedTuple):
+    """What a listener shares with its requests and connections, none of it under its lock."""
+
+    present: set[object]  # a token for each client, from its Request until its socket is closed
+    warnings: log.Ration
+
+
+class Accepted(NamedTuple):
+    """What a connection takes over from a request."""
+
+    sock: socket.socket
+    peer: Address
+    received: bytes
+    mailbox: Mailbox | None
+    warnings: log.Ration
+    leave: Callable[[], None]  # frees its place among the listener's connections
+
+
 class BaseRequest:
     """It is guarded by its listener's monitor, and may outlive the listener."""
 
@@ -31,11 +51,14 @@ class BaseRequest:
         monitor: Monitor,
         settings: Settings,
         arrival: Arrival,
+        clientele: Clientele,
         on_answer: Callable[["BaseRequest"], None],
     ) -> None:
         self._runtime, self._monitor, self._settings = runtime, monitor, settings
         self._sock, self._peer, self._frame, self._received = arrival
-        self._on_answer = on_answer
+        self._on_answer, self._warnings = on_answer, clientele.warnings
+        clientele.present.add(token := object())
+        self._leave = partial(clientele.present.discard, token)
         self._mailbox: Mailbox | None = None
         self._answer: Error | str | None = None
         self._timer: Timer | None = None
@@ -78,10 +101,15 @@ class BaseRequest:
     def _turn_away(self, why: Error) -> None:
         """Rejects, with no word from the application. Needs the lock."""
         if self._answer is None:
-            log.connections.warning("%s: %s", show(self._peer), why)
-            sockets.close_quietly(self._claim(why), self._rejection(b"", None, None))
+            self._warnings.warning("%s: %s", show(self._peer), why)
+            self._refuse(why, self._rejection(b"", None, None))
 
-    def _claim(self, answer: Error | str) -> socket.socket:
+    def _refuse(self, answer: Error | str, rejection: bytes) -> None:
+        self._claim(answer)
+        self._leave()
+        sockets.close_quietly(self._sock, rejection)
+
+    def _claim(self, answer: Error | str) -> None:
         if isinstance(self._answer, Error):
             raise copy.copy(self._answer)
         if self._answer:
@@ -90,7 +118,6 @@ class BaseRequest:
         if self._timer:
             self._timer.cancel()
         self._on_answer(self)
-        return self._sock
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
@@ -104,20 +131,21 @@ class BaseRequest:
                     self._expire_in(_SECOND_CHANCE, "after the first one failed")
             raise
 
-    def _claim_for_accept(
-        self, settings: Settings, runtime: Runtime
-    ) -> tuple[socket.socket, bytes]:
+    def _claim_for_accept(self, settings: Settings, runtime: Runtime) -> Accepted:
         if runtime != self._runtime:
             raise ValueError("the request belongs to another front end or event loop")
         make_reply(self._frame, settings.offer)  # an offer that cannot answer it raises here
         with self._monitor.lock:
-            return self._claim("accepted"), self._received
+            self._claim("accepted")
+        return Accepted(
+            self._sock, self._peer, self._received, self._mailbox, self._warnings, self._leave
+        )
 
     def _reject(self, private_data: Buffer, ird: int | None, ord: int | None) -> None:
         with self._answering():
             rejection = self._rejection(private_data, ird, ord)
             with self._monitor.lock:
-                sockets.close_quietly(self._claim("rejected"), rejection)
+                self._refuse("rejected", rejection)
 
     def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> bytes:
         ours = self._settings.offer

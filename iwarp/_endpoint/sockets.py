@@ -10,9 +10,14 @@ from typing import Any
 
 from iwarp._addresses import Address, show
 from iwarp._arguments import integer
+from iwarp._endpoint.forks import close_in_children
 from iwarp._endpoint.runtime import AddressInfo, Resolution
 from iwarp._errors import ListenError
 from iwarp.mpa._framer import DEFAULT_EMSS
+
+if sys.platform == "linux":  # now, since a later import would fail for want of a descriptor
+    import fcntl
+    import termios
 
 LINUX = sys.platform == "linux"
 # MSG_EOR keeps TCP from putting the next record into the same segment.
@@ -24,6 +29,8 @@ _ROUTE_MTU = {
     socket.AF_INET6: (socket.IPPROTO_IPV6, 24, 60),
 }
 _LARGEST_CLAMP = 32767
+_PROBES = 5
+MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this
 _NOT_HERE = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
 
 
@@ -105,9 +112,9 @@ def listening(address: Address, resolved: Resolution) -> socket.socket:
     for family, _, _, _, where in () if isinstance(resolved, OSError) else resolved:
         try:
             dual = where[0] == "::" and socket.has_dualstack_ipv6()
-            return socket.create_server(
-                where, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
-            )
+            backlog = socket.SOMAXCONN
+            sock = socket.create_server(where, family=family, backlog=backlog, dualstack_ipv6=dual)
+            return close_in_children(sock)
         except OSError as failure:
             error = OSError(failure.errno, os.strerror(failure.errno or 0))
             if failure.errno not in _NOT_HERE:
@@ -127,11 +134,28 @@ def stop_listening(sock: socket.socket) -> None:
 
 
 def prepare(sock: socket.socket) -> None:
-    sock.setblocking(False)
+    close_in_children(sock).setblocking(False)
+    _set(sock, socket.IPPROTO_TCP, "TCP_NODELAY", 1)  # RFC 5044 section 5.1
+
+
+def keep_alive(sock: socket.socket, patience: int) -> None:
+    """Has TCP give up on a peer after so many seconds of silence, the later ones spent probing."""
+    interval = max(1, patience // (2 * _PROBES))
+    probes = min(_PROBES, (patience - 1) // interval)
+    idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"  # as on macOS
+    _set(sock, socket.IPPROTO_TCP, idle, patience - probes * interval)
+    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPINTVL", interval)
+    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPCNT", probes)
+    # No probe is sent while data is unacknowledged, so that needs a bound of its own.
+    _set(sock, socket.IPPROTO_TCP, "TCP_USER_TIMEOUT", patience * 1000)
+    _set(sock, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
+
+
+def _set(sock: socket.socket, level: int, name: str, value: int) -> None:
     try:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # RFC 5044 section 5.1
-    except OSError:
-        pass  # the caller's own socket need not be TCP
+        sock.setsockopt(level, getattr(socket, name), value)
+    except (AttributeError, OSError):
+        pass  # not every system has every option, and the caller's own socket need not be TCP
 
 
 def round_mss(sock: socket.socket, address: Any) -> None:
@@ -160,9 +184,6 @@ def unacknowledged(sock: socket.socket) -> int:
     """What TCP has taken from us and the peer's TCP has not, a FIN included; 0 if unknown."""
     if not LINUX or sock.family not in _ROUTE_MTU:
         return 0
-    import fcntl
-    import termios
-
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 

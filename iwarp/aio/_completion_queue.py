@@ -22,7 +22,8 @@ class CompletionQueue(BaseCompletionQueue):
         return await run_fairly(completions.monitor, completions.wait(timeout, solicited))
 
     async def close(self) -> None:
-        await run(self._completions.monitor, self._completions.close())
+        if not self._completions.monitor.inherited:
+            await run(self._completions.monitor, self._completions.close())
 
     def __aiter__(self) -> Self:
         return self

@@ -139,6 +139,8 @@ class Connection(BaseConnection):
 
     async def close(self, timeout: float | None = None) -> None:
         """If this is cancelled, the close goes on for as long as the loop runs."""
+        if self._monitor.inherited:  # a forked child's exit must not close what is its parent's
+            return
         try:
             await run(self._monitor, self._life.close(timeout))
         finally:

@@ -5,7 +5,7 @@ from typing import Self, Unpack
 
 from iwarp._arguments import Buffer
 from iwarp._endpoint import sockets
-from iwarp._endpoint.listener import BaseListener
+from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS, BaseListener
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.request import BaseRequest
 from iwarp._errors import Closed
@@ -41,7 +41,8 @@ class Listener(BaseListener[Request]):
         return await run_fairly(self._monitor, self._next_request(timeout))
 
     async def close(self) -> None:
-        await run(self._monitor, self._close())
+        if not self._monitor.inherited:
+            await run(self._monitor, self._close())
 
     def __aiter__(self) -> Self:
         return self
@@ -64,13 +65,14 @@ def listen(
     port: int | None = None,
     *,
     sock: socket.socket | None = None,
-    backlog: int = 1024,
+    backlog: int = BACKLOG,
+    max_connections: int = MAX_CONNECTIONS,
     **options: Unpack[Options],
 ) -> Opening[Listener]:
     """As `iwarp.listen`. Await it, or give it to `async with`."""
 
     async def listening() -> Listener:
-        listener = Listener(LoopRuntime(), backlog, options)
+        listener = Listener(LoopRuntime(), backlog, max_connections, options)
         target = sockets.listen_target(host, port, sock)
         if isinstance(target, tuple):
             target = sockets.listening(target, sockets.numeric(*target) or await look_up(*target))

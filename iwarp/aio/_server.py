@@ -7,6 +7,7 @@ from typing import Self, Unpack
 
 from iwarp._addresses import Address, show
 from iwarp._endpoint import log
+from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
@@ -55,6 +56,8 @@ class Server:
 
     async def close(self) -> None:
         """Stops listening, cancels the other handlers, and closes their connections."""
+        if self._listener._monitor.inherited:
+            return
         caller = asyncio.current_task()
         if caller in self._serving:
             self._closers.add(caller)
@@ -84,7 +87,8 @@ def serve(
     port: int | None = None,
     *,
     sock: socket.socket | None = None,
-    backlog: int = 1024,
+    backlog: int = BACKLOG,
+    max_connections: int = MAX_CONNECTIONS,
     **options: Unpack[Options],
 ) -> Opening[Server]:
     """Listens, and runs `await handler(conn)` for each client, closing `conn` when that returns.
@@ -96,7 +100,9 @@ def serve(
     for_connections: Options = {"on_event": options.pop("on_event", None)}
 
     async def serving() -> Server:
-        listener = await listen(host, port, sock=sock, backlog=backlog, **options)
+        listener = await listen(
+            host, port, sock=sock, backlog=backlog, max_connections=max_connections, **options
+        )
         return Server(listener, handler, for_connections)
 
     return Opening(serving())

@@ -53,7 +53,7 @@ def _records(
     source: Source, keys: list[_keys.Key], keep: int, progress: Progress | None
 ) -> Iterator[Record]:
     try:
-        from iwarp.capture._files import CaptureFile
+        from iwarp.capture._files import BOMB, CaptureFile
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "reading a capture needs scapy: pip install 'iwarp[capture]'", name=error.name
@@ -65,4 +65,4 @@ def _records(
         yield from analyser.read(capture.frames())
     if capture.problem:
         text = f"the file {capture.problem}; what it holds up to here has been read"
-        yield Rule.CUT_OFF.finding(text, analyser.last)
+        yield (Rule.LIMIT if capture.problem is BOMB else Rule.CUT_OFF).finding(text, analyser.last)

@@ -22,6 +22,9 @@ from iwarp.capture._records import Unreadable
 
 MAX_BLOCK = 16 << 20
 MAX_INTERFACES = 1 << 16
+# Deflate tops out at about 1,030 to 1, which no real traffic comes near. Reading a packet takes as
+# long as unpacking a thousand octets, so it counts as that many more.
+MAX_EXPANSION, FREE_EXPANSION, _PACKET_COST = 1000, 256 << 20, 1000
 
 _BUFFER = 256 * 1024
 _GZIP, _PCAPNG = b"\x1f\x8b", b"\n\r\r\n"
@@ -41,6 +44,7 @@ _OTHER_FORMATS = {
     b"\xff\xfe": "it is UTF-16 text, which is what PowerShell's > makes of a capture",
 }
 _CUT = "is cut off"
+BOMB = "expands further than any real capture does (to read it all, unpack it first)"
 
 
 class _Damaged(Exception):
@@ -57,7 +61,7 @@ class _Source(io.RawIOBase):
         self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
         self._on_read = on_read
         self._ahead = b""
-        self._count = 0
+        self.count = 0
         self.problem: str | None = None
 
     def readable(self) -> bool:
@@ -70,7 +74,7 @@ class _Source(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._on_read:
-            self._on_read(self._count)
+            self._on_read(self.count)
         data, self._ahead = self._ahead or self._take(len(buffer)), b""
         buffer[: len(data)] = data
         return len(data)
@@ -82,7 +86,7 @@ class _Source(io.RawIOBase):
             data, self.problem = b"", _CUT
         except (OSError, zlib.error) as error:
             data, self.problem = b"", f"cannot be read ({error})"
-        self._count += len(data)
+        self.count += len(data)
         return data
 
 
@@ -135,9 +139,16 @@ class CaptureFile:
         size = _size(file)
         self.live = size is None and not isinstance(file, io.BytesIO)
         self.problem: str | None = None
+        self._records = 0  # packets and other blocks
         outer = self._source = _Source(file, lambda count: progress and progress(count, size))
         if outer.magic().startswith(_GZIP):
-            self._source = _Source(gzip.GzipFile(fileobj=io.BufferedReader(outer)))
+            unpacked = gzip.GzipFile(fileobj=io.BufferedReader(outer))
+            self._source = _Source(unpacked, lambda count: self._check_expansion(outer, count))
+
+    def _check_expansion(self, packed: _Source, unpacked: int) -> None:
+        cost = unpacked + self._records * _PACKET_COST
+        if cost > max(FREE_EXPANSION, MAX_EXPANSION * packed.count):
+            self._source.problem = BOMB
 
     def frames(self) -> Iterator[Frame]:
         magic = self._source.magic()
@@ -165,6 +176,7 @@ class CaptureFile:
                 self.problem = f"is damaged (a packet claims {captured} octets)"
                 return
             data = read(captured)
+            self._records += 1
             yield link_type, data, length, seconds + ticks / per_second
             if len(data) < captured:
                 break
@@ -174,6 +186,7 @@ class CaptureFile:
         read, time = blocks.stream.read, 0.0
         try:
             while head := read(_SMALLEST_BLOCK):
+                self._records += 1
                 kind, size, interface = _BLOCK[reader.endian](head.ljust(_SMALLEST_BLOCK))
                 if kind == _ENHANCED_PACKET and _ENHANCED_SIZE <= size <= MAX_BLOCK:
                     if len(body := read(size - _SMALLEST_BLOCK)) < size - _SMALLEST_BLOCK:
