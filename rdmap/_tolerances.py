@@ -6,6 +6,7 @@
 from iwarp._causes import Violation, meaning
 from iwarp.ddp._headers import L_FLAG, UNTAGGED, VERSION
 from iwarp.mpa._deframer import BadFpdu
+from iwarp.mpa._startup import Rtr, StartupFrame
 from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
 from iwarp.rdmap._terminate import Terminate
 
@@ -37,6 +38,10 @@ STAND_IN_RTR = 0.05
 # the Reply. A responder with `send_first` holds its FPDUs this long, or until it gets one.
 QUIET_AFTER_REPLY = 0.1
 
+# `lingering-rejection`: siw loses a Reply that has a FIN close behind it. So after the
+# application's rejection, the initiator has this long to close first.
+LINGERING_REJECTION = 0.5
+
 # `swollen-empty-read`: siw gives an empty Read that arrives while it is sending the length of what
 # it was sending. So whatever answers an empty Read is dropped unchecked, and `flush` is fenced.
 SWOLLEN_EMPTY_READS = True
@@ -47,6 +52,15 @@ UNCUT_REQUESTS = True
 # `large-private-data`: siw resets a revision 2 Request with more private data than this. It would
 # take the same data in revision 1, but that is no reason to give up RTR, IRD and ORD.
 SIW_PRIVATE_DATA = 251
+
+
+def may_crash_siw(request: StartupFrame, reply: StartupFrame) -> bool:
+    """`large-reply`: a PD_Length over 256 crashes the kernel of a siw initiator.
+
+    Its Request can look like anybody's, so such a Reply still goes, but with a warning.
+    """
+    not_siw = request.markers or (request.enhanced and Rtr.SEND in request.enhanced.rtr)
+    return len(reply.private_data) + 4 * bool(reply.enhanced) > 256 and not not_siw
 
 
 def inbound_read_limit(ird: int) -> int:

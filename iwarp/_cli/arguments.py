@@ -3,7 +3,7 @@
 import argparse
 import re
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, cast
 
@@ -15,6 +15,15 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain(f"{message} (see {self.prog} --help)")
         self.exit(2)
+
+    def _match_arguments_partial(
+        self, actions: Sequence[argparse.Action], pattern: str
+    ) -> list[int]:
+        """Lets options stand between optional positionals, as Python does from 3.13 on."""
+        counts = super()._match_arguments_partial(actions, pattern)
+        while counts and not counts[-1] and pattern[sum(counts) :].startswith("O"):
+            counts.pop()
+        return counts
 
 
 if TYPE_CHECKING:

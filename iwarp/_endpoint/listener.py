@@ -14,6 +14,7 @@ from iwarp._endpoint.channel import HANDLER_GRACE
 from iwarp._endpoint.events import Event, EventKind, Mailbox
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
+from iwarp._endpoint.rejected import Rejects
 from iwarp._endpoint.request import BaseRequest, Clientele
 from iwarp._endpoint.runtime import Runtime, Steps, deadline_after, now
 from iwarp._errors import Closed, Error, QueueFull, Timeout
@@ -34,7 +35,9 @@ class BaseListener(Generic[R]):
         make_request(self._settings.offer)  # private data that is too long is an error at the call
         self._backlog = integer("backlog", backlog, 1, 1 << 24)
         self._max_connections = integer("max_connections", max_connections, 1, 1 << 62)
-        self._clientele = Clientele(set(), warnings := log.Ration())
+        self._clientele = Clientele(
+            set(), warnings := log.Ration(), Rejects(runtime, self._monitor)
+        )
         self._arrivals = Arrivals(
             runtime,
             self._monitor,
@@ -142,9 +145,16 @@ class BaseListener(Generic[R]):
         for request in unanswered:
             request._turn_away(Closed("the request was rejected, as its listener closed"))
         self._monitor.changed()
-        own = {self._runtime.current_handler()}
-        if not self._handling <= own:
-            yield (lambda: self._handling <= own), now() + HANDLER_GRACE
+        own, rejects = {self._runtime.current_handler()}, self._clientele.rejects
+
+        def settled() -> bool:
+            return self._handling <= own and not rejects.lingering
+
+        try:
+            if not settled():
+                yield settled, now() + HANDLER_GRACE
+        finally:
+            rejects.close()
 
 
 async def _within(guards: ExitStack, handling: Awaitable[object]) -> None:

@@ -15,20 +15,23 @@ from iwarp._endpoint.arrivals import Arrival
 from iwarp._endpoint.events import Mailbox
 from iwarp._endpoint.monitor import Monitor
 from iwarp._endpoint.options import Settings
+from iwarp._endpoint.rejected import Rejects
 from iwarp._endpoint.runtime import Runtime, Timer
 from iwarp._errors import Error, Timeout
-from iwarp.mpa import Offer
+from iwarp.mpa import Offer, StartupFrame
 from iwarp.mpa._negotiation import make_rejection, make_reply
+from iwarp.rdmap._tolerances import may_crash_siw
 
 # After an answer has failed, how long the application has to give another before we reject.
 _SECOND_CHANCE = 0.5
 
 
 class Clientele(NamedTuple):
-    """What a listener shares with its requests and connections, none of it under its lock."""
+    """What a listener shares with its requests and connections. Only `rejects` needs its lock."""
 
     present: set[object]  # a token for each client, from its Request until its socket is closed
     warnings: log.Ration
+    rejects: Rejects
 
 
 class Accepted(NamedTuple):
@@ -57,6 +60,7 @@ class BaseRequest:
         self._runtime, self._monitor, self._settings = runtime, monitor, settings
         self._sock, self._peer, self._frame, self._received = arrival
         self._on_answer, self._warnings = on_answer, clientele.warnings
+        self._rejects = clientele.rejects
         clientele.present.add(token := object())
         self._leave = partial(clientele.present.discard, token)
         self._mailbox: Mailbox | None = None
@@ -107,7 +111,16 @@ class BaseRequest:
     def _refuse(self, answer: Error | str, rejection: bytes) -> None:
         self._claim(answer)
         self._leave()
-        sockets.close_quietly(self._sock, rejection)
+        if isinstance(answer, Error):  # we may be overloaded, and have no reason to pass on
+            sockets.close_quietly(self._sock, rejection)
+        else:
+            self._rejects.add(self._sock, rejection)
+
+    def _pack(self, reply: StartupFrame) -> bytes:
+        if may_crash_siw(self._frame, reply):
+            text = "%s: a Reply with %d octets of private data crashes Linux siw, which this may be"
+            self._warnings.warning(text, show(self._peer), len(reply.private_data))
+        return reply.pack()
 
     def _claim(self, answer: Error | str) -> None:
         if isinstance(self._answer, Error):
@@ -134,7 +147,7 @@ class BaseRequest:
     def _claim_for_accept(self, settings: Settings, runtime: Runtime) -> Accepted:
         if runtime != self._runtime:
             raise ValueError("the request belongs to another front end or event loop")
-        make_reply(self._frame, settings.offer)  # an offer that cannot answer it raises here
+        self._pack(make_reply(self._frame, settings.offer)[0])  # an unfit offer raises here
         with self._monitor.lock:
             self._claim("accepted")
         return Accepted(
@@ -157,4 +170,4 @@ class BaseRequest:
             ord=ours.ord if ord is None else ord,
             private_data=private_data,
         )
-        return make_rejection(self._frame, offer).pack()
+        return self._pack(make_rejection(self._frame, offer))

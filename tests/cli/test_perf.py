@@ -101,3 +101,8 @@ def test_a_test_that_needs_reads_says_so():
 )
 def test_wrong_calls(given):
     assert complaint(iwarp("perf", *given), 2)
+
+
+def test_options_may_stand_between_the_operation_and_the_host(server):
+    [result] = results("send", "--size", 3, "--count", 1, server.where)
+    assert (result["op"], result["size"]) == ("send", 3)

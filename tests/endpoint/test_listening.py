@@ -6,6 +6,7 @@ import socket
 import pytest
 
 import iwarp
+from iwarp._endpoint import rejected
 from tests import wire
 from tests.peer import wait_until
 from tests.wire import C, R, S, block
@@ -190,3 +191,47 @@ def test_a_connected_socket_that_is_no_initiator(rig):
         theirs.sendall(b"GET / HTTP/1.1\r\n")
         with pytest.raises(iwarp.ProtocolError, match="HTTP"):
             rig.listen(sock=ours).next_request(20)
+
+
+@pytest.mark.rfc(5044, "7.1.2")
+def test_a_rejected_client_may_close_first(rig, monkeypatch):
+    """The tolerance `lingering-rejection`"""
+    monkeypatch.setattr(rejected, "LINGERING_REJECTION", 3600)
+    listener = rig.listen()
+    peer = rig.scripted_client(listener)
+    listener.next_request(20).reject(b"why")
+    assert peer.startup().endswith(b"why")
+    assert peer.during(0.05) == []  # a FIN would raise
+    peer.sock.shutdown(socket.SHUT_WR)
+    assert peer.until_end() == []
+
+
+def test_a_rejected_client_that_stays_is_closed_all_the_same(rig):
+    listener = rig.listen()
+    peer = rig.scripted_client(listener)
+    listener.next_request(20).reject()
+    assert is_rejected(peer)
+
+
+@pytest.mark.parametrize("answer", ["accept", "reject"])
+@pytest.mark.parametrize(
+    ("flags", "revision", "size", "warned"),
+    [
+        (C | S, 2, 252, False),
+        (C | S, 2, 253, True),
+        (C, 1, 256, False),
+        (C, 1, 257, True),
+        (C | wire.M, 1, 512, False),
+    ],
+)
+def test_a_reply_that_would_crash_siw_is_warned_of(
+    rig, caplog, answer, flags, revision, size, warned
+):
+    """The tolerance `large-reply`"""
+    listener = rig.listen()
+    peer = rig.scripted_client(listener, wire.request(flags, revision))
+    if conn := getattr(listener.next_request(20), answer)(private_data=bytes(size)):
+        rig.keep(conn)
+    assert peer.startup().endswith(bytes(size))
+    assert ("crashes Linux siw" in caplog.text) == warned
+    peer.close()

@@ -61,9 +61,7 @@ def test_we_reject(siw, revision, reason):
         request.reject(reason)
         report = witness.report()
     assert report["private_data"] == reason.hex()
-    # Behind a Reply with no private data at all, siw takes a FIN that is already there as an error.
-    bare = (revision, reason) == (1, b"")
-    assert report["end"] == "REJECTED" or (bare and report["end"] == "CONNECT_ERROR")
+    assert report["end"] == "REJECTED"
 
 
 @matrix.set_up(MARKERS, role="initiator")
