@@ -4,12 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import Cause
-from iwarp._check import rfc5041
 from iwarp._check.case import Cases
 from iwarp._check.dialogue import Memory
 from iwarp._check.link import EMPTY_READ, NO_STAG, Link
-from iwarp._check.rfc5040_operations import CANNOT_INVALIDATE
-from iwarp._check.rfc5041 import DATA, WRAPS, altered, sent
+from iwarp._check.steps import (
+    CANNOT_INVALIDATE,
+    DATA,
+    UNKNOWN_READ,
+    WRAPS,
+    altered,
+    before,
+    beyond,
+    foreign,
+    one_over,
+    sent,
+)
 from iwarp._check.target import Target
 from iwarp.testing import Segment
 
@@ -17,7 +26,6 @@ cases = Cases(5040)
 refusal = cases.refusal
 
 _WRONG_QUEUE = Cause.INVALID_QN, Cause.UNEXPECTED_OPCODE
-UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
 
 
 @refusal("4.1", "A Send is untagged, so one with the T flag is refused.")
@@ -96,17 +104,17 @@ def _read_at(target: Target, where: Callable[[Memory], int]) -> Link:
 
 @refusal("7.2", "A Read that begins before its buffer is refused.", Cause.RDMAP_BOUNDS)
 def read_before(target: Target) -> Link:
-    return _read_at(target, rfc5041.before)
+    return _read_at(target, before)
 
 
 @refusal("7.2", "A Read that begins beyond its buffer is refused.", Cause.RDMAP_BOUNDS)
 def read_beyond(target: Target) -> Link:
-    return _read_at(target, rfc5041.beyond)
+    return _read_at(target, beyond)
 
 
 @refusal("7.2", "A Read that ends one octet past its buffer is refused.", Cause.RDMAP_BOUNDS)
 def read_overruns(target: Target) -> Link:
-    return _read_at(target, rfc5041.one_over)
+    return _read_at(target, one_over)
 
 
 @refusal(
@@ -127,7 +135,7 @@ def read_wraps(target: Target) -> Link:
     only="responder",
 )
 def read_foreign_stag(target: Target) -> Link:
-    link, memory = rfc5041.foreign(target)
+    link, memory = foreign(target)
     link.send(Segment.read_request(memory.stag, memory.offset, 8))
     return link
 

@@ -6,7 +6,14 @@ from iwarp._causes import Cause
 from iwarp._check.case import Cases, judge, terminate_on
 from iwarp._check.dialogue import Memory
 from iwarp._check.link import NO_STAG, Link
-from iwarp._check.rfc5041 import DATA, WRAPS, altered, in_all_it_sends, write_to
+from iwarp._check.steps import (
+    CANNOT_INVALIDATE,
+    DATA,
+    WRAPS,
+    altered,
+    in_all_it_sends,
+    write_to,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import Skipped, Unexpected, means, preparing, require
 from iwarp.testing import Segment
@@ -14,7 +21,6 @@ from iwarp.testing import Segment
 cases = Cases(5040)
 case = cases.case
 
-CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE, Cause.INVALIDATE_FAILED
 _QUEUES: dict[str | int, int] = {"send": 0, "send_se": 0, "read_request": 1}
 
 

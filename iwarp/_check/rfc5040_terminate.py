@@ -1,13 +1,15 @@
 """RFC 5040 sections 4.8, 5.4, 6.2.1, 7 and 7.1: the Terminate itself, and what follows it."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from iwarp._check.case import Cases, terminate_on
 from iwarp._check.link import NO_STAG, Link
-from iwarp._check.rfc5040_errors import UNKNOWN_READ
-from iwarp._check.rfc5041 import DATA, sent
-from iwarp._check.rfc5044_framing import bad_crc
+from iwarp._check.quote import D, M, Quote, R
+from iwarp._check.steps import (
+    DATA,
+    UNKNOWN_READ,
+    sent,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import Failed, HungUp, Silence, Skipped, preparing, require, words
 from iwarp.testing import Segment
@@ -15,30 +17,8 @@ from iwarp.testing import Segment
 cases = Cases(5040)
 case = cases.case
 
-M, D, R = 0x80, 0x40, 0x20
 _BAD_SEND = Segment("send", DATA, msn=0x40302010)
 _BAD_WRITE = Segment("write", DATA, stag=NO_STAG, offset=0x1122334455667788)
-
-
-class Quote(NamedTuple):
-    """What follows a Terminate's code."""
-
-    flags: int
-    length: int
-    rest: bytes
-
-    @classmethod
-    def of(cls, terminate: Segment) -> "Quote":
-        body = terminate.payload
-        return cls(body[2], int.from_bytes(body[4:6]), body[6:])
-
-    def __str__(self) -> str:
-        text = " ".join(
-            f"{n}={bool(self.flags & f):d}" for n, f in zip("MDR", (M, D, R), strict=True)
-        )
-        if self.flags & 0x07 and not self.flags & (M | D | R):
-            return f"{text}: the flags are at the wrong end of their octet ({self.flags:#04x})"
-        return text + f", length {self.length}, then {self.rest[:46].hex()}" * bool(self.rest)
 
 
 def _provoked(target: Target, *segments: Segment) -> tuple[Link, Segment]:
@@ -117,7 +97,10 @@ def ddp_error_quotes_less(target: Target) -> str:
 
 @case("4.8", "A Terminate for an MPA error quotes nothing.", "M=0 D=0 R=0", level="SHOULD")
 def mpa_error_quotes_nothing(target: Target) -> str:
-    quote = Quote.of(bad_crc(target))
+    dialogue = target.open()
+    dialogue.link.send(dialogue.prompt(), crc="bad")
+    with preparing():
+        quote = Quote.of(terminate_on(dialogue.link))
     return require(not quote.flags & (M | D | R), str(quote))
 
 

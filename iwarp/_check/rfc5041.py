@@ -2,71 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from iwarp._causes import Cause
 from iwarp._check.case import Cases, due, judge, terminate_on
-from iwarp._check.dialogue import TEXT, Dialogue, Memory, WithServer
+from iwarp._check.dialogue import TEXT, Memory, WithServer
 from iwarp._check.link import NO_STAG, Link
-from iwarp._check.rfc5044_framing import in_pieces
+from iwarp._check.steps import (
+    DATA,
+    WRAPS,
+    altered,
+    before,
+    beyond,
+    foreign,
+    in_all_it_sends,
+    in_pieces,
+    one_over,
+    sent,
+    write_to,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import Skipped, Unexpected, code_of, preparing, require, words
 from iwarp.testing import Segment
 
 cases = Cases(5041)
 case, refusal = cases.case, cases.refusal
-
-FAR = 1 << 24  # beyond the end of any buffer of a stock rping
-WRAPS = (1 << 64) - 8
-DATA = b"0123456789abcdef"
-
-
-def altered(target: Target, **changes: Any) -> Dialogue:
-    """Sends the next prompt, with changes."""
-    dialogue = target.open()
-    dialogue.link.send(replace(dialogue.prompt(), **changes))
-    return dialogue
-
-
-def sent(target: Target, *segments: Segment, **how: Any) -> Link:
-    link = target.open().link
-    link.send(*segments, **how)
-    return link
-
-
-def in_all_it_sends(target: Target, fault: Callable[[Segment], str]) -> str:
-    """Looks at each segment of a short exchange. `fault` says what is wrong with one."""
-    dialogue = target.open()
-    with preparing():
-        dialogue.turn()
-    for segment in dialogue.link.seen:
-        require(not fault(segment), f"{words(segment)} with {fault(segment)}")
-    return f"so in all {len(dialogue.link.seen)} segments"
-
-
-def write_to(memory: Memory, data: bytes, at: int = 0) -> Segment:
-    return Segment("write", data, stag=memory.stag, offset=memory.offset + at)
-
-
-def beyond(memory: Memory) -> int:
-    """An offset that is past the buffer's end."""
-    return min(memory.offset + memory.length + FAR, WRAPS - FAR)
-
-
-def before(memory: Memory) -> int:
-    if not memory.offset:
-        raise Skipped("the peer's buffer begins at offset 0")
-    return memory.offset - 1
-
-
-def foreign(target: Target) -> tuple[Link, Memory]:
-    """A buffer of one connection, and another connection. rping gives each its own domain."""
-    _, memory = target.open_memory()
-    other, its_own = target.open_memory()
-    if its_own.stag == memory.stag:
-        raise Skipped("both connections were given the same STag")
-    return other.link, memory
-
 
 # The headers
 
@@ -232,13 +191,6 @@ def write_before(target: Target) -> Link:
 @refusal("7.1", "A Write that begins beyond its buffer is refused.", Cause.BOUNDS)
 def write_beyond(target: Target) -> Link:
     return _write_at(target, beyond)
-
-
-def one_over(memory: Memory) -> int:
-    """The offset at which `DATA` ends one octet past the buffer."""
-    if not memory.exact:
-        raise Skipped("the peer does not tell where its buffer ends")
-    return memory.offset + memory.length - len(DATA) + 1
 
 
 @refusal("7.1", "A Write that ends one octet past its buffer is refused.", Cause.BOUNDS)

@@ -1,12 +1,14 @@
 """RFC 5044 sections 4 to 6 and 8: pad, markers, the CRC, and where TCP cuts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases, due, judge, terminate_on
+from iwarp._check.case import Cases, due, judge
 from iwarp._check.dialogue import Dialogue
 from iwarp._check.link import EMPTY_READ, EMPTY_WRITE, Link
+from iwarp._check.steps import (
+    in_pieces,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
     Failed,
@@ -15,7 +17,6 @@ from iwarp._check.verdicts import (
     Skipped,
     Unexpected,
     code_of,
-    preparing,
     require,
     words,
 )
@@ -25,15 +26,6 @@ cases = Cases(5044)
 case, refusal = cases.case, cases.refusal
 
 _INTERVAL = 512
-
-
-def in_pieces(segment: Segment, *cuts: int) -> list[Segment]:
-    """One message as several segments."""
-    edges = zip((0, *cuts), (*cuts, None), strict=True)
-    return [
-        replace(segment, payload=segment.payload[at:to], offset=segment.offset + at, last=not to)
-        for at, to in edges
-    ]
 
 
 # Pad
@@ -272,11 +264,6 @@ def crc_terminate(target: Target) -> Link:
     dialogue = target.open()
     dialogue.link.send(dialogue.prompt(), crc="bad")
     return dialogue.link
-
-
-def bad_crc(target: Target) -> Segment:
-    with preparing():
-        return terminate_on(crc_terminate(target))
 
 
 # TCP's cuts

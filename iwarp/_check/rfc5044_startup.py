@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from iwarp._check.case import CLOSE, Cases
-from iwarp._check.link import Link
+from iwarp._check.steps import (
+    refuses,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
     Failed,
@@ -15,30 +17,11 @@ from iwarp._check.verdicts import (
     Skipped,
     Unexpected,
     require,
-    words,
 )
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 
 cases = Cases(5044)
 case = cases.case
-
-
-def refuses(link: Link) -> str:
-    """The peer must hang up on our frame. It may say why first."""
-    said = ""
-    try:
-        if link.initiator:
-            raise Failed(f"the peer accepted it: {link.receive_startup()}")
-        first = link.receive()
-        require(first.op == "terminate", f"the peer went on with {words(first)}")
-        said = "a Terminate, and then "
-    except Refused:
-        said = "a rejection, and then "
-    except HungUp as end:
-        return str(end)
-    except Silence:
-        raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
-    return said + str(link.expect_end())
 
 
 def _malformed(target: Target, **changes: Any) -> str:

@@ -8,7 +8,9 @@ from iwarp._causes import Cause
 from iwarp._check.case import CLOSE, Cases, due, judge
 from iwarp._check.frames import Frame
 from iwarp._check.link import Link
-from iwarp._check.rfc5044_startup import refuses
+from iwarp._check.steps import (
+    refuses,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import Refused, Silence, Skipped, code_of, require
 from iwarp.mpa import Rtr

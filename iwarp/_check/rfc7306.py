@@ -4,8 +4,11 @@ from iwarp._causes import Cause
 from iwarp._check.case import Cases, due, judge, terminate_on
 from iwarp._check.dialogue import Memory
 from iwarp._check.link import NO_STAG, Link
-from iwarp._check.rfc5040_terminate import D, Quote, R
-from iwarp._check.rfc5041 import beyond, write_to
+from iwarp._check.quote import D, Quote, R
+from iwarp._check.steps import (
+    beyond,
+    write_to,
+)
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
     HungUp,

@@ -1,0 +1,108 @@
+"""The steps and values that the cases of more than one file share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from iwarp._causes import Cause
+from iwarp._check.dialogue import Dialogue, Memory
+from iwarp._check.link import NO_STAG, Link
+from iwarp._check.target import Target
+from iwarp._check.verdicts import (
+    Failed,
+    HungUp,
+    Refused,
+    Silence,
+    Skipped,
+    preparing,
+    require,
+    words,
+)
+from iwarp.testing import Segment
+
+_FAR = 1 << 24  # beyond the end of any buffer of a stock rping
+WRAPS = (1 << 64) - 8
+DATA = b"0123456789abcdef"
+UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
+CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE, Cause.INVALIDATE_FAILED
+
+
+def in_pieces(segment: Segment, *cuts: int) -> list[Segment]:
+    """One message as several segments."""
+    edges = zip((0, *cuts), (*cuts, None), strict=True)
+    return [
+        replace(segment, payload=segment.payload[at:to], offset=segment.offset + at, last=not to)
+        for at, to in edges
+    ]
+
+
+def altered(target: Target, **changes: Any) -> Dialogue:
+    """Sends the next prompt, with changes."""
+    dialogue = target.open()
+    dialogue.link.send(replace(dialogue.prompt(), **changes))
+    return dialogue
+
+
+def sent(target: Target, *segments: Segment, **how: Any) -> Link:
+    link = target.open().link
+    link.send(*segments, **how)
+    return link
+
+
+def in_all_it_sends(target: Target, fault: Callable[[Segment], str]) -> str:
+    """Looks at each segment of a short exchange. `fault` says what is wrong with one."""
+    dialogue = target.open()
+    with preparing():
+        dialogue.turn()
+    for segment in dialogue.link.seen:
+        require(not fault(segment), f"{words(segment)} with {fault(segment)}")
+    return f"so in all {len(dialogue.link.seen)} segments"
+
+
+def write_to(memory: Memory, data: bytes, at: int = 0) -> Segment:
+    return Segment("write", data, stag=memory.stag, offset=memory.offset + at)
+
+
+def beyond(memory: Memory) -> int:
+    """An offset that is past the buffer's end."""
+    return min(memory.offset + memory.length + _FAR, WRAPS - _FAR)
+
+
+def before(memory: Memory) -> int:
+    if not memory.offset:
+        raise Skipped("the peer's buffer begins at offset 0")
+    return memory.offset - 1
+
+
+def one_over(memory: Memory) -> int:
+    """The offset at which `DATA` ends one octet past the buffer."""
+    if not memory.exact:
+        raise Skipped("the peer does not tell where its buffer ends")
+    return memory.offset + memory.length - len(DATA) + 1
+
+
+def foreign(target: Target) -> tuple[Link, Memory]:
+    """A buffer of one connection, and another connection. rping gives each its own domain."""
+    _, memory = target.open_memory()
+    other, its_own = target.open_memory()
+    if its_own.stag == memory.stag:
+        raise Skipped("both connections were given the same STag")
+    return other.link, memory
+
+
+def refuses(link: Link) -> str:
+    """The peer must hang up on our frame. It may say why first."""
+    said = ""
+    try:
+        if link.initiator:
+            raise Failed(f"the peer accepted it: {link.receive_startup()}")
+        first = link.receive()
+        require(first.op == "terminate", f"the peer went on with {words(first)}")
+        said = "a Terminate, and then "
+    except Refused:
+        said = "a rejection, and then "
+    except HungUp as end:
+        return str(end)
+    except Silence:
+        raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
+    return said + str(link.expect_end())
