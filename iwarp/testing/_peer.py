@@ -83,6 +83,9 @@ class Peer:
         cls, server: socket.socket, *, timeout: float = 10, pcap: Path | None = None
     ) -> Self:
         """A responder for the next client of a listening socket, with nothing read yet."""
+        if not isinstance(server, socket.socket):
+            kind = type(server).__name__
+            raise TypeError(f"server must be a socket, as from socket.create_server, not {kind}")
         before = server.gettimeout()
         server.settimeout(min(seconds("timeout", timeout), 1e6))
         try:
@@ -212,6 +215,8 @@ class Peer:
         if markers is None:
             markers = self._flag(_M, ours=False)
         values = () if isinstance(markers, bool) else markers
+        if not isinstance(values, Iterable):
+            raise TypeError(f"markers must be True, False or a list of values, not {markers!r}")
         values = [integer("a marker", value, 0, 0xFFFFFFFF) for value in values]
         position = None if markers is False else self.position
         layer = _layer(packet, "FPDU")

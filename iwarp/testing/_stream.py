@@ -25,6 +25,8 @@ class Stream:
         self.sock.settimeout(min(max(seconds, 0), 1e6))
 
     def write(self, data: bytes, cuts: Iterable[int], pause: float, timeout: float) -> None:
+        if not isinstance(cuts, Iterable):
+            raise TypeError(f"cuts must be a list of offsets, not {cuts!r}")
         inner = sorted({integer("a cut", cut, -len(data), len(data)) for cut in cuts})
         edges = sorted({0, len(data), *(cut + len(data) * (cut < 0) for cut in inner)})
         for start, stop in pairwise(edges):

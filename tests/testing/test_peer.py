@@ -358,3 +358,13 @@ assert Peer(theirs, initiator=False).recv().payload == b"x"
 assert not {"scapy", "rich"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_an_argument_of_the_wrong_kind_is_named(server):
+    with iwarp.listen() as listener, pytest.raises(TypeError, match="server must be a socket"):
+        Peer.accept(listener)
+    with Peer.connect(*server.getsockname()) as peer:
+        for name in ("cuts", "markers"):
+            with pytest.raises(TypeError, match=f"{name} must be .*a list"):
+                peer.send(Segment("send"), **{name: 3})
+        assert peer.position == 0
