@@ -5,19 +5,20 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from iwarp._check.frames import Frame
 from iwarp._check.verdicts import Failed, HungUp, Refused, Silence, Skipped, Unexpected, require
 from iwarp._errors import Closed, ConnectionLost, ProtocolError, Timeout
 from iwarp.mpa import Rtr
-from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
+from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY, UNNEGOTIATED
 from iwarp.rdmap._headers import ReadRequest
 from iwarp.testing import Peer, Segment
 from iwarp.testing._peer import RTRS, rtr_kind
 
-EMPTY_WRITE = Segment("write")
-EMPTY_READ = Segment.read_request(0, 0, 0)
+# With STag 1, since some adapters refuse 0, and only two cases are about that rule.
+EMPTY_WRITE, EMPTY_READ = RTRS[Rtr.WRITE], RTRS[Rtr.READ]
 NO_STAG = 0x7A5EC3A5  # taken to be none of the peer's
 
 _FIRST_NUDGE = 0.1
@@ -34,7 +35,8 @@ class Link:
         self.accepted = False  # both frames have passed, and neither refuses
         self.seen: list[Segment] = []  # the peer's first segments
         self.ignores_sends = False
-        self.closed_unheard = False
+        self.fell_silent = False  # the last wait ran out or met a close, as after a crash
+        self._pieces: dict[int | None, list[Segment]] = {}  # of each queue's unfinished message
         self._sent = self._rtr_read = False
         # A slow peer is given a longer timeout, so these follow it.
         self.quiet = peer.timeout / 20  # how long it is watched for what it must not send
@@ -56,7 +58,9 @@ class Link:
         if not self.initiator:
             self.ours = self.theirs.answer()
         elif self.theirs.rejected:
-            raise Refused(f"a rejection: {self.theirs}")
+            why = self.theirs.private_data
+            said = f", and the private data {why[:64]!r}{'...' * (len(why) > 64)}" * bool(why)
+            raise Refused(f"a rejection: {self.theirs}{said}")
         require(not error, str(error))
         self.accepted = self.initiator
         return self.theirs
@@ -81,7 +85,8 @@ class Link:
             self.send(RTRS[kind])
             self._rtr_read = kind is Rtr.READ
         elif kind:
-            first = self.receive()
+            with self._waiting(self.peer.timeout):
+                first = self._whole(time.monotonic() + self.peer.timeout)
             if rtr_kind(first) is not kind:
                 raise Unexpected(first)
             if kind is Rtr.READ:
@@ -90,7 +95,9 @@ class Link:
     @property
     def ird(self) -> int | None:
         """How many Reads we may have outstanding, if the frames say."""
-        return min(self.theirs.ird, self.ours.ord) if self.theirs.s and self.ours.s else None
+        if not (self.theirs.s and self.ours.s) or self.theirs.ird == UNNEGOTIATED:
+            return None
+        return min(self.theirs.ird, self.ours.ord)
 
     def need_reads(self, count: int = 1) -> None:
         if (1 if self.ird is None else self.ird) < count:
@@ -118,9 +125,10 @@ class Link:
         try:
             yield
         except Timeout as error:
+            self.fell_silent = True
             raise Silence(f"{error} within {seconds:g} s") from None
         except (Closed, ConnectionLost) as error:
-            self.closed_unheard = not self.seen
+            self.fell_silent = True
             raise HungUp(str(error), orderly=isinstance(error, Closed)) from None
         except ProtocolError as error:
             raise Failed(str(error)) from None
@@ -143,19 +151,39 @@ class Link:
                 self.send(EMPTY_WRITE)
                 nudge *= 2
             else:
+                self.fell_silent = False
                 if len(self.seen) < _KEPT:
                     self.seen.append(segment)
                 return segment
 
     def next(self, timeout: float | None = None, *, deadline: float | None = None) -> Segment:
-        """The next segment that means something to a case."""
+        """The next tagged segment, or whole untagged message, that means something to a case."""
         timeout = timeout or self.peer.timeout
         deadline = deadline or time.monotonic() + timeout
         with self._waiting(timeout):
-            while self._is_noise(segment := self._receive(deadline)):
+            while self._is_noise(segment := self._whole(deadline)):
                 if time.monotonic() > deadline:
                     raise Timeout("only unrelated FPDUs came")
         return segment
+
+    def _whole(self, deadline: float) -> Segment:
+        while not (segment := self._joined(self._receive(deadline))):
+            if time.monotonic() > deadline:
+                raise Timeout("no message was finished")
+        return segment
+
+    def _joined(self, segment: Segment) -> Segment | None:
+        """A sender may cut even a small message into segments (RFC 5041 section 5.2)."""
+        if segment.tagged or segment.op == "terminate":
+            return segment
+        pieces = self._pieces.setdefault(segment.queue, [])
+        if len(pieces) < _KEPT:
+            pieces.append(segment)
+        if not segment.last:
+            return None
+        del self._pieces[segment.queue]
+        pieces.sort(key=attrgetter("offset"))
+        return replace(pieces[0], payload=b"".join(each.payload for each in pieces), last=True)
 
     def _is_noise(self, segment: Segment) -> bool:
         if self._rtr_read and segment.op == "read_response":
@@ -179,27 +207,25 @@ class Link:
         with suppress(Silence):
             raise Unexpected(self.next(self.quiet))
 
-    def expect_no_fpdu(self) -> str:
-        """Not even one that `next` would pass over."""
-        with suppress(Silence):
-            raise Unexpected(self.receive(self.quiet))
-        return "silence"
-
     def expect_tagged(self, op: str, stag: int, offset: int, most: int) -> bytes:
-        """A whole tagged message, each of whose segments must begin where the last ended."""
-        data, deadline = b"", time.monotonic() + self.peer.timeout
+        """A whole tagged message. That its segments come in order is only a SHOULD."""
+        pieces, size, deadline = [], 0, time.monotonic() + self.peer.timeout
         while True:
             segment = self.expect(op, deadline)
-            where = f"STag {segment.stag:#010x} at {segment.offset:#x}"
-            due = stag, offset + len(data)
-            # An empty segment is placed nowhere (RFC 5041 section 5.2).
-            if segment.payload and (segment.stag, segment.offset) != due:
-                raise Failed(f"data for {where}, not STag {due[0]:#010x} at {due[1]:#x}")
-            data += segment.payload
-            require(len(data) <= most, f"{len(data)} octets, where {most} are due")
+            if segment.payload:  # an empty one is placed nowhere (RFC 5041 section 5.2)
+                pieces.append(segment)
+            size += len(segment.payload)
+            require(size <= most, f"{size} octets, where {most} are due")
             if segment.last:
-                return data
+                break
             require(time.monotonic() < deadline, "a tagged message that never ended")
+        data = b""
+        for piece in sorted(pieces, key=attrgetter("offset")):
+            if (piece.stag, piece.offset) != (stag, due := offset + len(data)):
+                where = f"STag {piece.stag:#010x} at {piece.offset:#x}"
+                raise Failed(f"data for {where}, not STag {stag:#010x} at {due:#x}")
+            data += piece.payload
+        return data
 
     def response_to(self, request: Segment) -> bytes:
         read = ReadRequest.unpack(request.payload)
@@ -220,12 +246,17 @@ class Link:
         except Silence:
             raise Failed(f"the connection was still open after {self.peer.timeout:g} s") from None
 
+    def finish(self) -> None:
+        """Sends a FIN, and goes on listening."""
+        with suppress(OSError):  # the next wait tells how it ended
+            self.peer.sock.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         """Lets the peer finish first: a stock rping stumbles if its connections overlap."""
         with self.peer, suppress(Failed, OSError):
             if self.initiator and self.accepted and self.ours.peer_to_peer and not self.seen:
                 self._be_announced()
-            self.peer.sock.shutdown(socket.SHUT_WR)
+            self.finish()
             self._sent, deadline = False, time.monotonic() + min(self.peer.timeout, 1)
             while (left := deadline - time.monotonic()) > 0:
                 self.receive(left)

@@ -8,6 +8,8 @@ from iwarp._check.case import Cases
 from iwarp._check.dialogue import Memory
 from iwarp._check.link import EMPTY_READ, NO_STAG, Link
 from iwarp._check.steps import (
+    BAD_SINK,
+    BAD_SOURCE,
     CANNOT_INVALIDATE,
     DATA,
     UNKNOWN_READ,
@@ -25,7 +27,11 @@ from iwarp.testing import Segment
 cases = Cases(5040)
 refusal = cases.refusal
 
-_WRONG_QUEUE = Cause.INVALID_QN, Cause.UNEXPECTED_OPCODE
+# No code is assigned, and DDP may find that queue's buffer missing or too small before RDMAP looks.
+_WRONG_QUEUE = (
+    *(Cause.INVALID_QN, Cause.NO_BUFFER, Cause.INVALID_MSN, Cause.TOO_LONG),
+    *(Cause.UNEXPECTED_OPCODE, Cause.STREAM_CATASTROPHIC, Cause.UNSPECIFIED_OPERATION),
+)
 
 
 @refusal("4.1", "A Send is untagged, so one with the T flag is refused.")
@@ -52,10 +58,7 @@ def read_wrong_queue(target: Target) -> Link:
 
 
 @refusal(
-    "5.2.2",
-    "A Read Response that nobody asked for is refused.",
-    Cause.INVALID_STAG,
-    Cause.UNEXPECTED_OPCODE,
+    "5.2.2", "A Read Response that nobody asked for is refused.", *BAD_SINK, Cause.UNEXPECTED_OPCODE
 )
 def response_unasked(target: Target) -> Link:
     return sent(target, Segment("read_response", DATA, stag=NO_STAG))
@@ -70,7 +73,7 @@ def send_wrong_queue(target: Target) -> Link:
     "5.3",
     "A Send with Invalidate whose STag is not valid on this stream is refused.",
     *CANNOT_INVALIDATE,
-    Cause.RDMAP_INVALID_STAG,
+    *BAD_SOURCE,
 )
 def invalidate_unknown_stag(target: Target) -> Link:
     dialogue = target.open_rping()
@@ -85,10 +88,10 @@ def rdmap_version(target: Target) -> Link:
 
 @refusal("7.2", "A message's opcode must be valid.", Cause.UNEXPECTED_OPCODE)
 def reserved_opcode(target: Target) -> Link:
-    return sent(target, Segment(15, DATA))
+    return altered(target, op=15).link  # for which a buffer waits, so DDP has no complaint
 
 
-@refusal("7.2", "A Read from an STag that is not valid is refused.", Cause.RDMAP_INVALID_STAG)
+@refusal("7.2", "A Read from an STag that is not valid is refused.", *BAD_SOURCE)
 def read_unknown_stag(target: Target) -> Link:
     link = target.open().link
     link.need_reads()
@@ -127,13 +130,7 @@ def read_wraps(target: Target) -> Link:
     return _read_at(target, lambda _: WRAPS)
 
 
-@refusal(
-    "7.2",
-    "A Read from an STag of another stream is refused.",
-    Cause.RDMAP_FOREIGN_STAG,
-    Cause.RDMAP_INVALID_STAG,
-    only="responder",
-)
+@refusal("7.2", "A Read from an STag of another stream is refused.", *BAD_SOURCE, only="responder")
 def read_foreign_stag(target: Target) -> Link:
     link, memory = foreign(target)
     link.send(Segment.read_request(memory.stag, memory.offset, 8))
@@ -144,10 +141,12 @@ def read_foreign_stag(target: Target) -> Link:
     "8.1.1",
     "A Read from a buffer that does not allow it is refused.",
     Cause.ACCESS_RIGHTS,
+    *BAD_SOURCE,  # with no remote right at all, it may be unknown to the stream
     only="responder",
 )
 def read_forbidden(target: Target) -> Link:
     dialogue = target.open_rping()
     memory = dialogue.guarded()
+    dialogue.link.need_reads()
     dialogue.link.send(Segment.read_request(memory.stag, memory.offset, 1))
     return dialogue.link

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from iwarp._causes import Cause
 from iwarp._check.case import Cases, judge, terminate_on
 from iwarp._check.dialogue import Memory
 from iwarp._check.link import NO_STAG, Link
 from iwarp._check.steps import (
+    BAD_SINK,
     CANNOT_INVALIDATE,
     DATA,
     WRAPS,
@@ -15,7 +15,17 @@ from iwarp._check.steps import (
     write_to,
 )
 from iwarp._check.target import Target
-from iwarp._check.verdicts import Skipped, Unexpected, means, preparing, require
+from iwarp._check.verdicts import (
+    Failed,
+    HungUp,
+    Skipped,
+    Unexpected,
+    code_of,
+    is_denial,
+    means,
+    preparing,
+    require,
+)
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -109,17 +119,30 @@ def read_part(target: Target) -> str:
     "an empty Read Response",
 )
 def empty_read(target: Target) -> str:
-    if target.dialogue:
-        link = target.open().link
-        link.expect_nothing()  # siw's answer depends on whether it is still sending
-    else:  # this case then says why
-        link = target.connect()
-        link.shake()
-        link.pass_rtr()
-        link.ignores_sends = True
-        if not (link.initiator or link.seen):
-            raise Skipped("the peer sends no first FPDU")
+    if not target.dialogue:
+        return _why_unanswered(target)
+    link = target.open().link
+    link.expect_nothing()  # siw's answer depends on whether it is still sending
     link.read(NO_STAG, WRAPS, 0)
+    return "an empty Read Response"
+
+
+def _why_unanswered(target: Target) -> str:
+    """The survey's empty Read had no answer, which need not be the stack's fault."""
+    link = target.connect()
+    link.shake()
+    link.pass_rtr()
+    link.ignores_sends = True
+    if not (link.initiator or link.seen):
+        raise Skipped("the peer sends no first FPDU")
+    try:
+        link.read(NO_STAG, WRAPS, 0)
+    except HungUp as end:
+        raise Skipped(f"{end}, as its application may do at any time") from None
+    except Unexpected as refusal:
+        if link.ird is None and code_of(refusal.segment) and not is_denial(refusal.segment):
+            raise Skipped(f"no IRD was agreed, and the peer's may be 0: {refusal}") from None
+        raise
     return "an empty Read Response"
 
 
@@ -180,22 +203,29 @@ def _invalidating(op: str, title: str, name: str) -> None:
         dialogue.link.send(replace(dialogue.prompt(), op=op, stag=memory.stag))
         try:
             dialogue.answered()
-        except Unexpected as reaction:
-            if means(reaction.segment, [cause.value for cause in CANNOT_INVALIDATE]):
+        except Failed as failure:
+            got = failure.segment if isinstance(failure, Unexpected) else None
+            if got and means(got, [cause.value for cause in CANNOT_INVALIDATE]):
                 raise Skipped("the peer's buffer is not one that can be invalidated") from None
+            gave_up = isinstance(failure, HungUp) or (got and (code_of(got) or ())[:2] == (0, 0))
+            if gave_up and not memory.exact:  # a local error, of which the stack is innocent
+                raise Skipped(f"a stock server cannot do without that buffer: {failure}") from None
             raise
         dialogue.link.send(write_to(memory, DATA))
-        return judge(terminate_on(dialogue.link), [Cause.INVALID_STAG])
+        return judge(terminate_on(dialogue.link), BAD_SINK)
 
 
 _invalidating("send_inv", "send-invalidate", "Send with Invalidate")
 _invalidating("send_se_inv", "send-solicited-invalidate", "Send with SE and Invalidate")
 
 
-@case("5.5", "A Read sees every Write that came before it.", "the data of the later of two Writes")
+@case(
+    "5.5", "A Read sees every Write that came before it.", "the data of two Writes just before it"
+)
 def read_after_write(target: Target) -> str:
     link, memory = _filled(target)
-    read = Segment.read_request(memory.stag, memory.offset, 8)
-    link.send(write_to(memory, b"earlier."), write_to(memory, b"later..."), read)
+    read = Segment.read_request(memory.stag, memory.offset, 16)
+    # Side by side, since Writes that overlap may be placed in any order (rule 3).
+    link.send(write_to(memory, b"earlier."), write_to(memory, b"later...", 8), read)
     data = link.response_to(read)
-    return require(data == b"later...", repr(data))
+    return require(data == b"earlier.later...", repr(data))

@@ -9,9 +9,18 @@ from iwarp._check.steps import (
     DATA,
     UNKNOWN_READ,
     sent,
+    unless_dropped,
 )
 from iwarp._check.target import Target
-from iwarp._check.verdicts import Failed, HungUp, Silence, Skipped, preparing, require, words
+from iwarp._check.verdicts import (
+    Failed,
+    HungUp,
+    Silence,
+    Skipped,
+    preparing,
+    require,
+    words,
+)
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -48,7 +57,8 @@ def terminate_reserved(target: Target) -> str:
 def _quotes_header(title: str, text: str, fault: Segment, size: int) -> None:
     header = fault.pack()[:size]
 
-    @case("7.1", text, f"D=1, and the header {header.hex()}", title=title)
+    # Section 7.1 makes this a MUST only for errors that are found after DDP has delivered.
+    @case("4.8", text, f"D=1, and the header {header.hex()}", level="SHOULD", title=title)
     def run(target: Target) -> str:
         quote = Quote.of(_provoked(target, fault)[1])
         return require(quote.flags & D and quote.rest[:size] == header, str(quote))
@@ -59,9 +69,10 @@ _quotes_header("quotes-tagged", "A Terminate for a Write quotes its DDP header."
 
 
 @case(
-    "7.1",
+    "4.8",
     "A Terminate gives the length of the whole DDP segment at fault, header included.",
     f"M=1, and the length {len(_BAD_SEND.pack())}",
+    level="SHOULD",
 )
 def quotes_length(target: Target) -> str:
     quote = Quote.of(_provoked(target, _BAD_SEND)[1])
@@ -100,7 +111,7 @@ def mpa_error_quotes_nothing(target: Target) -> str:
     dialogue = target.open()
     dialogue.link.send(dialogue.prompt(), crc="bad")
     with preparing():
-        quote = Quote.of(terminate_on(dialogue.link))
+        quote = Quote.of(unless_dropped(dialogue.link))
     return require(not quote.flags & (M | D | R), str(quote))
 
 
@@ -158,8 +169,14 @@ def closes_gracefully(target: Target) -> str:
 
 @case(
     "5.4",
-    "A Terminate can always be received, and ends the stream with no Terminate in return.",
-    "the connection ends, with no FPDU",
+    "A Terminate can always be received, so it draws no Terminate in return.",
+    "no FPDU, and the connection ends once we have closed",
 )
 def terminate_received(target: Target) -> str:
-    return str(sent(target, Segment.terminate(0, 0, 0)).expect_end())
+    link = sent(target, Segment.terminate(0, 0, 0))
+    try:
+        link.expect_nothing()
+    except HungUp as end:
+        return str(end)
+    link.finish()  # it need not be the first to close (section 6.2.1)
+    return str(link.expect_end())

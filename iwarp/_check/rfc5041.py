@@ -6,8 +6,9 @@ from dataclasses import replace
 from iwarp._causes import Cause
 from iwarp._check.case import Cases, due, judge, terminate_on
 from iwarp._check.dialogue import TEXT, Memory, WithServer
-from iwarp._check.link import NO_STAG, Link
+from iwarp._check.link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
 from iwarp._check.steps import (
+    BAD_SINK,
     DATA,
     WRAPS,
     altered,
@@ -21,7 +22,14 @@ from iwarp._check.steps import (
     write_to,
 )
 from iwarp._check.target import Target
-from iwarp._check.verdicts import Skipped, Unexpected, code_of, preparing, require, words
+from iwarp._check.verdicts import (
+    Skipped,
+    Unexpected,
+    code_of,
+    preparing,
+    require,
+    words,
+)
 from iwarp.testing import Segment
 
 cases = Cases(5041)
@@ -52,7 +60,7 @@ def tagged_version(target: Target) -> Link:
             memory = dialogue.memory()
         dialogue.link.send(replace(write_to(memory, DATA[:1]), ddp_version=2))
         return dialogue.link
-    return sent(target, Segment("write", ddp_version=2))
+    return sent(target, replace(EMPTY_WRITE, ddp_version=2))
 
 
 @refusal("4.1", "An untagged segment's DDP version must be 1.", Cause.UNTAGGED_VERSION)
@@ -152,10 +160,18 @@ def msn_repeated(target: Target) -> Link:
 
 @refusal("7.1", "A Read Request whose MSN is out of range is refused.", *_BAD_MSN)
 def read_msn(target: Target) -> Link:
-    return sent(target, Segment.read_request(0, 0, 0), msn=1 << 30)
+    link = target.open().link
+    link.need_reads()
+    link.send(EMPTY_READ, msn=1 << 30)
+    return link
 
 
-@refusal("7.1", "A segment whose MO lies outside the buffer is refused.", Cause.INVALID_MO)
+@refusal(
+    "7.1",
+    "A segment whose MO lies outside the buffer is refused.",
+    Cause.INVALID_MO,
+    Cause.TOO_LONG,
+)
 def mo_outside(target: Target) -> Link:
     dialogue = target.open_rping()
     dialogue.link.send(replace(dialogue.prompt(), offset=1 << 30))
@@ -172,7 +188,7 @@ def send_too_long(target: Target) -> Link:
 # Tagged buffer errors
 
 
-@refusal("7.1", "A Write to an STag that is not valid is refused.", Cause.INVALID_STAG)
+@refusal("7.1", "A Write to an STag that is not valid is refused.", *BAD_SINK)
 def write_unknown_stag(target: Target) -> Link:
     return sent(target, Segment("write", DATA, stag=NO_STAG))
 
@@ -203,31 +219,27 @@ def write_wraps(target: Target) -> Link:
     return _write_at(target, lambda _: WRAPS)
 
 
-_NO_RIGHT = Cause.ACCESS_RIGHTS, Cause.INVALID_STAG  # DDP has no code for it, and both are in use
-
-
-@case("7.1", "A Write to a buffer that does not allow it is refused.", due(_NO_RIGHT))
+@case(
+    "7.1", "A Write to a buffer that does not allow it is refused.", due(())
+)  # no code is assigned
 def write_forbidden(target: Target) -> str:
     dialogue = target.open_rping()
     link, memory = dialogue.link, dialogue.guarded()
     link.send(write_to(memory, b"\xfe"))
     if link.initiator:
-        return judge(terminate_on(link), _NO_RIGHT)
+        return judge(terminate_on(link), ())
     try:  # a stock client's source is writable
         placed = link.read(memory.stag, memory.offset, 1)
     except Unexpected as reaction:
         if not code_of(reaction.segment):
             raise
-        return judge(reaction.segment, _NO_RIGHT)
+        return judge(reaction.segment, ())
     require(placed == b"\xfe", "no Terminate, though the Write was not placed")
     raise Skipped("the peer's source buffer is writable")
 
 
 @refusal(
-    "7.1",
-    "A Read Response to an STag that is not valid is refused.",
-    Cause.INVALID_STAG,
-    only="responder",
+    "7.1", "A Read Response to an STag that is not valid is refused.", *BAD_SINK, only="responder"
 )
 def response_unknown_stag(target: Target) -> Link:
     dialogue, read = _reading(target)
@@ -246,8 +258,7 @@ def response_beyond(target: Target) -> Link:
 @refusal(
     "8.2",
     "A Write to an STag of another protection domain is refused.",
-    Cause.FOREIGN_STAG,
-    Cause.INVALID_STAG,
+    *BAD_SINK,
     only="responder",
 )
 def write_foreign_stag(target: Target) -> Link:

@@ -7,7 +7,9 @@ from iwarp._check.case import Cases, due, judge
 from iwarp._check.dialogue import Dialogue
 from iwarp._check.link import EMPTY_READ, EMPTY_WRITE, Link
 from iwarp._check.steps import (
+    dropped,
     in_pieces,
+    unless_dropped,
 )
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
@@ -23,7 +25,7 @@ from iwarp._check.verdicts import (
 from iwarp.testing import Segment
 
 cases = Cases(5044)
-case, refusal = cases.case, cases.refusal
+case = cases.case
 
 _INTERVAL = 512
 
@@ -72,7 +74,7 @@ def crc_off(target: Target) -> str:
 # Markers from the peer
 
 
-def _first_fpdu(link: Link) -> Segment:
+def _first_fpdu(target: Target, link: Link) -> Segment:
     if link.initiator:
         link.pass_rtr()
         link.send(EMPTY_WRITE if link.ird == 0 else EMPTY_READ)
@@ -82,6 +84,10 @@ def _first_fpdu(link: Link) -> Segment:
         if link.initiator and link.ird:
             raise
         raise Skipped("the peer cannot be made to send an FPDU") from None
+    except HungUp as end:
+        if target.dialogue:
+            raise
+        raise Skipped(f"the peer cannot be made to send an FPDU: {end}") from None
 
 
 @case(
@@ -97,7 +103,7 @@ def markers_sent(target: Target) -> str:
         link.send(target.dialogue(link).prompt())
         marker = link.receive().fpdu[:4]
     else:
-        marker = _first_fpdu(link).fpdu[:4]
+        marker = _first_fpdu(target, link).fpdu[:4]
     return require(not any(marker), f"the marker {marker.hex()}")
 
 
@@ -191,6 +197,8 @@ def marker_wrong(target: Target) -> str:
         if not code_of(reaction.segment):
             raise
         return judge(reaction.segment, [Cause.BAD_MARKER])
+    except Silence as silence:
+        raise dropped(silence) from None
     raise Skipped("the peer does not check markers that come in order, and need not")
 
 
@@ -208,7 +216,7 @@ def crc_sent(target: Target) -> str:
     if target.dialogue:
         target.begin(link)
     else:
-        _first_fpdu(link)
+        _first_fpdu(target, link)
     return "the right CRC"
 
 
@@ -254,16 +262,16 @@ def nothing_after_error(target: Target) -> str:
     return _discards(dialogue, frame(EMPTY_WRITE, crc="bad") + frame(prompt))
 
 
-@refusal(
+@case(
     "8",
     "A wrong CRC is error 2, and TCP stays open for the Terminate that says so.",
-    Cause.BAD_CRC,
+    due([Cause.BAD_CRC]),
     level="SHOULD",
 )
-def crc_terminate(target: Target) -> Link:
+def crc_terminate(target: Target) -> str:
     dialogue = target.open()
     dialogue.link.send(dialogue.prompt(), crc="bad")
-    return dialogue.link
+    return judge(unless_dropped(dialogue.link), [Cause.BAD_CRC])
 
 
 # TCP's cuts

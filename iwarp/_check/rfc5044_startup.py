@@ -1,13 +1,11 @@
 """RFC 5044 section 7: the Request and the Reply."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from iwarp._check.case import CLOSE, Cases
-from iwarp._check.steps import (
-    refuses,
-)
+from iwarp._check.link import Link
+from iwarp._check.steps import its_frame
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
     Failed,
@@ -17,18 +15,38 @@ from iwarp._check.verdicts import (
     Skipped,
     Unexpected,
     require,
+    words,
 )
+from iwarp.mpa import Rtr
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 
 cases = Cases(5044)
 case = cases.case
 
 
+def _refuses(link: Link) -> str:
+    """The peer must hang up on our frame. It may say why first."""
+    said = ""
+    try:
+        if link.initiator:
+            raise Failed(f"the peer accepted it: {link.receive_startup()}")
+        first = link.receive()
+        require(first.op == "terminate", f"the peer went on with {words(first)}")
+        said = "a Terminate, and then "
+    except Refused:
+        said = "a rejection, and then "
+    except HungUp as end:
+        return str(end)
+    except Silence:
+        raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
+    return said + str(link.expect_end())
+
+
 def _malformed(target: Target, **changes: Any) -> str:
     link = target.connect()
     # With no CRC asked for, a Terminate is readable even if it is sent before CRCs are on.
     link.offer(crc=False, **changes)
-    return refuses(link)
+    return _refuses(link)
 
 
 def _harmless(target: Target, **changes: Any) -> str:
@@ -49,7 +67,7 @@ def unknown_revision(target: Target) -> str:
     link = target.connect()
     link.offer(crc=False, revision=200)
     try:
-        return refuses(link)
+        return _refuses(link)
     except Failed:
         # A responder may hold that it can interoperate, and name its own revision.
         if link.initiator and link.accepted and link.theirs.revision in (1, 2):
@@ -91,6 +109,8 @@ def private_data_longest(target: Target) -> str:
         return str(target.connect().shake(private_data=bytes(512 - 4 * target.request.s)))
     except Refused as refusal:
         return str(refusal)
+    except HungUp as end:
+        raise Skipped(f"{end}, as is due if the application's buffer is smaller (rule 9)") from None
 
 
 @case("7.1.1", "The reserved bits of a startup frame are not checked.")
@@ -100,10 +120,8 @@ def reserved_flags_ignored(target: Target) -> str:
 
 @case("7.1.1", "The reserved bits of a startup frame are sent as zero.", "no reserved bit is set")
 def reserved_flags_zero(target: Target) -> str:
-    link = target.connect()
-    theirs = link.shake(reserved=0x07 * link.initiator)  # some copy them from the Request
-    with suppress(Failed, Skipped):
-        target.begin(link)
+    # Some responders copy them from the Request.
+    theirs = its_frame(target, reserved=0x07 * (target.role == "responder"))
     return require(not theirs.reserved, str(theirs))
 
 
@@ -114,7 +132,8 @@ def r_bit_ignored(target: Target) -> str:
 
 @case("7.1.1", "The R bit of a Request is sent as zero.", "R=0", only="initiator")
 def r_bit_zero(target: Target) -> str:
-    return require(not target.request.rejected, str(target.request))
+    request = its_frame(target)
+    return require(not request.rejected, str(request))
 
 
 @case("7.1.2", "Two initiators, or two responders, know each other by the key.", CLOSE)
@@ -155,7 +174,30 @@ def startup_awaited(target: Target) -> str:
 def responder_waits(target: Target) -> str:
     link = target.connect()
     link.shake()
-    return link.expect_no_fpdu()
+    return _waits(link)
+
+
+@case(
+    "7.1.2",
+    "With peer-to-peer agreed (RFC 6581), the FPDU for which a responder waits is the RTR.",
+    "silence after the Reply",
+    only="responder",
+)
+def rtr_awaited(target: Target) -> str:
+    target.need_revision_2()
+    link = target.connect()
+    if not link.shake(peer_to_peer=True, rtr=frozenset(Rtr)).peer_to_peer:
+        raise Skipped(f"the peer's Reply is for client-server: {link.theirs}")
+    return _waits(link)
+
+
+def _waits(link: Link) -> str:
+    try:
+        raise Unexpected(link.receive(link.quiet))
+    except Silence:
+        return "silence"
+    except HungUp as end:
+        raise Skipped(f"{end}, as its application may do at any time") from None
 
 
 @case(

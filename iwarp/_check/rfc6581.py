@@ -5,14 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from iwarp._causes import Cause
-from iwarp._check.case import CLOSE, Cases, due, judge
+from iwarp._check.case import Cases, due, judge
 from iwarp._check.frames import Frame
 from iwarp._check.link import Link
 from iwarp._check.steps import (
-    refuses,
+    its_frame,
 )
 from iwarp._check.target import Target
-from iwarp._check.verdicts import Refused, Silence, Skipped, code_of, require
+from iwarp._check.verdicts import (
+    Failed,
+    HungUp,
+    Refused,
+    Silence,
+    Skipped,
+    code_of,
+    require,
+)
 from iwarp.mpa import Rtr
 from iwarp.mpa._startup import UNNEGOTIATED
 
@@ -39,25 +47,28 @@ def _reply_to(target: Target, **changes: Any) -> Frame:
 
 @case(
     "6",
-    "A responder that knows revision 2 still accepts revision 1, and answers in kind.",
-    "an accepting Reply with revision 1 and S=0",
+    "A responder that knows revision 2 still accepts revision 1, and answers unenhanced.",
+    "an accepting Reply with S=0",
     only="responder",
 )
 def revision_1(target: Target) -> str:
     reply = target.connect().shake(revision=1, s=False, peer_to_peer=False)
-    return require(reply.revision == 1 and not reply.reserved, str(reply))
+    return require(reply.revision in (1, 2) and not (reply.s or reply.reserved), str(reply))
 
 
 @case(
     "6",
     "With S=1 the private data begins with the enhanced block, so less than 4 octets is malformed.",
-    CLOSE,
+    "a rejection, or the connection ends",
     only="responder",  # a Reply like this can crash siw's kernel
 )
 def block_missing(target: Target) -> str:
     link = _connect(target)
     link.offer(s=False, reserved=0x10, peer_to_peer=False)
-    return refuses(link)
+    try:
+        raise Failed(f"the peer accepted it: {link.receive_startup()}")
+    except (Refused, HungUp) as refusal:  # after a rejection TCP may stay open
+        return str(refusal)
 
 
 @case(
@@ -181,7 +192,8 @@ def rtr_flags_ignored(target: Target) -> str:
 )
 def rtr_flags(target: Target) -> str:
     target.need_revision_2()
-    return require(target.request.peer_to_peer == bool(target.request.rtr), str(target.request))
+    request = its_frame(target)
+    return require(request.peer_to_peer == bool(request.rtr), str(request))
 
 
 def _rtr(kind: Rtr) -> None:
@@ -215,19 +227,6 @@ def _rtr(kind: Rtr) -> None:
 
 for _kind in Rtr:
     _rtr(_kind)
-
-
-@case(
-    "5",
-    "With peer-to-peer agreed, the responder sends no FPDU until the RTR has come.",
-    "silence after the Reply",
-    only="responder",
-)
-def rtr_awaited(target: Target) -> str:
-    link = _connect(target)
-    if not link.shake(peer_to_peer=True, rtr=_EVERY_RTR).peer_to_peer:
-        raise Skipped(f"the peer's Reply is for client-server: {link.theirs}")
-    return link.expect_no_fpdu()
 
 
 @refusal(

@@ -6,6 +6,8 @@ from iwarp._check.dialogue import Memory
 from iwarp._check.link import NO_STAG, Link
 from iwarp._check.quote import D, Quote, R
 from iwarp._check.steps import (
+    BAD_SINK,
+    BAD_SOURCE,
     beyond,
     write_to,
 )
@@ -14,9 +16,11 @@ from iwarp._check.verdicts import (
     HungUp,
     Skipped,
     Unexpected,
+    code_of,
     means,
     preparing,
     require,
+    words,
 )
 from iwarp.rdmap._headers import ALL_ONES, ATOMIC_RESPONSE, CMP_SWAP, FETCH_ADD, AtomicRequest
 from iwarp.testing import Segment
@@ -24,7 +28,7 @@ from iwarp.testing import Segment
 cases = Cases(7306)
 case, refusal = cases.case, cases.refusal
 
-_UNSUPPORTED = [Cause.UNEXPECTED_OPCODE.value]
+_OPERATION_ERRORS = [cause.value for cause in Cause if cause.value[:2] == (0, 2)]
 _START = 0x01FF80FFFF80FF01  # the same in either byte order, which is the peer's to choose
 _ID = 0xA70A1C01
 
@@ -50,12 +54,12 @@ def _word(target: Target) -> tuple[Link, Memory]:
     with preparing():
         try:
             _original(link, _atomic(memory))
-        except Unexpected as reaction:
-            if means(reaction.segment, _UNSUPPORTED):
-                raise Skipped("the peer has no atomics") from None
-            if means(reaction.segment, [Cause.ACCESS_RIGHTS.value]):
-                raise Skipped("the peer's buffer does not allow atomics") from None
-            raise
+        except (Unexpected, HungUp) as reaction:
+            # Without atomics, RDMAP may name any operation error (section 1.1), or DDP may find the
+            # request too long for queue 1.
+            if isinstance(reaction, Unexpected) and not code_of(reaction.segment):
+                raise
+            raise Skipped(f"the peer has no atomics, or not on this buffer: {reaction}") from None
     return link, memory
 
 
@@ -167,26 +171,31 @@ def atomic_misaligned(target: Target) -> Link:
     return link
 
 
-@refusal("9", "An atomic on an STag that is not valid is refused.", Cause.RDMAP_INVALID_STAG)
+# No codes are assigned for these two, so a Read's and a Write's will both do.
+@refusal("9", "An atomic on an STag that is not valid is refused.", *BAD_SOURCE, *BAD_SINK)
 def atomic_unknown_stag(target: Target) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, stag=NO_STAG))
     return link
 
 
-@refusal("9", "An atomic beyond its buffer is refused.", Cause.RDMAP_BOUNDS)
+@refusal("9", "An atomic beyond its buffer is refused.", Cause.RDMAP_BOUNDS, Cause.BOUNDS)
 def atomic_beyond(target: Target) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, offset=beyond(memory) & ~7))
     return link
 
 
-@case("8.1", "A Terminate for an atomic quotes its DDP header, and no RDMAP header.", "D=1 R=0")
+@case(
+    "8.1",
+    "A Terminate for an atomic quotes its DDP header, and no RDMAP header.",
+    "D=1; R=0, or a header of zeros",
+)
 def quotes_atomic(target: Target) -> str:
     link = atomic_unknown_stag(target)
     with preparing():
         quote = Quote.of(terminate_on(link))
-    return require(quote.flags & (D | R) == D, str(quote))
+    return require(quote.flags & D and not (quote.flags & R and any(quote.rest[18:])), str(quote))
 
 
 def _immediate(op: str, title: str, name: str) -> None:
@@ -199,18 +208,16 @@ def _immediate(op: str, title: str, name: str) -> None:
         dialogue.link.send(Segment(op, b"8 octets"))
         try:
             dialogue.link.expect_nothing()  # meanwhile the application posts its next receive
+            dialogue.link.send(prompt)
+            return dialogue.answered()
         except Unexpected as reaction:
-            _skip_if_unsupported(reaction.segment)
+            if means(reaction.segment, _OPERATION_ERRORS):  # section 1.1
+                raise Skipped(f"the peer has no Immediate Data: {reaction}") from None
+            if means(reaction.segment, [Cause.NO_BUFFER.value]):
+                raise Skipped("the application posted no receive after it") from None
             raise
         except HungUp as end:
             raise Skipped(f"{end}, as a stock rping does on any message but its own") from None
-        dialogue.link.send(prompt)
-        return dialogue.answered()
-
-
-def _skip_if_unsupported(segment: Segment) -> None:
-    if means(segment, _UNSUPPORTED):
-        raise Skipped("the peer has no Immediate Data")
 
 
 _immediate("immediate", "immediate", "Immediate Data")
@@ -222,7 +229,8 @@ def _wrong_size(title: str, size: int) -> None:
     def run(target: Target) -> str:
         link = target.open_rping().link
         link.send(Segment("immediate", bytes(size)))
-        _skip_if_unsupported(terminate := terminate_on(link))
+        if means(terminate := terminate_on(link), [Cause.UNEXPECTED_OPCODE.value]):
+            raise Skipped(f"the peer has no Immediate Data: {words(terminate)}")
         return judge(terminate, ())
 
 

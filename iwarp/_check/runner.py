@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from time import monotonic
 from typing import Literal
@@ -60,7 +61,9 @@ def choose(
     cases = [case for case in CASES if case.only in (None, role)]
     for pattern in (*only, *skip):
         if not any(_matches(case, pattern) for case in (cases if pattern in only else CASES)):
-            raise ValueError(f"no case for a peer that is the {role} matches {pattern!r}")
+            near = get_close_matches(pattern.split("/")[-1], [c.title for c in cases], 1, 0.75)
+            hint = f"did you mean {near[0]}?" if near else "--list shows them"
+            raise ValueError(f"no case for a peer that is the {role} matches {pattern!r}; {hint}")
     chosen = [
         case
         for case in cases
@@ -93,9 +96,9 @@ def run(target: Target, cases: Iterable[Case]) -> Iterator[Result]:
             try:
                 result = _attempt(target, case)
             finally:
-                unheard = target.release()
-            # A crash closes a connection too, and must not pass for a refusal.
-            if unheard or result.verdict == "fail" or not waiting:
+                silent = target.release()
+            # A crash ends in silence or a close too, and must not pass for a refusal.
+            if silent or result.verdict == "fail" or not waiting:
                 target.confirm_alive()
         except Gone as gone:
             if result:

@@ -1,17 +1,18 @@
 """The steps and values that the cases of more than one file share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from iwarp._causes import Cause
+from iwarp._check.case import terminate_on
 from iwarp._check.dialogue import Dialogue, Memory
+from iwarp._check.frames import Frame
 from iwarp._check.link import NO_STAG, Link
 from iwarp._check.target import Target
 from iwarp._check.verdicts import (
     Failed,
-    HungUp,
-    Refused,
     Silence,
     Skipped,
     preparing,
@@ -24,6 +25,9 @@ _FAR = 1 << 24  # beyond the end of any buffer of a stock rping
 WRAPS = (1 << 64) - 8
 DATA = b"0123456789abcdef"
 UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
+# An STag that nobody has is not this stream's either, so both codes are true of it.
+BAD_SINK = Cause.INVALID_STAG, Cause.FOREIGN_STAG
+BAD_SOURCE = Cause.RDMAP_INVALID_STAG, Cause.RDMAP_FOREIGN_STAG
 CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE, Cause.INVALIDATE_FAILED
 
 
@@ -43,9 +47,9 @@ def altered(target: Target, **changes: Any) -> Dialogue:
     return dialogue
 
 
-def sent(target: Target, *segments: Segment, **how: Any) -> Link:
+def sent(target: Target, *segments: Segment) -> Link:
     link = target.open().link
-    link.send(*segments, **how)
+    link.send(*segments)
     return link
 
 
@@ -90,19 +94,23 @@ def foreign(target: Target) -> tuple[Link, Memory]:
     return other.link, memory
 
 
-def refuses(link: Link) -> str:
-    """The peer must hang up on our frame. It may say why first."""
-    said = ""
+def its_frame(target: Target, **changes: Any) -> Frame:
+    """The peer's startup frame, from a connection that is then used as far as it can be."""
+    link = target.connect()
+    theirs = link.shake(**changes)
+    with suppress(Failed, Skipped):
+        target.begin(link)
+    return theirs
+
+
+def dropped(silence: Silence) -> Skipped:
+    """RFC 5044 section 8 allows this for a wrong CRC or marker."""
+    return Skipped(f"{silence}, and a receiver may drop such a segment silently")
+
+
+def unless_dropped(link: Link) -> Segment:
+    """The Terminate for a wrong CRC."""
     try:
-        if link.initiator:
-            raise Failed(f"the peer accepted it: {link.receive_startup()}")
-        first = link.receive()
-        require(first.op == "terminate", f"the peer went on with {words(first)}")
-        said = "a Terminate, and then "
-    except Refused:
-        said = "a rejection, and then "
-    except HungUp as end:
-        return str(end)
-    except Silence:
-        raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
-    return said + str(link.expect_end())
+        return terminate_on(link)
+    except Silence as silence:
+        raise dropped(silence) from None

@@ -1,5 +1,6 @@
 """The peer under test: how a connection to it is had, and what it has shown that it can do."""
 
+import select
 import socket
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias
@@ -8,9 +9,9 @@ from iwarp._addresses import Address
 from iwarp._check.dialogue import Dialogue, Memory, WithClient, WithServer
 from iwarp._check.frames import USUAL_REQUESTS, Frame
 from iwarp._check.link import Link
-from iwarp._check.verdicts import Failed, Gone, Skipped, Unexpected, means, preparing, require
+from iwarp._check.verdicts import Failed, Gone, Skipped, Unexpected, is_denial, preparing, require
 from iwarp._errors import Timeout, Unreachable
-from iwarp.testing import Peer, Segment
+from iwarp.testing import Peer
 
 Role: TypeAlias = Literal["responder", "initiator"]
 
@@ -56,11 +57,13 @@ class Target:
         failures = []
         for self.request in USUAL_REQUESTS:
             try:
-                self.connect().shake()
-                self.has_answered = True
-                return
+                # A responder that knows only RFC 5044 may answer any Request in revision 1.
+                if self.connect().shake().revision >= 2 or not self.request.s:
+                    self.has_answered = True
+                    return
+                failures.append("a Reply with revision 1 to a Request with revision 2")
             except Failed as failure:
-                failures.append(failure)
+                failures.append(str(failure))
             finally:
                 self.release()
         raise Gone(f"the peer accepts no MPA Request of revision 2 or 1: {failures[0]}")
@@ -94,24 +97,28 @@ class Target:
         return f"{reads} empty Reads; rping's protocol broke off: {self.why_no_rping}"
 
     def confirm_alive(self) -> None:
-        """Raises `Gone` if a responder no longer shakes hands. An initiator comes when it will."""
-        if self.role == "responder":
-            try:
-                link = self.connect()
-                link.shake()
-                with suppress(Failed, Skipped):
-                    self.begin(link)
-            except Failed as failure:
-                raise Gone(str(failure)) from None
-            finally:
-                self.release()
+        """Raises `Gone` if a responder no longer shakes hands, or an initiator does not return."""
+        if not isinstance(self._where, tuple):
+            # Its connection is left for the next case to take.
+            if not select.select([self._where], [], [], min(self._wait, 1e6))[0]:
+                raise Gone(f"nobody connected within {self._wait:g} s")
+            return
+        try:
+            link = self.connect()
+            link.shake()
+            with suppress(Failed, Skipped):
+                self.begin(link)
+        except Failed as failure:
+            raise Gone(str(failure)) from None
+        finally:
+            self.release()
 
     def release(self) -> bool:
-        """Closes the connections. Returns whether the peer ended one without a word."""
-        unheard = any(link.closed_unheard for link in self._links)
+        """Closes the connections. Returns whether the peer's last act was silence or a close."""
+        silent = any(link.fell_silent for link in self._links)
         while self._links:
             self._links.pop().close()
-        return unheard
+        return silent
 
     # For the cases
 
@@ -169,7 +176,7 @@ class Target:
             try:
                 dialogue.link.read(memory.stag, memory.offset, 8)
             except Unexpected as refusal:
-                require(_is_denial(refusal.segment), str(refusal))
+                require(is_denial(refusal.segment), str(refusal))
                 raise Skipped(f"the peer's buffer may not be read: {refusal}") from None
         return dialogue, memory
 
@@ -183,7 +190,3 @@ class Target:
                 f"the peer answers neither as rping nor an empty Read: {self.why_no_rping}"
             )
         return self.dialogue
-
-
-def _is_denial(segment: Segment) -> bool:
-    return means(segment, [(0, 1, 0), (0, 1, 2), (0, 1, 3)])

@@ -73,6 +73,11 @@ def means(segment: Segment, codes: Collection[Code]) -> bool:
     return code is not None and (code in codes or swap(code) in codes)
 
 
+def is_denial(segment: Segment) -> bool:
+    """Whether it refuses a Read for its source's sake."""
+    return means(segment, [(0, 1, code) for code in (0, 1, 2, 3, 4, 0xFF)])
+
+
 def words(segment: Segment) -> str:
     if code := code_of(segment):
         mirrored = segment.payload[2] & 0x07 and code != swap(code)  # as are siw's flags

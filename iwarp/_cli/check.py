@@ -2,10 +2,12 @@
 
 import argparse
 import math
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, BinaryIO
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
@@ -95,23 +97,32 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
     if not listening and arguments.target is None:
         raise ValueError("give the HOST[:PORT] of a responder, or --listen, or --list")
-    with ExitStack() as stack:
-        target = stack.enter_context(_target(arguments))
-        junit = stack.enter_context(_created(arguments.junit)) if arguments.junit else None
-        gone = None
+    gone, stopped = "", True
+
+    def write_junit() -> None:
+        if arguments.junit:
+            early = f"the run was stopped after {len(report.results)} of {len(cases)} cases"
+            xml = check_report.junit(report.results, role, gone or early * stopped)
+            _write(arguments.junit, xml)
+
+    write_junit()  # so that a bad path is refused now, and a killed run leaves no older verdict
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job's time limit sends
+    with _target(arguments) as target:
         try:
             target.survey()
             report.begin(target)
             for result in runner.run(target, cases):
                 report.add(result)
+            stopped = False
         except Gone as error:
             gone = str(error)
-            if not listening and not any(r.verdict == "pass" for r in report.results):
+            if not listening and not report.count("pass"):
                 gone += "; a stock rping server needs -P" * target.has_answered
-        finally:  # an interrupted run keeps what it has found
-            report.end()
-            if junit:
-                junit.write(check_report.junit(report.results, role, gone))
+        finally:  # an interrupted run keeps what it has found, even if its output is closed
+            try:
+                report.end()
+            finally:
+                write_junit()
     if gone:
         complain(gone)
     return 1 if gone or report.count("fail") else 0
@@ -135,8 +146,8 @@ def _target(arguments: argparse.Namespace) -> Iterator["Target"]:
         yield Target(server, wait=arguments.wait, **options)
 
 
-def _created(path: str) -> BinaryIO:
+def _write(path: str, data: bytes) -> None:
     try:
-        return open(path, "wb")
+        Path(path).write_bytes(data)
     except OSError as error:
         raise ValueError(f"cannot write {path}: {sockets.reason(error)}") from None

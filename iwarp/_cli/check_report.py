@@ -71,15 +71,16 @@ class Report:
         if swapped[1:]:
             print(f"\n{len(swapped) - 1} more failed only by that swap of layer and type.")
         levels = f" ({self.count('fail', 'MUST')} MUST, {self.count('fail', 'SHOULD')} SHOULD)"
+        left = len(self._cases) - len(self.results)
         print(
             f"\n{self.count('pass')} passed, {len(failures)} failed{levels * bool(failures)},"
-            f" {self.count('skip')} skipped"
+            f" {self.count('skip')} skipped" + f", {left} not run" * bool(left)
         )
 
     def _explain(self, result: Result) -> None:
         print(f"\nFAIL {result.case.name}")
         for label, text in _details(result).items():
-            lines = textwrap.wrap(text, max(self._console.width, 60) - 12, break_on_hyphens=False)
+            lines = textwrap.wrap(text, max(self._console.width, 40) - 12, break_on_hyphens=False)
             print(f"  {label + ':':10}" + ("\n" + " " * 12).join(lines))
 
 
@@ -89,8 +90,8 @@ def _details(result: Result) -> dict[str, str]:
     return {"rule": rule, "expected": case.expected, "actual": printable(result.actual)}
 
 
-def junit(results: Sequence[Result], role: str, gone: str | None) -> bytes:
-    """A peer that is gone is an error of its own, so that the file can never show all green."""
+def junit(results: Sequence[Result], role: str, unfinished: str) -> bytes:
+    """Why a run is `unfinished` is an error of its own, so that the file cannot show all green."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=f"iwarp check ({role})")
     for result in results:
@@ -105,9 +106,9 @@ def junit(results: Sequence[Result], role: str, gone: str | None) -> bytes:
             ElementTree.SubElement(test, "skipped", message=details["actual"])
         else:
             ElementTree.SubElement(test, "system-out").text = text
-    if gone:
-        test = ElementTree.SubElement(suite, "testcase", classname="peer", name="answers")
-        ElementTree.SubElement(test, "error", message=printable(gone))
+    if unfinished:
+        test = ElementTree.SubElement(suite, "testcase", classname="run", name="finishes")
+        ElementTree.SubElement(test, "error", message=printable(unfinished))
     totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
     for name, path in totals.items():
         suite.set(name, str(len(suite.findall(f"testcase{path}"))))

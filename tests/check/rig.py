@@ -9,7 +9,7 @@ ROLES = "responder", "initiator"
 
 
 @contextlib.contextmanager
-def modelled(role, fault=None, *, timeout=4, **options):
+def modelled(role, fault=None, *, timeout=4, wait=20, **options):
     """A model in that role, and the checker's target for it, surveyed."""
     with contextlib.ExitStack() as stack:
         if role == "responder":
@@ -18,7 +18,7 @@ def modelled(role, fault=None, *, timeout=4, **options):
         else:
             server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             model = Model(fault, connect=server.getsockname(), **options)
-            target = Target(server, wait=20, timeout=timeout)
+            target = Target(server, wait=wait, timeout=timeout)
         stack.callback(model.stop)
         target.survey()
         yield model, target

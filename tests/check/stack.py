@@ -37,8 +37,9 @@ class Dropped(Exception):
 class Model:
     """Serves as a responder; or, given an address, connects to it again and again."""
 
-    def __init__(self, fault=None, *, markers=False, crc=True, connect=None):
+    def __init__(self, fault=None, *, markers=False, crc=True, connect=None, stream=None):
         self.fault, self.markers, self.crc = fault, markers, crc
+        self.stream = stream or Stream
         self.fired, self.random = False, random.Random(1)
         self.frames = []  # the startup frames that it was sent
         self.owners, self.stags = {}, itertools.count(0x1100, 0x100)
@@ -64,7 +65,7 @@ class Model:
         with sock, contextlib.suppress(HangUp, OSError):
             sock.settimeout(100)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            Stream(self, sock, initiator).run()
+            self.stream(self, sock, initiator).run()
 
     def stop(self):
         self.stopped = True
@@ -117,12 +118,13 @@ class Mpa:
             raise HangUp
         if (
             self.has("startup-cut", when=cuts)
-            or self.has("private-data-longest", when=length > 256)
             or self.has("reserved-flags-ignored", when=flags & 0xF)
             or self.has("r-bit-ignored", when=flags & wire.R)
             or self.has("revision-1", when=revision == 1)
         ):
             raise HangUp
+        if self.has("private-data-longest", when=length > 256):  # it waits for more than there is
+            length += 1
         if self.has("private-data-odd", when=length % 4):
             length += -length % 4
         if self.has("startup-awaited", when=len(self.buffer) < length):

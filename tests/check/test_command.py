@@ -1,8 +1,10 @@
 """`iwarp check` as users run it."""
 
 import contextlib
+import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -14,6 +16,7 @@ import iwarp as library
 from iwarp._addresses import show
 from iwarp._check import runner
 from iwarp.capture import dissect
+from iwarp.testing import Peer, Segment
 from tests import wire
 from tests.check.stack import Model
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
@@ -26,7 +29,7 @@ while True:
     main(["ping", *sys.argv[1:]])
 """
 NEED_REVISION_2 = {case.title for case in runner.CASES if case.rfc == 6581} | {
-    *("reads-in-order", "reads-beyond-ird", "atomic-order"),
+    *("reads-in-order", "reads-beyond-ird", "atomic-order", "rtr-awaited"),
     "crc-off",  # and this needs --no-crc
 }
 # Between them, the first two set-ups leave no case to skip.
@@ -197,6 +200,7 @@ def test_the_help_warns():
     [
         ([], "give the HOST"),
         (["--list", "--only", "nothing"], "matches 'nothing'"),
+        (["--list", "--only", "5044/wrong-kye"], "did you mean wrong-key?"),
         (["--list", "--only", "rejection"], "that is the responder"),
         (["--list", "--skip", "*"], "leaves no case"),
         (["--listen", "0", "--timeout", "nan"], "not a number of seconds"),
@@ -238,6 +242,41 @@ def test_a_server_that_is_not_iwarp(greeting, words):
     assert words in line
 
 
+def test_a_rejection_is_shown_as_text(tmp_path):
+    def reject_all():
+        with contextlib.suppress(library.Closed):
+            for request in listener:
+                request.reject(b"\x1b[2J]]><&")
+
+    with library.listen() as listener:
+        threading.Thread(target=reject_all, daemon=True).start()
+        done = iwarp("check", show(listener.address), "--junit", tmp_path / "out.xml")
+    words = r"the private data b'\x1b[2J]]><&'"
+    assert words in complaint(done, 1)
+    assert words in ElementTree.parse(tmp_path / "out.xml").find(".//error").get("message")
+
+
+def test_pings_spare_buffers_are_each_clients_own():
+    def spare(peer):
+        peer.handshake()
+        peer.send(Segment("send", struct.pack(">QII", 0, 1, 7)))
+        peer.send(peer.recv().response(b"secret\0"))
+        offset, stag, length = struct.unpack(">QII", peer.recv().payload)
+        peer.send(Segment.read_request(stag, offset, length))
+        assert peer.recv().payload == bytes(length)
+        peer.send(Segment("write", b"secret", stag=stag, offset=offset))
+        return Segment.read_request(stag, offset, 6)
+
+    with listening("ping", "--listen", "0") as server:
+        host, port = server.where.split(":")
+        with Peer.connect(host, int(port)) as first, Peer.connect(host, int(port)) as second:
+            first.send(read := spare(first))
+            assert first.recv().payload == b"secret"
+            spare(second)
+            second.send(read)
+            assert second.recv().code in ((0, 1, 0), (0, 1, 3))
+
+
 class Dying(Model):
     """A Request with the Reply's key is its end: it hangs up, and then refuses or ignores all."""
 
@@ -266,7 +305,7 @@ def test_a_peer_that_dies_fails_the_case_though_it_closed_as_due(hangs):
     assert list(found["fail"]) == ["same-role"]
     assert "then the peer was gone" in found["fail"]["same-role"]
     assert found["skip"]["fetch-add"] == "not run, since the peer was gone"
-    assert "the peer was gone after 5044/7.1.2/same-role, with 20 cases" in complaint(done, 1)
+    assert "the peer was gone after 5044/7.1.2/same-role, with 21 cases" in complaint(done, 1)
 
 
 def test_a_server_for_one_client_gets_a_hint():
@@ -278,14 +317,26 @@ def test_a_server_for_one_client_gets_a_hint():
     assert "a stock rping server needs -P" in complaint(iwarp("check", show(Once().address)), 1)
 
 
-def test_an_interrupted_run_keeps_its_results(tmp_path):
-    with check_listening("--junit", tmp_path / "out.xml") as (check, where):
-        host, port = where.split(":")
-        with model(connect=(host, int(port))):
-            check.stdout.readline()
-            check.send_signal(signal.SIGINT)
-            check.communicate(timeout=20)
-    assert check.returncode == 130
-    assert (
-        ElementTree.parse(tmp_path / "out.xml").getroot()[0][0].get("name") == runner.CASES[0].name
-    )
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        (lambda check: check.send_signal(signal.SIGINT), 130),
+        (lambda check: check.terminate(), 130),
+        (lambda check: check.stdout.close(), 141),
+    ],
+    ids=["ctrl-c", "sigterm", "head"],
+)
+@pytest.mark.parametrize("form", [[], ["--json"]], ids=["table", "json"])
+def test_a_stopped_run_keeps_its_results_and_is_not_green(tmp_path, form, stop, status):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with model() as peer:
+        command = [*IWARP, "check", show(peer.address), *form, "--junit", tmp_path / "out.xml"]
+        with subprocess.Popen(
+            command, env=os.environ | {"PYTHONUNBUFFERED": "1"}, **pipes
+        ) as check:
+            next(line for line in check.stdout if runner.CASES[0].name in line)
+            stop(check)
+            assert (check.stderr.read(), check.wait(20)) == ("", status)
+    [suite] = ElementTree.parse(tmp_path / "out.xml").getroot()
+    assert (suite[0].get("name"), suite.get("errors")) == (runner.CASES[0].name, "1")
+    assert "the run was stopped after" in suite[-1][0].get("message")

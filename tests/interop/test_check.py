@@ -41,7 +41,6 @@ AS_RESPONDER = {
     "ord-3fff": "IRD 128",
     "reserved-flags-zero": "reserved bits 0x07",
     "r-bit-ignored": "R=1",
-    "private-data-longest": "the connection was",
     "read-foreign-stag": SWAPPED,
 }
 AS_INITIATOR = {
@@ -103,6 +102,7 @@ def test_siw_as_responder(siw):
     done = subprocess.run(command, capture_output=True, text=True, timeout=110)
     assert (done.stderr, done.returncode) == ("", 1)
     skips = SKIPS | {"takes-send-rtr", "write-overruns", "read-overruns", "read-forbidden"}
+    skips |= {"private-data-longest"}
     assert_verdicts(siw, done.stdout, runner.choose("responder"), FAILURES | AS_RESPONDER, skips)
 
 
