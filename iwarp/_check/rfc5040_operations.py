@@ -195,7 +195,7 @@ def send_solicited(target: Target) -> str:
 
 def _invalidating(op: str, title: str, name: str) -> None:
     text = f"A {name} is delivered, and its STag is then no longer valid."
-    expected = "the peer answers, and a Write to that STag then draws invalid STag (1/1/0)"
+    expected = "the peer answers, and a Write to that STag is then refused (1/1/0 or 1/1/2)"
 
     @case("5.3", text, expected, title=title)
     def run(target: Target) -> str:
