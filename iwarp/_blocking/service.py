@@ -40,6 +40,9 @@ class Service:
         self._lock = threading.RLock()  # a signal handler may close something else in between
         self._timers: list[tuple[float, int, _Timer]] = []
         self._weed_at = _FEW_TIMERS
+        # Watched since this turn began. An event for one may be that of a closed socket which had
+        # its number, and a true one comes again in the next turn.
+        self._fresh: set[int] = set()
         self._sequence = itertools.count()
         self._asleep_until = -inf
         self._handlers = HandlerPool()
@@ -50,6 +53,7 @@ class Service:
             fd, selector = sock.fileno(), self._selector
             if fd not in selector.get_map():
                 if events:
+                    self._fresh.add(fd)
                     selector.register(fd, events, callback)
             elif events:
                 selector.modify(fd, events, callback)
@@ -90,6 +94,7 @@ class Service:
     def _turn(self) -> None:
         timers = self._timers
         with self._lock:
+            self._fresh.clear()
             if len(timers) > self._weed_at:  # cancelled ones pile up behind one that is far off
                 timers[:] = sorted(each for each in timers if each[2].callback)
                 self._weed_at = _FEW_TIMERS + 2 * len(timers)
@@ -105,7 +110,8 @@ class Service:
             return
         self._asleep_until = -inf
         for key, events in ready:
-            key.data(events)
+            if key.fd not in self._fresh:
+                key.data(events)
         moment = now()
         while timers and timers[0][0] <= moment:
             with self._lock:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ import iwarp
 from iwarp._blocking import service, waker
 from iwarp._endpoint import link, sockets
 from tests import wire
-from tests.peer import PeerListener
+from tests.peer import PeerListener, wait_until
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -27,9 +28,10 @@ with iwarp.connect("127.0.0.1", int(sys.argv[1])) as conn:
 """
 
 
-def python(program, *arguments):
+def python(program, *arguments, stdin=None):
     command = [sys.executable, "-c", program, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes)
 
 
 @pytest.mark.rfc(7306, "5.3")
@@ -63,7 +65,7 @@ def test_eight_processes_add_to_one_counter():
 @posix_only
 def test_an_ordinary_user_needs_no_device():
     program = """
-import os, iwarp, encodings.idna, fcntl, termios  # the interpreter's files may be root's alone
+import os, iwarp, encodings.idna  # the interpreter's files may be root's alone
 if os.getuid() == 0:
     os.setgid(65534)
     os.setuid(65534)
@@ -183,6 +185,31 @@ def test_a_socket_may_close_just_as_select_begins(monkeypatch):
         assert went_on.wait(20)  # and the `faults` fixture saw nothing
 
 
+def test_what_a_closed_socket_was_ready_for_is_not_told_to_the_next_with_its_number(monkeypatch):
+    """A connect would take that for its result."""
+    (old, ended), (new, silent) = socket.socketpair(), socket.socketpair()
+    told, went_on = [], threading.Event()
+
+    class Racing(service.selectors.SelectSelector):
+        def _select(self, *arguments):
+            ready = super()._select(*arguments)
+            if old.fileno() in ready[0]:
+                thread.watch(old, 0, print)
+                os.dup2(new.fileno(), old.fileno())
+                thread.watch(old, 1, told.append)
+                thread.call_later(0, went_on.set)
+            return ready
+
+    monkeypatch.setattr(service.selectors, "DefaultSelector", Racing)
+    thread = service.Service()
+    with old, ended, new, silent:
+        ended.send(b"x")
+        thread.watch(old, 1, lambda events: None)
+        assert went_on.wait(20)
+        thread.watch(old, 0, print)
+    assert told == []
+
+
 SIGNALLED = """
 import iwarp, signal, socket, sys
 
@@ -238,3 +265,33 @@ def test_an_exit_with_no_close_still_has_its_first_send_read():
         assert peer.next().payload == b"once"
         assert peer.next().opcode == wire.READ_REQUEST
     assert (child.communicate()[0], child.returncode) == ("", 0)
+
+
+def test_cancelled_timers_do_not_pile_up_behind_one_that_is_far_off():
+    thread, turned = service.Service(), threading.Event()
+    thread.call_later(1000, print)
+    for _ in range(5000):
+        thread.call_later(2000, print).cancel()
+    thread.call_later(0, turned.set)
+    assert turned.wait(20)
+    wait_until(lambda: len(thread._timers) < 1100)
+
+
+@posix_only
+def test_a_reset_is_told_as_such_when_no_descriptor_is_left():
+    program = """
+import iwarp, resource, sys
+conn = iwarp.connect("127.0.0.1", int(sys.argv[1]))
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 64))
+conn.send(b"reset me")
+try:
+    conn.recv(20)
+except iwarp.Error as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # the interpreter's exit may load a library
+"""
+    with iwarp.listen() as listener, python(program, listener.address[1]) as child:
+        with listener.next_request(20).accept() as conn:
+            conn.recv(20)
+            conn.disconnect(abrupt=True)
+        assert child.communicate()[0] == "the peer reset the connection\n"
