@@ -23,6 +23,7 @@ class HandlerPool:
         self._waiting: deque[Deliveries] = deque()
         self._condition = threading.Condition()
         self._threads = self._idle = 0  # a thread is idle from the moment that it is started
+        self._starved = False
         self._local = threading.local()
 
     def current(self) -> Deliveries | None:
@@ -35,8 +36,11 @@ class HandlerPool:
                 try:
                     threading.Thread(target=self._work, name="iwarp-handler", daemon=True).start()
                 except RuntimeError:  # the system has no more, or the interpreter is exiting
-                    log.connections.warning("cannot start a thread for a handler")
+                    if not self._starved:
+                        log.connections.warning("cannot start a thread for a handler")
+                    self._starved = True
                 else:
+                    self._starved = False
                     self._threads += 1
                     self._idle += 1
             self._condition.notify()

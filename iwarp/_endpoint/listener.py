@@ -50,6 +50,7 @@ class BaseListener(Generic[R]):
         self._untaken: dict[R, None] = {}  # oldest first
         self._taken: set[BaseRequest] = set()  # and not yet answered
         self._handling: set[object] = set()  # the mailboxes whose REQUEST is with the handler
+        self._unhandled = 0  # REQUEST events that wait for the handler, even if they have timed out
         self._single = self._closed = False
         self._end: Error | None = None  # why no more requests will come
 
@@ -81,7 +82,7 @@ class BaseListener(Generic[R]):
         )
         if self._single:
             self._end = Closed("the listener's socket has given its one request")
-        if len(self._untaken) >= self._backlog:
+        if max(len(self._untaken), self._unhandled) >= self._backlog:
             request._turn_away(QueueFull(f"rejected, as {self._backlog} requests are waiting"))
             return
         if len(self._clientele.present) > (most := self._max_connections):
@@ -91,6 +92,7 @@ class BaseListener(Generic[R]):
         if self._settings.on_event:
             request._mailbox = mailbox = Mailbox(self._runtime, self._settings.on_event)
             mailbox.on_request = self._hand_over
+            self._unhandled += 1
             data, ird, ord = request.private_data, request.ird, request.ord
             kind = EventKind.REQUEST
             mailbox.put(Event(kind=kind, request=request, private_data=data, ird=ird, ord=ord))
@@ -112,6 +114,7 @@ class BaseListener(Generic[R]):
 
     def _hand_over(self, event: Event) -> object:
         with self._monitor.lock:
+            self._unhandled -= 1
             if event.request not in self._untaken:  # it timed out, or the listener closed
                 return None
             self._handling.add(mailbox := self._take(event.request)._mailbox)

@@ -12,6 +12,7 @@ import time
 import pytest
 
 import iwarp
+from iwarp._blocking import handlers
 from tests import wire
 from tests.peer import wait_until
 
@@ -234,3 +235,20 @@ def test_the_blocking_front_end_refuses_an_async_handler():
     for make, name in ((iwarp.CompletionQueue, "handler"), (iwarp.listen, "on_event")):
         with pytest.raises(TypeError, match="async handler"):
             make(**{name: handler})
+
+
+@pytest.mark.parametrize("api", ["blocking"], indirect=True)
+def test_requests_that_wait_for_a_handlers_thread_are_bounded(rig, monkeypatch, caplog):
+    """Even once they have timed out. That no thread can be had is logged once."""
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    listener = rig.listen(on_event=print, backlog=2, timeout=0.5)
+    monkeypatch.setattr(listener._runtime, "_handlers", handlers.HandlerPool())
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for count in (2, 1):
+        for peer in [rig.scripted_client(listener) for _ in range(count)]:
+            assert peer.startup()[16] & wire.R
+    words = ["cannot start a thread", "no answer", "no answer", "2 requests are waiting"]
+    assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
