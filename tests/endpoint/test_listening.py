@@ -2,11 +2,12 @@
 
 import errno
 import socket
+import time
 
 import pytest
 
 import iwarp
-from iwarp._endpoint import rejected
+from iwarp._endpoint import log, rejected
 from tests import wire
 from tests.peer import wait_until
 from tests.wire import C, R, S, block
@@ -235,3 +236,35 @@ def test_a_reply_that_would_crash_siw_is_warned_of(
     assert peer.startup().endswith(bytes(size))
     assert ("crashes Linux siw" in caplog.text) == warned
     peer.close()
+
+
+@pytest.mark.parametrize("leave", ["reject", "close", "reset"])
+def test_a_client_holds_a_place_from_its_request_until_its_socket_closes(api, rig, leave):
+    listener = rig.listen(max_connections=1)
+    peer = rig.scripted_client(listener)
+    request = listener.next_request(20)
+    assert is_rejected(rig.scripted_client(listener))
+    if leave == "reject":
+        request.reject()
+    else:
+        rig.keep(api.Connection().accept(request))
+        assert is_rejected(rig.scripted_client(listener))
+        peer.startup()
+        getattr(peer, leave)()
+        wait_until(lambda: not listener._clientele.present)
+    assert rig.connect_to(listener)[0].error is None
+
+
+def test_warnings_about_clients_are_rationed(rig, caplog, monkeypatch):
+    monkeypatch.setattr(log, "_LINES", 2)
+    listener = rig.listen()
+    for _ in range(2):
+        rig.scripted_client(listener, b"GET / HTTP/1.1\r\n").until_end()
+        peer = rig.scripted_client(listener, wire.request() + wire.fpdu(wire.send(9)))
+        rig.keep(listener.next_request(20).accept())
+        peer.startup()
+        peer.until_end()
+    monkeypatch.setattr(log, "now", lambda: time.monotonic() + 60)
+    rig.scripted_client(listener, b"GET / HTTP/1.1\r\n").until_end()
+    words = ["dropped", "ended", "leaving out further", "2 warnings about clients", "dropped"]
+    assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
