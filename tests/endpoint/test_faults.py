@@ -216,7 +216,8 @@ asyncio.run(main({"Blocking": iwarp, "Asyncio": iwarp.aio}[sys.argv[1]]))
 def test_a_forked_child_hides_neither_its_parents_reset_nor_its_death(api):
     reading, writing = os.pipe()  # the forked child lives until this is closed
     with open(reading) as input, python(FORKER, type(api).__name__, stdin=input) as parent:
-        with open(writing, "w"):
+        with open(writing, "w"), contextlib.ExitStack() as stack:
+            stack.callback(parent.kill)
             address = "127.0.0.1", int(parent.stdout.readline())
             one, other = [iwarp.connect(*address, rtr="write") for _ in range(2)]
             assert parent.stdout.readline() == "closed quietly\n"
@@ -279,8 +280,8 @@ def test_an_exit_with_open_and_busy_connections(api, rig, how):
 def test_a_terminated_peer_cannot_stay_by_sending_and_never_reading(rig, monkeypatch):
     monkeypatch.setattr(closing, "_DATA_PATIENCE", 0.2)
     conn, peer = rig.against_model()
-    conn.post_send(bytes(64 << 20))
-    wait_until(lambda: conn._link.interest & closing.WRITABLE)
+    conn._link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    conn.post_send(bytes(64 << 20))  # so the Terminate is stuck behind part of a record
     peer.send(wire.send(99))
     with pytest.raises(ConnectionError):
         wait_until(lambda: peer.raw(b"more"))

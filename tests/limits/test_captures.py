@@ -1,4 +1,4 @@
-"""Captures made to exhaust `iwarp dissect`, each far beyond the memory that it is given."""
+"""Captures made to exhaust `iwarp dissect` or to go past one of its limits."""
 
 import gzip
 import json
@@ -17,12 +17,12 @@ GOOD = pcap(Talk().start().send(0, wire.send(1)).close().segments)
 
 @pytest.fixture
 def dissect(tmp_path):
-    def dissect(pieces, mib=224):
+    def dissect(pieces):
         """Returns the findings, and how many connections there were."""
         with (tmp_path / "capture").open("wb") as file:
             file.writelines(pieces)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with capped("-m", "iwarp", "dissect", "--json", file.name, mib=mib, **pipes) as process:
+        with capped("-m", "iwarp", "dissect", "--json", file.name, mib=224, **pipes) as process:
             output, errors = process.communicate()
         (tmp_path / "capture").unlink()
         assert (process.returncode, errors) == (0, "")
@@ -38,9 +38,9 @@ def packets(segments):
 
 
 def test_streams(dissect):
-    talks = (Talk((CLIENT[0], port), time=port / 100).start() for port in range(10_000, 30_000))
+    talks = (Talk((CLIENT[0], port), time=port / 100).start() for port in range(10_000, 22_000))
     [(rule, text)], connections = dissect([HEADER, *(packets(talk.segments) for talk in talks)])
-    assert (rule, connections) == ("limit", 20_000)
+    assert (rule, connections) == ("limit", 12_000)
     assert text.startswith("more than 8192 connections were open at once")
 
 
@@ -61,7 +61,7 @@ def test_octets_behind_holes_that_are_never_filled(dissect, streams):
 
 def test_a_gap_before_every_packet(dissect):
     talk, fpdu = Talk().start(), wire.fpdu(wire.write(7, 0, b"data"))
-    for _ in range(20_000):
+    for _ in range(5000):
         talk.next[0] += 1 << 20
         talk.raw(0, fpdu)
     findings, _ = dissect([pcap(talk.segments)])

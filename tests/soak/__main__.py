@@ -15,9 +15,14 @@ from tests.soak import hosts, traffic
 
 FRONTS = "blocking", "asyncio"
 NAMES = [f"{front} {role}" for role in ("client", "server") for front in FRONTS]
-# What a process may gain after the first round. Allocators keep some of what has been freed, but
-# the count of Python's objects is exact, and a single connection is made of more than 100.
-SLACK = {"KiB": 4096, "objects": 1000, "descriptors": 0, "threads": 0}
+# What a process may gain after the first round. The counts are exact, all but the first.
+SLACK = {
+    "resident KiB": 32768,  # each thread's arena keeps some of what has been freed
+    "allocated KiB": 2048,  # the shared read buffers, which are made as threads need them
+    "objects": 1000,
+    "descriptors": 0,
+    "threads": 0,
+}
 
 
 def ask(parties, *order, within=3 * traffic.PATIENCE):
@@ -47,11 +52,11 @@ def soak(near, far, seconds, rounds):
     addresses = [(far.address, port) for port in ask(servers, "listen", far.address)]
     history, each = [], seconds / rounds
     print("After each round:", ", ".join(SLACK))
-    print("     ", *(f"{name:>22}" for name in NAMES))
+    print("     ", *(f"{name:>26}" for name in NAMES))
     for round in range(1, rounds + 1):
         ask(clients, "work", addresses, each, round, within=each + 3 * traffic.PATIENCE)
         history.append(ask(clients, "measure", 0) + ask(servers, "measure", len(clients)))
-        cells = ("{:8}{:8}{:3}{:3}".format(*held.values()) for held in history[-1])
+        cells = ("{:7}{:6}{:7}{:3}{:3}".format(*held.values()) for held in history[-1])
         print(f"{round:5}", *cells, flush=True)
     made, served = (
         sum(map(collections.Counter, ask(parties, "finish")), collections.Counter())

@@ -28,6 +28,15 @@ _CHURNERS = 6
 _PAUSE = 0.01  # between a client's steps
 
 
+class _Heap(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
+
+
+_libc = ctypes.CDLL(None)
+_libc.mallinfo2.restype = _Heap
+
+
 def die(*why):
     print(*why, file=sys.stderr, flush=True)
     os._exit(1)
@@ -120,10 +129,12 @@ class Party:
             await asyncio.sleep(0.05)
         await asyncio.sleep(0.1)  # for the last threads to be gone
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or each thread's arena would keep its high-water mark
+        _libc.malloc_trim(0)  # or each thread's arena would keep its high-water mark
+        heap = _libc.mallinfo2()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return {
-            "KiB": pages * os.sysconf("SC_PAGE_SIZE") >> 10,
+            "resident KiB": pages * os.sysconf("SC_PAGE_SIZE") >> 10,
+            "allocated KiB": heap.uordblks + heap.hblkhd >> 10,
             "objects": sys.getallocatedblocks(),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "threads": len(os.listdir("/proc/self/task")),
