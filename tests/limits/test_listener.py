@@ -155,13 +155,16 @@ def test_with_no_descriptor_it_rests_and_then_serves_again(start):
 @pytest.mark.parametrize("size", [0, 60_000])
 def test_held_messages(start, size):
     server = start()
-    (peer, _), sent = server.established(), 0
+    peer, _ = server.established()
+    sends = (wire.send(msn, bytes(size)) for msn in itertools.count(1))
+    peer.send(
+        *itertools.islice(sends, (16 << 20) // (size + 512) - 1), wire.read_request(1, 1, 0, 0)
+    )
+    assert peer.next().opcode == wire.READ_RESPONSE  # so it is still reading
     peer.sock.settimeout(0.5)
     with pytest.raises(TimeoutError):  # TCP pushes back
-        for first in itertools.count(1, 100):
-            peer.send(*(wire.send(msn, bytes(size)) for msn in range(first, first + 100)))
-            sent += 100
-    assert sent * (size + 512) >= 15 << 20
+        while True:
+            peer.send(*itertools.islice(sends, 100))
     assert server.serves()
 
 
