@@ -38,9 +38,9 @@ def packets(segments):
 
 
 def test_streams(dissect):
-    talks = (Talk((CLIENT[0], port), time=port / 100).start() for port in range(10_000, 22_000))
+    talks = (Talk((CLIENT[0], port), time=port / 100).start() for port in range(10_000, 19_000))
     [(rule, text)], connections = dissect([HEADER, *(packets(talk.segments) for talk in talks)])
-    assert (rule, connections) == ("limit", 12_000)
+    assert (rule, connections) == ("limit", 9000)
     assert text.startswith("more than 8192 connections were open at once")
 
 

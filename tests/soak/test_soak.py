@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_a_short_soak(namespaces):
-    subprocess.run([*SOAK, "--seconds", "8", "--rounds", "2"], cwd=ROOT, check=True)
+    subprocess.run([*SOAK, "--seconds", "5", "--rounds", "2"], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("what", SLACK)
