@@ -4,6 +4,7 @@ import argparse
 import itertools
 import threading
 import time
+from contextlib import suppress
 
 import iwarp
 from iwarp._addresses import show
@@ -88,12 +89,18 @@ def _hint(error: iwarp.Error, conn: iwarp.Connection, rounds: int, size: int) ->
 
 def _listen(arguments: argparse.Namespace, timeout: float) -> int:
     output, where = Output(arguments.json), common.listen_address(arguments.listen, rping.PORT)
+    threading.stack_size(512 * 1024)  # the usual 8 MiB would soon use up a limited address space
     with common.until_interrupted(), iwarp.listen(*where, **_options(arguments)) as listener:
         output.listening(listener)
         for id, request in enumerate(listener, 1):
-            threading.Thread(
-                target=_serve, args=(id, request, output, timeout), daemon=True
-            ).start()
+            server = threading.Thread(target=_serve, args=(id, request, output, timeout))
+            server.daemon = True
+            try:
+                server.start()
+            except RuntimeError:
+                complain(f"{show(request.peer)}: rejected, as no more threads can be started")
+                with suppress(iwarp.Error):
+                    request.reject()
     return 0
 
 
@@ -104,8 +111,8 @@ def _serve(id: int, request: iwarp.Request, output: Output, timeout: float) -> N
             output.connection(id, conn, initiator=False)
             for length in rping.server_rounds(conn, timeout):
                 rounds, size = rounds + 1, length
-    except (iwarp.Error, ValueError) as error:
-        complain(f"{show(request.peer)}: round {rounds + 1}: {error}")
+    except (iwarp.Error, ValueError, MemoryError) as error:
+        complain(f"{show(request.peer)}: round {rounds + 1}: {str(error) or 'out of memory'}")
     else:
         text = f"{show(request.peer)} closed after {rounds} rounds of {size} octets"
         output.say(text, "result", connection=id, rounds=rounds, size=size)

@@ -9,7 +9,9 @@ spare buffers in them, so that `iwarp check` has memory to try: one with every r
 
 import itertools
 import struct
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import iwarp
 
@@ -22,6 +24,9 @@ _SPARE_SIZE = 2048
 _BASE = 0x1000  # so that there are offsets below a buffer too, as with the stock rping
 _EVERY_RIGHT = {"remote_read": True, "remote_write": True, "remote_atomic": True}
 _LETTERS = bytes(range(65, 123))
+
+
+_large_rounds = threading.Semaphore(4)  # of more than a stock client's size, for all clients
 
 
 class PingFailed(iwarp.Error):
@@ -76,22 +81,40 @@ def client_rounds(conn: iwarp.Connection, size: int, timeout: float) -> Iterator
         yield
 
 
+@contextmanager
+def _room_for(size: int, timeout: float) -> Iterator[None]:
+    if (large := size > 0xFFFF) and not _large_rounds.acquire(timeout=min(timeout, 86400)):
+        raise PingFailed("other clients' large rounds have taken all the memory that is allowed")
+    try:
+        yield
+    finally:
+        if large:
+            _large_rounds.release()
+
+
+def _echo(
+    conn: iwarp.Connection, source: iwarp.RemoteBuffer, spare: iwarp.RemoteBuffer, timeout: float
+) -> None:
+    text, zero, _ = conn.read(source, timeout=timeout).partition(b"\0")
+    _name(conn, spare, timeout)
+    sink = _receive_buffer(conn, timeout)
+    if len(text + zero) > sink.length:
+        raise PingFailed(f"the client's sink of {sink.length} octets is less than its source")
+    conn.write(text + zero, sink, timeout=timeout)
+
+
 def server_rounds(conn: iwarp.Connection, timeout: float) -> Iterator[int]:
     """Yields each round's size. Ends when the client closes between rounds."""
     spare = conn.register(bytearray(_SPARE_SIZE), offset=_BASE, **_EVERY_RIGHT).remote
     closed = conn.register(bytearray(8)).remote
-    while True:
+    for round in itertools.count():
         try:
-            source = _receive_buffer(conn, None)
+            source = _receive_buffer(conn, None if round else timeout)
         except iwarp.Closed:
             return
         if not conn.negotiated.ord:
             raise PingFailed("rping needs a Read, and the ORD agreed with this client is 0")
-        text, zero, _ = conn.read(source, timeout=timeout).partition(b"\0")
-        _name(conn, spare, timeout)
-        sink = _receive_buffer(conn, timeout)
-        if len(text + zero) > sink.length:
-            raise PingFailed(f"the client's sink of {sink.length} octets is less than its source")
-        conn.write(text + zero, sink, timeout=timeout)
+        with _room_for(source.length, timeout):
+            _echo(conn, source, spare, timeout)
         _name(conn, closed, timeout)
         yield source.length

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import select
 import socket
 import subprocess
 import time
@@ -198,9 +199,8 @@ def test_reads_whose_responses_are_never_taken(start):
 
 @pytest.mark.parametrize("descriptors", [None, 64])
 def test_iwarp_ping(stack, tmp_path, descriptors):
-    """Each client that it accepts has a thread, whose stack is 8 MiB of addresses."""
     arguments = "-m", "iwarp", "ping", "--listen", "127.0.0.1:0", "--timeout", 60
-    server = Server(stack, tmp_path / "log", *arguments, mib=8192, descriptors=descriptors)
+    server = Server(stack, tmp_path / "log", *arguments, mib=1024, descriptors=descriptors)
     stack.enter_context(
         subprocess.Popen(["wc"], stdin=server.process.stdout, stdout=subprocess.DEVNULL)
     )
@@ -213,3 +213,39 @@ def test_iwarp_ping(stack, tmp_path, descriptors):
     done = commands.iwarp("ping", "{}:{}".format(*server.address), "--timeout", 20)
     assert (done.returncode, done.stderr) == (0, "")
     assert [line for line in server.log if not line.startswith("iwarp: ")] == []
+
+
+PING = "-m", "iwarp", "ping", "--listen", "127.0.0.1:0"
+
+
+def test_iwarp_ping_outlives_a_lack_of_threads(stack, tmp_path):
+    server = Server(stack, tmp_path / "log", *PING, "--timeout", 60, mib=160)
+    peers = [server.client(REQUEST)]
+    while not peers[-1].startup()[16] & wire.R:
+        peers.append(server.client(REQUEST))
+    assert server.log[0].endswith("rejected, as no more threads can be started")
+    for peer in peers:
+        peer.reset()
+    wait_until(lambda: len(os.listdir(f"/proc/{server.process.pid}/task")) < 5)
+    assert commands.iwarp("ping", "{}:{}".format(*server.address)).returncode == 0
+
+
+def test_iwarp_ping_drops_a_client_that_never_begins(stack, tmp_path):
+    peer = Server(stack, tmp_path / "log", *PING, "--timeout", 1, mib=512).client(REQUEST)
+    peer.startup()
+    assert peer.until_end() == []
+
+
+def test_iwarp_ping_reads_from_few_large_clients_at_once(stack, tmp_path):
+    server = Server(stack, tmp_path / "log", *PING, "--timeout", 60, mib=512)
+    large = wire.fpdu(wire.send(1, bytes(12) + (64 << 20).to_bytes(4)))
+    peers = [server.client(wire.request() + large) for _ in range(5)]
+    for peer in peers:
+        peer.startup()
+
+    def asked():
+        return sum(bool(each.buffer or select.select([each.sock], [], [], 0)[0]) for each in peers)
+
+    wait_until(lambda: asked() >= 4)
+    assert commands.iwarp("ping", "{}:{}".format(*server.address)).returncode == 0
+    assert asked() == 4
