@@ -150,11 +150,14 @@ static bool measure(struct run *fpdu, const uint8_t *data, size_t size, int phas
     const size_t start = length_field(phase);
     if (size < start + LENGTH_SIZE)
         return false;
-    const size_t ulpdu = get16(data + start);
+    /* Another thread may be changing the data, and a compiler may repeat a plain load. Every
+     * bound follows from these octets, so each is loaded exactly once. */
+    const volatile uint8_t *const head = data + start;
+    const size_t ulpdu = (size_t)head[0] << 8 | head[1];
     fpdu->wire_size = marked_size(plain_size(ulpdu), phase);
     if (size < fpdu->wire_size)
         return false;
-    const bool tagged = data[start + LENGTH_SIZE] & T_FLAG;
+    const bool tagged = head[LENGTH_SIZE] & T_FLAG;
     fpdu->header_size = least(ulpdu, tagged ? TAGGED_HEADER : UNTAGGED_HEADER);
     fpdu->payload_size = ulpdu - fpdu->header_size;
     fpdu->count = 1;

@@ -98,7 +98,8 @@ static PyObject *summed(PyObject *data, PyObject *value)
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
         return NULL;
-    UNLOCKED_IF(view.len >= LARGE, crc = ~kernel->sum(~crc, view.buf, (size_t)view.len));
+    const struct crc_kernel *const chosen = kernel; /* only the GIL keeps `use` from changing it */
+    UNLOCKED_IF(view.len >= LARGE, crc = ~chosen->sum(~crc, view.buf, (size_t)view.len));
     PyBuffer_Release(&view);
     return PyLong_FromUnsignedLong(crc);
 }
@@ -203,9 +204,13 @@ static PyObject *py_gather(PyObject *self, PyObject *const *args, Py_ssize_t cou
     size_t size;
     if (!arity(count, 5) || !as_size(args[4], &size) || !as_wire(args, &wire))
         return NULL;
-    PyObject *result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
-    if (result && !require(placed(&wire, 0, PyBytes_AsString(result), size) == size,
-                           PyExc_ValueError, "the FPDUs hold less than that"))
+    static const char less[] = "the FPDUs hold less than that";
+    PyObject *result = NULL;
+    if (require(size <= wire.size, PyExc_ValueError, less))
+        result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    /* What was not filled is old heap, and must not be seen. */
+    if (result &&
+        !require(placed(&wire, 0, PyBytes_AsString(result), size) == size, PyExc_ValueError, less))
         Py_CLEAR(result);
     PyBuffer_Release(&wire.view);
     return result;
