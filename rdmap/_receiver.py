@@ -37,6 +37,8 @@ from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._work import Atomic, Read, Receive, Work
 
+_SEND_QN = SEND_QUEUE.to_bytes(4)
+
 
 class Receives(Protocol):
     """Where Sends find their buffers."""
@@ -99,19 +101,27 @@ class Receiver:
             self._finish(self.arriving, error)
 
     def receive(self, run: Run) -> None:
-        try:
-            self._dispatch(run)
-        except Violation as violation:
-            if run.count == 1:
-                if not violation.cause.is_mpa:  # MPA's errors quote nothing (figure 10)
-                    violation.segment_length = len(run.header) + run.length
-                    violation.ddp_header = run.header if is_whole(run.header) else b""
-                raise
-        else:
-            self._tally.fpdus += run.count
-            return
+        if run.count == 1 or self._is_bulk(run.header):
+            try:
+                self._dispatch(run)
+            except Violation as violation:
+                if run.count == 1:
+                    if not violation.cause.is_mpa:  # MPA's errors quote nothing (figure 10)
+                        violation.segment_length = len(run.header) + run.length
+                        violation.ddp_header = run.header if is_whole(run.header) else b""
+                    raise
+            else:
+                self._tally.fpdus += run.count
+                return
         for segment in run.segments():
             self.receive(segment)
+
+    def _is_bulk(self, header: bytes) -> bool:
+        """Only data may be judged a run at a time, since where a run ends is TCP's doing.
+
+        For an RTR, a request or a Terminate, it matters where the segments end.
+        """
+        return not self.rtr and bool(header[0] & T_FLAG or header[6:10] == _SEND_QN)
 
     def _dispatch(self, run: Run) -> None:
         header = run.header
@@ -132,7 +142,7 @@ class Receiver:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
             operation = check_operation(header[1], queue)
             if queue == TERMINATE_QUEUE:  # never answered by another, so its MSN is not checked
-                self._tally.fpdus += run.count
+                self._tally.fpdus += 1
                 self._tally.messages[opcode] += 1
                 raise PeerTerminated(b"" if offset else run.payload())
             if self.rtr:
