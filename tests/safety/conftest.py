@@ -1,0 +1,1 @@
+from tests.endpoint.conftest import api, faults, rig  # noqa: F401
