@@ -1,0 +1,33 @@
+"""Instrumented builds of the extension, and how a process comes to use one."""
+
+import importlib.util
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+NAME = "iwarp.accel._native"
+
+
+def build(folder, compiler, *flags):
+    library = Path(folder) / "_native.abi3.so"
+    sources = sorted((ROOT / "accel").glob("*.c"))
+    include = f"-I{sysconfig.get_path('include')}"
+    command = [compiler, "-g", "-shared", "-fPIC", *flags, include, *sources, "-o", library]
+    subprocess.run(command, check=True)
+    return library
+
+
+def load(library):
+    """To be called before anything imports iwarp."""
+    assert "iwarp" not in sys.modules
+    spec = importlib.util.spec_from_file_location(NAME, library)
+    sys.modules[NAME] = importlib.util.module_from_spec(spec)
+
+
+def assert_in_use(library):
+    from iwarp.mpa import _deframer
+
+    used = getattr(_deframer.scan, "__self__", None)
+    assert getattr(used, "__file__", None) == str(library), f"iwarp does not use {library}"

@@ -1,0 +1,328 @@
+"""A whole connection, in either role: a `Link` on a fake socket, against a hostile peer.
+
+The input is a script, and it is played twice. The first time, the peer's octets arrive in whole
+bursts. The second time they are cut, they may take the express lane, and all the memory that the
+peer has no right to read holds something else. The two must come out the same.
+"""
+
+import itertools
+
+import iwarp
+from iwarp import rdmap
+from iwarp._endpoint.inbox import Inbox
+from iwarp._endpoint.link import Link
+from iwarp._endpoint.runtime import READABLE
+from iwarp.mpa import Offer
+from tests import wire
+from tests.fuzz import fakes, hostile
+from tests.fuzz.choices import Choices, stretched
+from tests.rdmap.harness import Posted
+
+MAX_LENGTH = 400
+REMOTE = iwarp.RemoteBuffer(0x77, 0x1000, 1 << 20)
+ALL = {"remote_read": True, "remote_write": True, "remote_atomic": True}
+SIZES = 0, 1, 8, 61, 300, 1500, 17000
+GUARD = 16
+
+
+class Play:
+    def __init__(self, data, *, cutting):
+        self.choices = choices = Choices(data)
+        initiator, posted, crc, markers, old, send_first, early, eager = choices.flags()
+        cuts = choices.take(3).ljust(3, b"\0")
+        self.cuts = itertools.cycle(cuts) if cutting else None
+        # Sending between the pieces, or closing, rightly makes the result depend on the cuts.
+        self.eager, self.comparable = eager and cutting, not eager
+        self.secret = b"\x99" if cutting else b"\xee"
+        self.trace, self.blocks, self.frozen, self.works, self.reported = [], [], [], [], []
+        self.pending, self.ends, self.requested = b"", 0, False
+        self.send_first, self.loan = send_first, None
+
+        self.runtime, self.sock = fakes.Runtime(), fakes.Socket(choices.pick([1460, 537, 65483]))
+        self.inbox = None if posted else Inbox(choices.pick([4000, 100]), 1 << 30)
+        self.receives = Posted() if posted else self.inbox
+        mulpdu = choices.pick([None, 128, 131])
+        self.machine = rdmap.Connection(receives=self.receives, mulpdu=mulpdu)
+        self.link = Link(self.machine, self.runtime, self.inbox, self.on_events)
+        self.link.attach(self.sock)
+
+        depths = {"ird": choices.pick(hostile.DEPTHS), "ord": choices.pick(hostile.DEPTHS)}
+        rtr = (choices.pick(hostile.RTRS) or "").split()
+        revision = 1 if old and initiator else None
+        self.offer = Offer(revision=revision, crc=crc, markers=markers, rtr=rtr, **depths)
+        self.rejects = old and send_first
+        self.initiator, self.early = initiator, early
+        frame = hostile.startup_frame(choices, wire.REPLY_KEY if initiator else wire.REQUEST_KEY)
+        self.pending, self.listener = frame, hostile.Listener(frame)
+        self.crc, self.position = crc or frame[16] & wire.C, 0 if markers else None
+
+    def run(self):
+        with fakes.repeatable(self.runtime):
+            self.register()
+            self.talker = hostile.Talker([(1, 0, 0), *map(_numbers, self.regions)][::-1])
+            if self.initiator:
+                self.machine.initiate(self.offer, 0.0, timeout=5.0, may_retry=True)
+                self.link.pump()
+            if not self.early:
+                self.deliver()
+            while self.choices and self.link.sock:
+                if (step := self.choices.number() % 24) < 8:
+                    self.frame(hostile.Talker.KINDS[step](self.talker, self.choices))
+                else:
+                    self.deliver(held=self.choices.number() if step == 8 else 0)
+                    self.ACTIONS[step - 8](self)
+                    self.settle()
+            self.sock.room = None
+            self.deliver()
+            self.link.abort(iwarp.Closed("the script is over"))
+            self.settle()
+        assert self.ends == 1
+        assert all(work.done for work in self.works), "work is left hanging"
+        assert self.reported == self.works, "work was not reported once, and in order"
+        return self.trace
+
+    # Memory
+
+    def guarded(self, size, *, readable=False, frozen=False):
+        block = bytearray(self.secret * (size + 2 * GUARD))
+        if readable:
+            block[GUARD:-GUARD] = stretched(b"readable!", size)
+        (self.frozen if frozen else self.blocks).append((block, bytes(block), readable))
+        return memoryview(block)[GUARD:-GUARD]
+
+    def register(self):
+        machine, self.other_domain = self.machine, iwarp.ProtectionDomain()
+        self.other = rdmap.Connection(pd=machine.pd)
+        stale = machine.register(self.guarded(64, frozen=True), **ALL)
+        stale.close()
+        own = machine.register(self.guarded(2000, readable=True), offset=0x1000, **ALL)
+        self.regions = [
+            stale,
+            self.other_domain.register(self.guarded(64, frozen=True), **ALL),
+            self.other.register(self.guarded(64, frozen=True), **ALL),
+            machine.register(self.guarded(64), remote_write=True),
+            machine.register(self.guarded(64, readable=True, frozen=True), remote_read=True),
+            machine.pd.register(self.guarded(64, readable=True), offset=2**64 - 65, **ALL),
+            machine.window(own, 8, 40, **ALL),
+            own,
+        ]
+
+    def check_memory(self):
+        for block, before, _ in self.frozen:
+            assert block == before, "memory changed that the peer may not write"
+        for block, *_ in self.blocks:
+            assert block[:GUARD] == block[-GUARD:] == self.secret * GUARD, "a guard changed"
+
+    # The peer's octets
+
+    def frame(self, ulpdus):
+        self.append(wire.stream(ulpdus, crc=self.crc, position=self.position))
+
+    def append(self, octets):
+        self.pending += octets
+        if self.position is not None:
+            self.position += len(octets) & ~3
+
+    def deliver(self, held=0):
+        stop = max(0, len(self.pending) - held)
+        burst, self.pending, pieces = self.pending[:stop], self.pending[stop:], 0
+        while burst and self.link.sock and not self.sock.end:
+            cut = next(self.cuts) if self.cuts else 0x80
+            size = (cut & 0x7F or len(burst)) << pieces // 12
+            piece, burst, pieces = burst[:size], burst[size:], pieces + 1
+            if cut & 0x80:
+                self.machine.receive_data(piece, self.runtime.time)
+            else:
+                self.sock.incoming = piece
+                self.link.pump(READABLE) if self.eager else self.link._read(self.sock)
+            self.on_events()
+        if self.requested and not self.machine.error:
+            self.requested = False
+            if self.rejects:
+                self.machine.reject(self.offer)
+            else:
+                time = self.runtime.time
+                self.machine.accept(self.offer, time, timeout=5.0, send_first=self.send_first)
+        self.settle()
+
+    # What comes out
+
+    def on_events(self):
+        while self.machine.events:
+            event = self.machine.events.popleft()
+            if isinstance(event, rdmap.Requested):
+                self.requested = True
+            elif isinstance(event, rdmap.FallBack):
+                self.link.release()
+            elif isinstance(event, rdmap.Ended):
+                assert isinstance(event.error, iwarp.Error)
+                self.ends += 1
+            elif isinstance(event, rdmap.Receive) and self.inbox:
+                self.inbox.add(event)
+            elif not isinstance(event, rdmap.Established):
+                self.finished(event)
+
+    def finished(self, work):
+        if not isinstance(work, rdmap.Receive):
+            self.reported.append(work)
+        received = None
+        if not work.error and isinstance(work, rdmap.Read | rdmap.Receive):
+            immediate = getattr(work, "immediate", None)
+            received = immediate, work.data, b"".join(work.context)[: work.length]
+        self.note(type(work), type(work.error), received, getattr(work, "original", None))
+
+    def settle(self):
+        self.link.pump()
+        for segment in self.listener.segments(self.sock.sent):
+            if segment.opcode in (wire.READ_REQUEST, wire.ATOMIC_REQUEST):
+                self.talker.asked.append(segment)
+                if segment.opcode == wire.READ_REQUEST:
+                    self.talker.targets.append(segment.read[:3])  # its sink
+            self.note(segment.ulpdu)
+        while self.inbox and self.inbox.unread:
+            self.note(self.take_message())
+        self.check_memory()
+        error, tallies = self.machine.error, (self.machine._sent, self.machine._received)
+        counters = [(each.octets, each.fpdus, *each.messages) for each in tallies]
+        # That one quotes as much of the wrong key as has come.
+        text = None if isinstance(error, iwarp.ProtocolError) else str(error)
+        self.note(type(error), text, counters, self.sock.shut, self.sock.closed)
+        self.note([bytes(block[GUARD:-GUARD]) for block, _, readable in self.blocks if readable])
+
+    def take_message(self):
+        if (loan := self.loan) is not None:
+            self.loan = None
+            try:
+                return bytes(loan[: self.inbox.pop_into(loan)])
+            except ValueError as error:
+                return str(error)
+            finally:
+                self.inbox.take_back(loan)
+        return self.inbox.pop()
+
+    def note(self, *facts):
+        if self.comparable:
+            self.trace.append(facts)
+
+    # What the application, TCP and the clock do
+
+    def nothing(self):
+        pass
+
+    def post(self, work, buffers=()):
+        work.context, work.fence = buffers, self.choices.number() == 255
+        try:
+            self.machine.post(work)
+        except ValueError:
+            negotiated = self.machine.negotiated
+            assert not (negotiated and negotiated.ord), "work was refused for no reason"
+        else:
+            self.works.append(work)
+
+    def data(self):
+        return stretched(b"ours", self.choices.pick(SIZES))
+
+    def buffers(self, size):
+        first = self.choices.number() % (size + 1)
+        return [self.guarded(first), self.guarded(size - first)]
+
+    def send(self):
+        solicited, invalidates, gathers, immediate, *_ = self.choices.flags()
+        data = [self.data(), b"more"] if gathers else self.data()
+        work = rdmap.Send(data, solicited=solicited, invalidate=REMOTE if invalidates else None)
+        self.post(rdmap.Immediate(b"8 octets") if immediate else work)
+
+    def send_at_once(self):
+        self.note(self.link.send_at_once(self.data()))
+
+    def write(self):
+        self.post(rdmap.Write(self.data(), REMOTE))
+
+    def read(self):
+        size = self.choices.pick(SIZES[:-1])
+        into = self.buffers(size + 1) if self.choices.number() & 1 else None
+        self.post(rdmap.Read(REMOTE[:size], into=into), into or ())
+
+    def atomic(self):
+        self.post(rdmap.CmpSwap(REMOTE, 1, 2))
+
+    def receive(self):
+        size = self.choices.pick(SIZES[:-1])
+        if not self.inbox:
+            receive = rdmap.Receive(into=(into := self.buffers(size)))
+            receive.context = into
+            self.receives.append(receive)
+        elif self.loan is None:
+            self.loan = self.guarded(size)
+            self.inbox.lend(self.loan)
+
+    def detach(self):
+        if waiting := [work for work in self.works if not work.done]:
+            work = self.choices.pick(waiting)
+            work.detach()
+            work.context = ()
+
+    def revoke(self):
+        region = self.choices.pick(self.regions[::-1])
+        region.close() if self.choices.number() & 1 else region.invalidate()
+
+    def wait(self):
+        self.runtime.advance(self.choices.pick([0.003, 0.06, 0.4, 3.0, 12.0]))
+
+    def stall(self):
+        self.sock.room = self.choices.pick([0, None, 1, 21, 700, 3000])
+
+    def close(self):
+        self.comparable = False
+        self.machine.close()
+
+    def hang_up(self):
+        if not self.sock.end:
+            self.sock.end = self.choices.pick(["fin", "reset"])
+            self.link.pump(READABLE)
+
+    def garble(self):
+        """Octets that no CRC has been fixed up for."""
+        self.append(self.choices.take(self.choices.number() % 40))
+
+    def spoil(self):
+        """An FPDU that is damaged after it was framed."""
+        crc, ulpdus = self.crc and self.choices.number() & 1, self.talker.message(self.choices)
+        octets = wire.stream(ulpdus, crc=crc, position=self.position)
+        self.append(hostile.edit(self.choices, octets))
+
+    ACTIONS = (
+        *(nothing, nothing, send, send_at_once, write, read, atomic, receive),
+        *(detach, revoke, wait, stall, close, hang_up, garble, spoil),
+    )
+
+
+def _numbers(region):
+    return region.remote.stag, region.remote.offset, region.remote.length
+
+
+def check(data):
+    whole, cut = Play(data, cutting=False).run(), Play(data, cutting=True).run()
+    for one, other in itertools.zip_longest(whole, cut):
+        assert one == other, f"whole, it gave\n{one}\nand cut\n{other}"
+
+
+def seeds():
+    first = bytes([2, 0, 0, 0, 0, 0, 0, 0, 9])  # an empty Write, delivered
+    send, receive = bytes([0, 40, 1, 2, 0]), bytes([15, 4, 7])
+    scripts = [
+        receive + send + receive + bytes([0, 40, 1, 2, 2, 9, 9]) + bytes([8, 5, 11, 3]),
+        bytes([2, 0, 0, 8, 100, 1, 2, 1, 50, 3, 0, 0, 0, 0, 0, 200, 0, 9]),
+        bytes([4, 0, 0, 8, 0, 1, 2, 3, 4, 0]) + receive + bytes([1, 0, 0, 5, 1, 2, 0]),
+        bytes([13, 4, 1, 90, 0, 14, 0, 5, 0, 1, 70, 5, 0, 0, 10, 4, 5, 0, 20, 18, 3, 21, 0]),
+        bytes([19, 3, 12, 6, 0, 3, 0, 0, 0, 0, 1, 7, 0, 0, 17, 0, 1, 16, 0, 19, 1]),
+        bytes([6, 4, 0x11, 1, 0, 0, 0]),
+    ]
+    for flags, script in itertools.product([0, 1, 2, 4, 5, 7, 12, 13, 0x84], scripts):
+        ours = bytes([flags, 3, 0x85, 41, 0]) + b"\0" * (not flags & 2) + bytes(4)
+        yield ours + bytes([flags >> 2 & 3, 0, 0, 0]) + first + script
+    silent = bytes([11, 3, 18, 0, 12, 6, 0, 18, 1, 20, 18, 2]), bytes([18, 4]), bytes([21, 0])
+    rtrs = bytes([0, 0, 0, 0, 0]), first, bytes([3, 0, 0, 0, 0, 0, 0, 0])
+    for flags, rtr in itertools.product([4, 5, 0x25, 0x34, 0x45], range(1, 5)):
+        for script in silent if flags & 1 else (*rtrs, silent[1]):
+            yield bytes([flags, 3, 0x85, 41, 0, 0, 0, 0, 0, rtr, 1, 0, 0, rtr]) + script
