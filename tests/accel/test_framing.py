@@ -210,6 +210,7 @@ def test_a_short_ulpdu_is_not_predicted_for_what_follows_it(backend):
         ("place", (bytes(8), 0, 8, None, memoryview(bytearray(8)), -1)),
         ("unwrap", (bytes(8), 0, 9, PREDICTED, 1, 100, True)),
         ("unwrap", (bytes(8), 0, 8, bytes(14), 1, 100, True)),
+        ("unwrap", (bytes(8), 0, 8, PREDICTED, 1, -1, True)),
         ("gather", (wire.fpdu(wire.send(1, b"abcd")), 0, 28, None, 5)),
     ],
 )

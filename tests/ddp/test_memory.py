@@ -6,7 +6,8 @@ import mmap
 import numpy as np
 import pytest
 
-from iwarp import ProtectionDomain, RemoteBuffer
+import iwarp
+from iwarp import ProtectionDomain, RemoteBuffer, rdmap
 from iwarp.ddp import _stags
 
 
@@ -124,3 +125,30 @@ def test_dead_windows_are_forgotten_but_not_their_live_ones():
     assert (len(region._grant.windows), inner.valid) == (1, True)
     region.close()
     assert (len(region._grant.windows), inner.valid) == (0, False)
+
+
+def test_a_window_opens_only_on_a_region_of_its_own_domain_and_connection():
+    pd = iwarp.ProtectionDomain()
+    one, other = rdmap.Connection(pd=pd), rdmap.Connection(pd=pd)
+    for region in other.register(bytes(8)), iwarp.ProtectionDomain().register(bytes(8)):
+        with pytest.raises(ValueError, match="another protection domain or connection"):
+            one.window(region, 0, 8)
+    with pytest.raises(TypeError, match="not bytes"):
+        one.window(bytes(8), 0, 8)
+
+
+def test_a_region_shows_where_it_is_and_whether_it_is_valid():
+    with iwarp.ProtectionDomain().register(bytes(8), offset=16) as region:
+        where = f"RemoteBuffer(stag={region.stag:#010x}, offset=0x10, length=8)"
+        assert repr(region) == f"<MemoryRegion {where}>"
+    assert repr(region) == f"<MemoryRegion {where} invalid>"
+
+
+def test_the_quarantine_of_stags_is_bounded(monkeypatch):
+    draws = iter([1, 2, 3, 3, 2, 1])
+    monkeypatch.setattr(_stags, "random_stag", lambda: next(draws))
+    monkeypatch.setattr(_stags, "_QUARANTINE", 2)
+    table = _stags.StagTable()
+    for _ in range(3):
+        table.retire(table.allocate(table))
+    assert table.allocate(table) == 1
