@@ -5,6 +5,7 @@ bursts. The second time they are cut, they may take the express lane, and all th
 peer has no right to read holds something else. The two must come out the same.
 """
 
+import errno
 import itertools
 
 import iwarp
@@ -39,6 +40,7 @@ class Play:
         self.send_first, self.loan = send_first, None
 
         self.runtime, self.sock = fakes.Runtime(), fakes.Socket(choices.pick([1460, 537, 65483]))
+        self.sock.room = 10 if cuts[0] % 8 == 7 else None  # not even the startup frame goes whole
         self.inbox = None if posted else Inbox(choices.pick([4000, 100]), 1 << 30)
         self.receives = Posted() if posted else self.inbox
         mulpdu = choices.pick([None, 128, 131])
@@ -123,17 +125,24 @@ class Play:
         if self.position is not None:
             self.position += len(octets) & ~3
 
-    def deliver(self, held=0):
+    def pieces(self, held=0):
+        """Cuts up what is pending. Says of each piece whether it goes straight to the machine."""
         stop = max(0, len(self.pending) - held)
-        burst, self.pending, pieces = self.pending[:stop], self.pending[stop:], 0
-        while burst and self.link.sock and not self.sock.end:
+        burst, self.pending, count = self.pending[:stop], self.pending[stop:], 0
+        while burst:
             cut = next(self.cuts) if self.cuts else 0x80
-            size = (cut & 0x7F or len(burst)) << pieces // 12
-            piece, burst, pieces = burst[:size], burst[size:], pieces + 1
-            if cut & 0x80:
+            size = (cut & 0x7F or len(burst)) << count // 12
+            yield burst[:size], cut & 0x80
+            burst, count = burst[size:], count + 1
+
+    def deliver(self, held=0):
+        for piece, straight in self.pieces(held):
+            if self.sock.end or not self.link.sock:
+                break
+            if straight:
                 self.machine.receive_data(piece, self.runtime.time)
             else:
-                self.sock.incoming = piece
+                self.sock.incoming.append(piece)
                 self.link.pump(READABLE) if self.eager else self.link._read(self.sock)
             self.on_events()
         if self.requested and not self.machine.error:
@@ -183,7 +192,8 @@ class Play:
             self.note(self.take_message())
         self.check_memory()
         error, tallies = self.machine.error, (self.machine._sent, self.machine._received)
-        counters = [(each.octets, each.fpdus, *each.messages) for each in tallies]
+        # Once it has failed, it may leave the rest of a burst unread.
+        counters = [(not error and each.octets, each.fpdus, *each.messages) for each in tallies]
         # That one quotes as much of the wrong key as has come.
         text = None if isinstance(error, iwarp.ProtocolError) else str(error)
         self.note(type(error), text, counters, self.sock.shut, self.sock.closed)
@@ -277,8 +287,15 @@ class Play:
         self.machine.close()
 
     def hang_up(self):
-        if not self.sock.end:
-            self.sock.end = self.choices.pick(["fin", "reset"])
+        if self.sock.end or not self.link.sock:
+            return
+        self.sock.end = self.choices.pick(["fin", "reset"])
+        if self.sock.end == "reset" and (unread := self.choices.number() % 4):
+            for _ in range(unread):
+                self.frame(self.talker.message(self.choices))
+            self.sock.incoming += [piece for piece, _ in self.pieces()]
+            self.link._send_failed(self.sock, ConnectionResetError(errno.ECONNRESET, "reset"))
+        else:
             self.link.pump(READABLE)
 
     def garble(self):

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from types import SimpleNamespace
 
 from iwarp._endpoint import closing, link
@@ -16,14 +16,14 @@ class Socket:
 
     def __init__(self, mss):
         self.mss = mss
-        self.incoming, self.sent = b"", bytearray()
+        self.incoming, self.sent = deque(), bytearray()  # each read takes one piece
         self.room = None  # the octets that it will yet take, or None for any number
         self.end = None  # "fin" or "reset", once the peer has gone
         self.shut = self.closed = False
 
     def recv_into(self, buffer):
         assert not self.closed
-        data, self.incoming = self.incoming, b""
+        data = self.incoming.popleft() if self.incoming else b""
         if not data and self.end == "reset":
             raise ConnectionResetError(errno.ECONNRESET, "reset")
         if not (data or self.end):

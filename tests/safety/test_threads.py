@@ -10,6 +10,7 @@ import pytest
 
 import iwarp
 from iwarp import accel, rdmap
+from iwarp.ddp._tagged import modify
 from tests import wire
 from tests.peer import wait_until
 from tests.rdmap import harness
@@ -213,3 +214,19 @@ def test_a_source_that_changes_as_it_is_read_still_has_sound_crcs():
         finally:
             done.set()
         scribbled.result()
+
+
+def test_deregistration_waits_for_an_atomic_that_is_under_way():
+    buffer = bytearray(8)
+    region = iwarp.ProtectionDomain().register(buffer, remote_atomic=True)
+    closer = threading.Thread(target=region.close)
+
+    def operation(original):
+        closer.start()
+        closer.join(0.05)
+        assert closer.is_alive()
+        return 2**64 - 1
+
+    modify(region._grant, 0, operation)
+    closer.join()
+    assert (buffer, region.valid) == (b"\xff" * 8, False)
