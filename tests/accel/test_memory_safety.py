@@ -79,7 +79,7 @@ def test_no_call_keeps_a_reference_a_pin_or_memory(name):
 def test_a_lack_of_memory_at_any_allocation_is_a_memory_error(name):
     testing = pytest.importorskip("_testcapi")
     function, arguments = getattr(native, name), tuple(calls().get(name, ()))
-    expected = function(*arguments)
+    expected, failures = function(*arguments), 0
     for failing in range(8):
         try:
             testing.set_nomemory(failing, failing + 1)
@@ -88,8 +88,10 @@ def test_a_lack_of_memory_at_any_allocation_is_a_memory_error(name):
             finally:
                 testing.remove_mem_hooks()
         except MemoryError:
-            continue
-        assert result == expected
+            failures += 1
+        else:
+            assert result == expected
+    assert failures or name in ("place", "scan")  # small numbers and tuples need no allocation
     for each in arguments:
         if isinstance(each, bytearray):
             each.clear()
@@ -98,6 +100,12 @@ def test_a_lack_of_memory_at_any_allocation_is_a_memory_error(name):
 def test_gather_refuses_a_size_before_it_allocates_it(backend):
     with pytest.raises(ValueError, match="less than that"):
         backend.gather(SEND, 0, len(SEND), None, sys.maxsize)
+
+
+def test_crc32c_takes_each_keyword_once():
+    assert native.crc32c(value=0, data=b"123456789") == 0xE3069283
+    with pytest.raises(TypeError, match="the call is"):
+        native.crc32c(b"", 0, value=0)
 
 
 def test_only_a_kernel_of_this_cpu_can_be_used():

@@ -27,7 +27,7 @@ def sanitized(*arguments, options="", **keywords):
     environment = {
         **os.environ,
         "LD_PRELOAD": str(Path(atheris.path()) / "asan_with_fuzzer.so"),
-        # CPython frees little at exit. tests/accel/test_references.py looks for leaks instead.
+        # CPython frees little at exit. tests/accel/test_memory_safety.py looks for leaks instead.
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16"
         f":malloc_context_size=0{options}",
         "PYTHONMALLOC": "malloc",  # or small objects would share arenas that ASan cannot see into

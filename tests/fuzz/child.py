@@ -17,7 +17,13 @@ def fuzz(library, name, corpus, arguments):
     finds = builds.ROOT / "build" / "finds"
     finds.mkdir(parents=True, exist_ok=True)
     options = [f"-max_len={target.MAX_LENGTH}", f"-artifact_prefix={finds}/{name}-"]
-    options += ["-len_control=0", "-timeout=60", "-print_final_stats=1", *arguments]
+    options += [
+        "-len_control=0",
+        "-print_funcs=0",
+        "-timeout=60",
+        "-print_final_stats=1",
+        *arguments,
+    ]
     if all(argument.startswith("-") for argument in arguments):  # or else it replays files
         corpus.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target.seeds()):
