@@ -1,5 +1,6 @@
 """Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
 
+import os
 import threading
 from enum import Flag, auto
 from typing import Self
@@ -53,7 +54,7 @@ class Grant:
         self.offset, self.end = offset, offset + len(view)
         self.rights = rights
         self.stream = stream  # the only one that may use it, or None for all in the domain
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may close it in the middle of a copy
         self.parent: Grant | None = None
         self.windows: set[Grant] = set()
         self.stag = STAGS.allocate(self)
@@ -64,8 +65,8 @@ class Grant:
             self.view = None
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
+                STAGS.retire(self.stag)  # first, or for a moment it would seem another domain's
                 del self.domain[self.stag]
-                STAGS.retire(self.stag)
             dead = self  # is forgotten, unless a close of its parent must still reach its windows
             while dead.parent and dead.view is None and not dead.windows:
                 dead.parent.windows.discard(dead)
@@ -77,6 +78,17 @@ class Grant:
             windows = list(self.windows)
         for window in windows:
             window.close()
+
+
+def _renew_locks() -> None:
+    """A thread that was copying when the process forked is not there to release its lock."""
+    STAGS.renew_locks()
+    for grant in STAGS.owners():
+        grant.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class ProtectionDomain:

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from typing import Any
 
 _QUARANTINE = 16384  # so many STags must retire after one before it can be drawn again
 
@@ -28,6 +29,9 @@ class StagTable:
     def __contains__(self, stag: int) -> bool:
         return stag in self._owners
 
+    def owners(self) -> list[Any]:
+        return list(self._owners.values())
+
     def allocate(self, owner: object) -> int:
         while (stag := random_stag()) in self._owners or stag in self._retired:
             pass
@@ -42,5 +46,3 @@ class StagTable:
 
 
 STAGS = StagTable()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=STAGS.renew_locks)

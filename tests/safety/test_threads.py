@@ -2,6 +2,8 @@
 
 import contextlib
 import mmap
+import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 
 import iwarp
 from iwarp import accel, rdmap
+from iwarp.ddp._stags import STAGS
 from iwarp.ddp._tagged import modify
 from tests import wire
 from tests.peer import wait_until
@@ -230,3 +233,50 @@ def test_deregistration_waits_for_an_atomic_that_is_under_way():
     modify(region._grant, 0, operation)
     closer.join()
     assert (buffer, region.valid) == (b"\xff" * 8, False)
+
+
+def in_a_process(script):
+    """These would hang, were they to fail."""
+    prelude = "import os, signal, threading, iwarp\nsignal.alarm(20)\nbuffer = bytearray(8)\n"
+    prelude += "region = iwarp.ProtectionDomain().register(buffer, remote_write=True)\n"
+    done = subprocess.run([sys.executable, "-c", prelude + script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_signal_handler_may_deregister_the_region_that_it_interrupts_a_copy_to():
+    script = """
+signal.signal(signal.SIGINT, lambda *_: region.close())
+with region._grant.lock:
+    signal.raise_signal(signal.SIGINT)
+print(region.valid)
+"""
+    assert in_a_process(script) == "False\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_a_forked_child_may_deregister_a_region_that_its_parent_was_copying_to():
+    script = """
+copier = threading.Thread(target=region._grant.lock.acquire)
+copier.start()
+copier.join()
+if not os.fork():
+    signal.alarm(10)
+    region.close()
+    os._exit(region.valid)
+print(os.wait()[1])
+"""
+    assert in_a_process(script) == "0\n"
+
+
+def test_an_stag_that_is_being_retired_is_not_taken_for_another_domains(monkeypatch):
+    machine = harness.established()
+    region = machine.conn.register(bytearray(8), remote_write=True)
+
+    def write_then_retire(stag, retire=STAGS.retire):
+        machine.feed(wire.write(stag, 0, b"late"))
+        retire(stag)
+
+    monkeypatch.setattr(STAGS, "retire", write_then_retire)
+    region.close()
+    assert machine.terminate().code == (1, 1, 0)
