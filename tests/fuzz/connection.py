@@ -243,7 +243,10 @@ class Play:
         self.post(rdmap.Immediate(b"8 octets") if immediate else work)
 
     def send_at_once(self):
-        self.note(self.link.send_at_once(self.data()))
+        choice = self.choices.number()
+        if choice & 0x80:  # the socket has drained, and the link has yet to hear of it
+            self.sock.room = None
+        self.note(self.link.send_at_once(stretched(b"ours", SIZES[choice % len(SIZES)])))
 
     def write(self):
         self.post(rdmap.Write(self.data(), REMOTE))
