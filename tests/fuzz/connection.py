@@ -341,6 +341,13 @@ def seeds():
     for flags, script in itertools.product([0, 1, 2, 4, 5, 7, 12, 13, 0x84], scripts):
         ours = bytes([flags, 3, 0x85, 41, 0]) + b"\0" * (not flags & 2) + bytes(4)
         yield ours + bytes([flags >> 2 & 3, 0, 0, 0]) + first + script
+    for target in range(8):  # a Write, a Read, an atomic and a Send with Invalidate on each region
+        for script in [2, target, 0, 0, 8], [3, target, 0, 0, 0, 0, 8], [4, target], [1, 0, target]:
+            yield bytes([4, 3, 0x85, 41, *[0] * 6, 1, 0, 0, 0, *script])
+    # A plain Send while our Reply is half sent, and a reset behind two Sends of different kinds.
+    rest = [*[0] * 6, 1, 0, 0, 0, *first]
+    yield bytes([0x44, 7, 0x85, 41, *rest, 11, 0x80])
+    yield bytes([4, 28, 28, 28, *rest, 21, 1, 2, 1, 1, 0, 4, 1, 2, 0, 0, 4, 3, 4, 0])
     silent = bytes([11, 3, 18, 0, 12, 6, 0, 18, 1, 20, 18, 2]), bytes([18, 4]), bytes([21, 0])
     rtrs = bytes([0, 0, 0, 0, 0]), first, bytes([3, 0, 0, 0, 0, 0, 0, 0])
     for flags, rtr in itertools.product([4, 5, 0x25, 0x34, 0x45], range(1, 5)):

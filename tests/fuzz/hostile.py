@@ -127,9 +127,9 @@ class Listener:
     def segments(self, stream):
         """Those that are new since the last call."""
         if not self._start:
+            assert any(key.startswith(stream[:16]) for key in (wire.REQUEST_KEY, wire.REPLY_KEY))
             if len(stream) < 20 or len(stream) < (size := 20 + int.from_bytes(stream[18:20])):
                 return
-            assert stream[:16] in (wire.REQUEST_KEY, wire.REPLY_KEY)
             self._start = self._at = size
         crc, markers = (stream[16] | self._theirs[16]) & wire.C, self._theirs[16] & wire.M
         while True:
