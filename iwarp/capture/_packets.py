@@ -55,13 +55,17 @@ class Unwrapper:
         self.unknown_links: Counter[int] = Counter()
 
     def segment(self, link_type: int, data: bytes, length: int) -> Segment | None:
-        try:
-            if link_type == ETHERNET:
+        if link_type == ETHERNET:
+            try:
                 kind, total, fragment, protocol, key, seq, ack, words, flags = _USUAL(data)
+            except struct.error:
+                pass  # too short for TCP, but not for a last fragment
+            else:
                 start, end = 34 + (words >> 4 << 2), 14 + total
                 usual = kind == b"\x08\x00\x45" and protocol == _TCP and not fragment & 0x3FFF
                 if usual and 54 <= start <= end <= len(data):
                     return key, seq, ack, flags, data[start:end], 0
+        try:
             return self._link(link_type, data, length if length > len(data) else len(data))
         except (struct.error, IndexError):  # cut inside a header
             return None
