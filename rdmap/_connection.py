@@ -336,7 +336,7 @@ class Connection:
                 "this connection's ORD is 0, which rules out Reads, atomics and flush()"
             )
 
-    def withdraw(self, work: SendWork) -> bool:
+    def _withdraw(self, work: SendWork) -> bool:
         """Takes back unreported work, if none of it has been framed."""
         withdrawn = self._queue.withdraw(work)
         self._advance_close()
@@ -426,7 +426,7 @@ class Connection:
         if self.negotiated:
             self._sender.stop(error, None)
 
-    def fail(self, error: Error) -> None:
+    def _fail(self, error: Error) -> None:
         """Ends the connection for a fault of our own, and tells the peer so with a Terminate."""
         # RFC 6581 section 9.3, RFC 5040 section 7.1
         before_rtr = self.negotiated and self.negotiated.rtr and not self._sent.fpdus

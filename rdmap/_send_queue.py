@@ -106,7 +106,7 @@ class SendQueue:
 
     def withdraw(self, work: SendWork) -> bool:
         """Takes back unreported work that has not begun."""
-        if work._begun or work.done:
+        if work not in self.waiting:
             return False
         self.waiting.remove(work)
         work._finish(None)

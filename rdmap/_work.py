@@ -59,11 +59,11 @@ class SendWork(Work):
         raise NotImplementedError
 
     @property
-    def half_sent(self) -> bool:
+    def _half_sent(self) -> bool:
         """Part of its payload has been framed, and the rest has not."""
         return self._message is not None and self._message.done > 0
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         """Gives the caller's buffers back now. It goes on from a copy, or a Read into nothing."""
         if self._message:
             self._source = self._message.source = self._source.detached(self._message.done)
@@ -150,7 +150,7 @@ class Request(SendWork):
     def _pack(self, msn: int) -> bytes:
         raise NotImplementedError
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         pass  # its message is made of no buffer of the caller's
 
     def _outbound(self, msn: int) -> Outbound:
@@ -180,7 +180,7 @@ class Read(Request):
     def data(self) -> bytes:
         return self._sink.data() if isinstance(self._sink, Collector) else b""
 
-    def detach(self) -> None:
+    def _detach(self) -> None:
         self._sink.release()
         self._sink = Sink(self.length, self._sink.length)
 

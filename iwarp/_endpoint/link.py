@@ -275,7 +275,7 @@ class Link:
         """The stream's state is unknown after an exception here, such as Ctrl-C, so end it."""
         error = ConnectionLost(f"the connection was broken off by {type(cause).__name__}")
         if isinstance(cause, MemoryError):  # raised between FPDUs, so a Terminate can still follow
-            self.machine.fail(error)
+            self.machine._fail(error)
             self.pump()
         else:
             self.abort(error)

@@ -36,14 +36,14 @@ class Transfers:
         except BaseException:
             # If cancelled, the message goes whole or not at all, and the buffers are given back.
             if not (work.done or self._withdraw(work)):
-                work.detach()
+                work._detach()
             raise
         if work.error:
             raise self._failure(work.error)
         return work
 
     def _withdraw(self, work: SendWork) -> bool:
-        if withdrawn := work in self._machine._queue.waiting and self._machine.withdraw(work):
+        if withdrawn := self._machine._withdraw(work):
             self._link.pump()  # what waited behind it may now go
         return withdrawn
 
@@ -56,7 +56,7 @@ class Transfers:
         return True
 
     def _promise(self, work: SendWork) -> None:
-        work.detach()
+        work._detach()
         self._link.promised = work
 
     def _wait_for(self, work: SendWork, deadline: float) -> Steps[None]:
@@ -92,9 +92,9 @@ class Transfers:
         if self._withdraw(work):
             raise Timeout(f"the {name} timed out before it began: {why}")
         if isinstance(work, Request):
-            work.detach()
+            work._detach()
             raise Timeout(f"the {name} timed out: {why}")
-        if not work.half_sent:
+        if not work._half_sent:
             self._promise(work)  # what is left is at most a record, which cannot be taken back
             return
         error = Timeout(f"the {name} timed out half sent, so the connection was aborted: {why}")

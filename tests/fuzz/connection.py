@@ -272,7 +272,7 @@ class Play:
     def detach(self):
         if waiting := [work for work in self.works if not work.done]:
             work = self.choices.pick(waiting)
-            work.detach()
+            work._detach()
             work.context = ()
 
     def revoke(self):

@@ -33,7 +33,7 @@ def test_only_work_that_has_not_begun_can_be_withdrawn():
     machine.conn.post(begun, report=False)
     machine.conn.data_to_send()
     machine.conn.post(waiting, report=False)
-    assert (machine.conn.withdraw(begun), machine.conn.withdraw(waiting)) == (False, True)
+    assert (machine.conn._withdraw(begun), machine.conn._withdraw(waiting)) == (False, True)
     machine.post(rdmap.Send(b"next"))
     assert [(each.msn, each.payload) for each in machine.segments()] == [
         (1, b"begun"),
@@ -51,8 +51,8 @@ def test_a_detached_send_goes_on_without_its_buffer(begun):
     send = machine.post(rdmap.Send(buffer))
     if begun:
         machine.conn.data_to_send()
-    assert send.half_sent == begun
-    send.detach()
+    assert send._half_sent == begun
+    send._detach()
     buffer.clear()
     assert b"".join(each.payload for each in machine.segments()) == payload
 
@@ -62,7 +62,7 @@ def test_a_detached_read_takes_the_rest_of_its_response_into_nothing():
     read = machine.post(rdmap.Read(REMOTE[:8], into=buffer))
     stag = machine.segments()[0].read[0]
     machine.feed(wire.tagged(wire.READ_RESPONSE, stag, 0, b"half", last=False))
-    read.detach()
+    read._detach()
     machine.feed(wire.tagged(wire.READ_RESPONSE, stag, 4, b"late"))
     assert (buffer, read.done, read.error) == (b"half\0\0\0\0", True, None)
     buffer.clear()
