@@ -97,10 +97,11 @@ def _measure(row: Row, rounds: int) -> tuple[float, dict[str, tuple[float, float
     """Our median; and for each peer, its median and that of our ratio to it in each round."""
     mine: list[float] = []
     theirs: dict[str, list[float]] = {name: [] for name in row.peers}
+    turns = [(mine, row.trial), *((theirs[name], trial) for name, trial in row.peers.items())]
     for _ in range(rounds):
-        mine.append(row.trial())
-        for name, trial in row.peers.items():
-            theirs[name].append(trial())
+        for figures, trial in turns:
+            figures.append(trial())
+        turns.reverse()  # what ran just before sways a figure, so nobody always goes first
     median = statistics.median
     return median(mine), {
         name: (median(figures), median(a / b for a, b in zip(mine, figures, strict=True)))
