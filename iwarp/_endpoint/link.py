@@ -115,7 +115,7 @@ class Link:
         self.machine.abort(error)
         self.pump()
 
-    def release(self, close: Callable[[socket.socket], None] = socket.socket.close) -> None:
+    def release(self, close: Callable[[socket.socket], None]) -> None:
         if sock := self.sock:
             self._watch(0)
             self.sock = None
@@ -260,7 +260,7 @@ class Link:
 
     def _lost(self, sock: socket.socket, error: OSError) -> None:
         missing = self.closer.missing(sock)
-        self.release()
+        self.release(lambda lost: lost.close())
         if isinstance(error, ConnectionError):
             self.machine.receive_eof(reset=True)
         else:

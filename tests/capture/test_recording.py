@@ -48,6 +48,7 @@ def test_the_octets_are_those_that_passed(path):
     assert b"".join(each.data for each in found if each.sink == listener.address) == sent
     assert b"".join(each.data for each in found if each.source == listener.address) == reply
     assert (found[-1].flags & RST, found[-1].sink) == (RST, listener.address)
+    assert recording.recording(path).connections == set()  # so the file is closed
 
 
 def test_a_client_that_is_not_iwarp(path):
