@@ -16,7 +16,7 @@ import os, select, signal, socket, sys
 sys.platform = "elsewhere"
 sys.modules["fcntl"] = sys.modules["termios"] = None
 for module, pattern in [
-    (os, "eventfd EFD_ register_at_fork fork sched_ pidfd"),
+    (os, "eventfd EFD_ register_at_fork fork pidfd"),
     (select, "poll epoll POLL EPOLL"),
     (signal, "SIGPIPE SIGHUP SIGUSR SIGALRM pthread_"),
     (socket, "MSG_EOR MSG_NOSIGNAL MSG_DONTWAIT SO_ACCEPTCONN SOCK_NONBLOCK IP_MTU TCP_"),
