@@ -37,4 +37,4 @@ else:
     from iwarp.accel import _native as _chosen  # type: ignore[no-redef]
 
 crc32c, frame, scan = _chosen.crc32c, _chosen.frame, _chosen.scan
-place, gather, unwrap = _chosen.place, _chosen.gather, _chosen.unwrap
+place, gather = _chosen.place, _chosen.gather

@@ -3,7 +3,6 @@ from iwarp.accel._python import frame as frame
 from iwarp.accel._python import gather as gather
 from iwarp.accel._python import place as place
 from iwarp.accel._python import scan as scan
-from iwarp.accel._python import unwrap as unwrap
 
 def kernels() -> list[str]: ...
 def use(name: str, /) -> None: ...

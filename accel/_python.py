@@ -109,28 +109,6 @@ def gather(data: Octets, start: int, stop: int, phase: int | None, size: int, /)
     return payload[:size]
 
 
-def unwrap(
-    data: Octets, start: int, stop: int, header: bytes, msn: int, limit: int, crc: bool, /
-) -> tuple[int, list[bytes], int]:
-    """Takes FPDUs for as long as each is sound and has `header`, with an MSN that counts up.
-
-    The stream has no markers. Returns where they end, their payloads, none of which is longer
-    than `limit`, and the sum of their lengths.
-    """
-    if len(header) != 18:
-        raise ValueError("not an untagged header")
-    if limit < 0:
-        raise ValueError("negative size")
-    payloads: list[bytes] = []
-    for fpdu in _split(data, start, stop, None):
-        expected = header[:10] + (msn + len(payloads) & 0xFFFFFFFF).to_bytes(4) + header[14:]
-        if fpdu.header != expected or len(fpdu.payload) > limit or _fault(fpdu, crc):
-            break
-        payloads.append(fpdu.payload)
-        start += len(fpdu.wire)
-    return start, payloads, sum(map(len, payloads))
-
-
 class _Fpdu(NamedTuple):
     wire: bytes
     phase: int | None

@@ -20,7 +20,7 @@ class Rights(Flag):
         return cls(bool(read) | bool(write) << 1 | bool(atomic) << 2)
 
 
-class Grant:
+class StagEntry:
     """What one STag opens to peers. `view` is None once that is revoked.
 
     Whoever touches `view` holds `lock`, and holds it only to copy, never to wait for a peer. So
@@ -43,7 +43,7 @@ class Grant:
 
     def __init__(
         self,
-        domain: dict[int, "Grant"],
+        domain: dict[int, "StagEntry"],
         view: memoryview,
         offset: int,
         rights: Rights,
@@ -55,8 +55,8 @@ class Grant:
         self.rights = rights
         self.stream = stream  # the only one that may use it, or None for all in the domain
         self.lock = threading.RLock()  # a signal handler may close it in the middle of a copy
-        self.parent: Grant | None = None
-        self.windows: set[Grant] = set()
+        self.parent: StagEntry | None = None
+        self.windows: set[StagEntry] = set()
         self.stag = STAGS.allocate(self)
         domain[self.stag] = self
 
@@ -83,8 +83,8 @@ class Grant:
 def _renew_locks() -> None:
     """A thread that was copying when the process forked is not there to release its lock."""
     STAGS.renew_locks()
-    for grant in STAGS.owners():
-        grant.lock = threading.RLock()
+    for entry in STAGS.owners():
+        entry.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -95,7 +95,7 @@ class ProtectionDomain:
     """A set of memory regions that the connections given this domain can all reach."""
 
     def __init__(self) -> None:
-        self._grants: dict[int, Grant] = {}
+        self._entries: dict[int, StagEntry] = {}
         self._closed = False
 
     @property
@@ -122,9 +122,9 @@ class ProtectionDomain:
         """Closes every region of the domain."""
         with STAGS.lock:
             self._closed = True
-            grants = list(self._grants.values())
-        for grant in grants:
-            grant.revoke()
+            entries = list(self._entries.values())
+        for entry in entries:
+            entry.revoke()
 
     def __enter__(self) -> Self:
         return self
@@ -136,29 +136,29 @@ class ProtectionDomain:
 class MemoryRegion:
     """Registered memory, or a window on some. It keeps its buffer from being resized or closed."""
 
-    __slots__ = ("_grant", "_pd")
+    __slots__ = ("_entry", "_pd")
 
-    def __init__(self, pd: ProtectionDomain, grant: Grant) -> None:
+    def __init__(self, pd: ProtectionDomain, entry: StagEntry) -> None:
         self._pd = pd
-        self._grant = grant
+        self._entry = entry
 
     def __repr__(self) -> str:
         return f"<MemoryRegion {self.remote}{'' if self.valid else ' invalid'}>"
 
     @property
     def stag(self) -> int:
-        return self._grant.stag
+        return self._entry.stag
 
     @property
     def remote(self) -> RemoteBuffer:
         """What a peer needs to know to use the region."""
-        grant = self._grant
-        return RemoteBuffer(grant.stag, grant.offset, grant.end - grant.offset)
+        entry = self._entry
+        return RemoteBuffer(entry.stag, entry.offset, entry.end - entry.offset)
 
     @property
     def valid(self) -> bool:
         """False once the region is closed, or either side has invalidated it."""
-        return self._grant.view is not None
+        return self._entry.view is not None
 
     def window(
         self,
@@ -171,21 +171,25 @@ class MemoryRegion:
     ) -> "MemoryRegion":
         """Opens a part of the region under a new STag, with some or all of its rights."""
         rights = Rights.of(remote_read, remote_write, remote_atomic)
-        return open_window(self._pd, self, start, length, rights, self._grant.stream)
+        return open_window(self._pd, self, start, length, rights, self._entry.stream)
 
     def invalidate(self) -> None:
         """Makes this STag dead, as a peer's Send with Invalidate does. Its windows stay open."""
-        self._grant.revoke()
+        self._entry.revoke()
 
     def close(self) -> None:
         """Deregisters the region and its windows. Once this returns, no peer touches them."""
-        self._grant.close()
+        self._entry.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def entries_of(pd: ProtectionDomain) -> dict[int, StagEntry]:
+    return pd._entries
 
 
 def register(
@@ -196,7 +200,7 @@ def register(
     with STAGS.lock:
         if pd.closed:
             raise ValueError("the protection domain is closed")
-        return MemoryRegion(pd, Grant(pd._grants, view, offset, rights, stream))
+        return MemoryRegion(pd, StagEntry(pd._entries, view, offset, rights, stream))
 
 
 def open_window(
@@ -209,7 +213,7 @@ def open_window(
 ) -> MemoryRegion:
     if not isinstance(region, MemoryRegion):
         raise TypeError(f"a window opens on a MemoryRegion, not {type(region).__name__}")
-    whole = region._grant
+    whole = region._entry
     start = integer("start", start, 0, whole.end - whole.offset)
     length = integer("length", length, 0, whole.end - whole.offset - start)
     if rights & ~whole.rights:
@@ -219,9 +223,9 @@ def open_window(
     with STAGS.lock:
         if (view := whole.view) is None or pd.closed:
             raise ValueError("the region is closed or invalidated")
-        grant = Grant(
+        entry = StagEntry(
             whole.domain, view[start : start + length], whole.offset + start, rights, stream
         )
-        grant.parent = whole
-        whole.windows.add(grant)
-        return MemoryRegion(pd, grant)
+        entry.parent = whole
+        whole.windows.add(entry)
+        return MemoryRegion(pd, entry)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from iwarp._arguments import Buffers, Octets, octets
-from iwarp.ddp._memory import Grant
+from iwarp.ddp._memory import StagEntry
 from iwarp.ddp._tagged import READ, live_view
 from iwarp.mpa._framer import Framer
 
@@ -59,14 +59,14 @@ class Gather(Source):
 class RegionSource(Source):
     """Registered memory that a peer is reading, and that may be withdrawn between records."""
 
-    __slots__ = ("_base", "_grant")
+    __slots__ = ("_base", "_entry")
 
-    def __init__(self, grant: Grant, offset: int, length: int) -> None:
-        self._grant, self._base, self.length = grant, offset - grant.offset, length
+    def __init__(self, entry: StagEntry, offset: int, length: int) -> None:
+        self._entry, self._base, self.length = entry, offset - entry.offset, length
 
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
-        with self._grant.lock:
-            framer.add(header, live_view(self._grant, READ)[self._base + start : self._base + stop])
+        with self._entry.lock:
+            framer.add(header, live_view(self._entry, READ)[self._base + start : self._base + stop])
 
 
 EMPTY = Source(b"")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from iwarp._causes import Cause, Violation
-from iwarp.ddp._memory import Grant, ProtectionDomain, Rights
+from iwarp.ddp._memory import ProtectionDomain, Rights, StagEntry, entries_of
 from iwarp.ddp._remote import MAX_OFFSET
 from iwarp.ddp._stags import STAGS
 from iwarp.mpa._deframer import Run
@@ -29,67 +29,67 @@ READ = Access("Read", Rights.READ, *_RDMAP)  # RFC 5040 section 7.2
 ATOMIC = Access("atomic operation", Rights.ATOMIC, *_RDMAP)  # RFC 7306 section 9
 
 
-def live_view(grant: Grant, access: Access) -> memoryview:
-    """To be called, and the view dropped again, under the grant's lock."""
-    if grant.view is None:
-        detail = f"STag {grant.stag:#010x} was withdrawn during the peer's {access.name}"
+def live_view(entry: StagEntry, access: Access) -> memoryview:
+    """To be called, and the view dropped again, under the entry's lock."""
+    if entry.view is None:
+        detail = f"STag {entry.stag:#010x} was withdrawn during the peer's {access.name}"
         raise Violation(access.invalid, detail)
-    return grant.view
+    return entry.view
 
 
 class TaggedBuffers:
     """A region that is bound to one stream names that stream by this object."""
 
-    __slots__ = ("_grants",)
+    __slots__ = ("_entries",)
 
     def __init__(self, pd: ProtectionDomain) -> None:
-        self._grants = pd._grants
+        self._entries = entries_of(pd)
 
-    def check(self, access: Access, stag: int, offset: int, length: int) -> Grant:
-        grant = self._grants.get(stag)
-        if grant is None and stag not in STAGS:
+    def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
+        entry = self._entries.get(stag)
+        if entry is None and stag not in STAGS:
             cause, fault = access.invalid, "which is not registered, or no longer valid"
-        elif grant is None or grant.stream not in (None, self):
+        elif entry is None or entry.stream not in (None, self):
             cause, fault = access.foreign, "which belongs to another connection or domain"
-        elif access.right not in grant.rights:
+        elif access.right not in entry.rights:
             # DDP has no code for this, so a Write takes RDMAP's, as it does on Chelsio adapters.
             right = f"remote_{access.right.name}".lower()
             cause, fault = Cause.ACCESS_RIGHTS, f"which was registered without {right}"
         elif offset + length > MAX_OFFSET:
             cause, fault = access.wrap, f"where {length} octets at {offset:#x} wrap past 64 bits"
-        elif offset < grant.offset or offset + length > grant.end:
+        elif offset < entry.offset or offset + length > entry.end:
             cause = access.bounds
             fault = (
                 f"where {length} octets at {offset:#x} lie outside"
-                f" the region, {grant.offset:#x} to {grant.end:#x}"
+                f" the region, {entry.offset:#x} to {entry.end:#x}"
             )
         else:
-            return grant
+            return entry
         raise Violation(cause, f"the peer's {access.name} names STag {stag:#010x}, {fault}")
 
     def place(self, run: Run, stag: int, offset: int) -> None:
-        grant = self.check(WRITE, stag, offset, run.length)
-        with grant.lock:
-            run.place(live_view(grant, WRITE)[offset - grant.offset :])
+        entry = self.check(WRITE, stag, offset, run.length)
+        with entry.lock:
+            run.place(live_view(entry, WRITE)[offset - entry.offset :])
 
-    def check_invalidation(self, stag: int) -> Grant:
+    def check_invalidation(self, stag: int) -> StagEntry:
         """A peer may invalidate only what is open to it alone (RFC 5040 section 8.1.1, rule 7)."""
-        grant = self._grants.get(stag)
-        if grant is None or not grant.rights or grant.stream not in (None, self):
+        entry = self._entries.get(stag)
+        if entry is None or not entry.rights or entry.stream not in (None, self):
             fault = "which is not valid on this connection"
-        elif grant.stream is None:
+        elif entry.stream is None:
             fault = "which is shared by the whole protection domain"
         else:
-            return grant
+            return entry
         detail = f"the peer's Send asks to invalidate STag {stag:#010x}, {fault}"
         raise Violation(Cause.CANNOT_INVALIDATE, detail)
 
 
-def modify(grant: Grant, offset: int, operation: Callable[[int], int]) -> int:
+def modify(entry: StagEntry, offset: int, operation: Callable[[int], int]) -> int:
     """Replaces 64 bits, in this machine's byte order, and returns what they were."""
-    word = slice(offset - grant.offset, offset - grant.offset + 8)
-    with STAGS.atomic_lock, grant.lock:
-        original = int.from_bytes(live_view(grant, ATOMIC)[word], sys.byteorder)
+    word = slice(offset - entry.offset, offset - entry.offset + 8)
+    with STAGS.atomic_lock, entry.lock:
+        original = int.from_bytes(live_view(entry, ATOMIC)[word], sys.byteorder)
         if (result := operation(original)) != original:
-            live_view(grant, ATOMIC)[word] = result.to_bytes(8, sys.byteorder)
+            live_view(entry, ATOMIC)[word] = result.to_bytes(8, sys.byteorder)
     return original

@@ -9,7 +9,20 @@ from iwarp._causes import Cause, Violation
 from iwarp.ddp._sinks import Sink
 from iwarp.mpa._deframer import Run
 
-MSN_MASK = 0xFFFFFFFF  # an MSN wraps to 0 (RFC 5041 section 4.3)
+MSN_MASK = 0xFFFFFFFF
+
+
+class Msn:
+    """Numbers one queue's messages in one direction: from 1, wrapping to 0 (section 4.3)."""
+
+    __slots__ = ("due",)
+
+    def __init__(self) -> None:
+        self.due = 1
+
+    def take(self) -> int:
+        msn, self.due = self.due, self.due + 1 & MSN_MASK
+        return msn
 
 
 class UntaggedQueue:
@@ -17,12 +30,12 @@ class UntaggedQueue:
 
     def __init__(self, name: str) -> None:
         self._name = name  # of its messages
-        self.msn = 1
+        self.msn = Msn()
         self.sink: Sink | None = None  # of the message that is arriving
 
     def check_msn(self, msn: int) -> None:
-        if msn != self.msn:
-            detail = f"the peer's {self._name} has MSN {msn}, and {self.msn} is due"
+        if msn != self.msn.due:
+            detail = f"the peer's {self._name} has MSN {msn}, and {self.msn.due} is due"
             raise Violation(Cause.INVALID_MSN, detail)
 
     def check_fit(self, sink: Sink, offset: int, length: int) -> None:
@@ -41,4 +54,4 @@ class UntaggedQueue:
 
     def finish(self) -> None:
         self.sink = None
-        self.msn = self.msn + 1 & MSN_MASK
+        self.msn.take()

@@ -1,14 +1,15 @@
 """An iWARP endpoint: RDMA over ordinary TCP, with no root, kernel module or adapter."""
 
-from iwarp import accel
+import iwarp._pickles as _pickles
+import iwarp.accel as accel
 from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.connection import Connection, connect
 from iwarp._blocking.listener import Listener, Request, listen
-from iwarp._endpoint.completions import Completion, Op, Status
-from iwarp._endpoint.events import Event, EventKind
-from iwarp._endpoint.inbox import Message
-from iwarp._endpoint.posting import Batch
-from iwarp._endpoint.receive_queues import SharedReceiveQueue
+from iwarp._endpoint.queues.cq import Completion, Op, Status
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.queues.inbox import Message
+from iwarp._endpoint.queues.rq import SharedReceiveQueue
+from iwarp._endpoint.verbs.posting import Batch
 from iwarp._errors import (
     Closed,
     ConnectionLost,
@@ -17,6 +18,7 @@ from iwarp._errors import (
     ProtocolError,
     QueueFull,
     Rejected,
+    SetupTimeout,
     Terminated,
     Timeout,
     Unreachable,
@@ -61,7 +63,6 @@ __all__ = [
     "listen",
 ]
 
-# Tracebacks and pickles should name the errors as users import them, not by a private module.
-for _name in __all__:
-    if isinstance(_item := globals()[_name], type) and issubclass(_item, Error):
-        _item.__module__ = __name__
+_pickles.publish(globals())
+SetupTimeout.__module__ = __name__  # it is caught as one of its bases, but pickled as itself
+_pickles.keep_old_modules(globals())

@@ -25,7 +25,6 @@ _LARGEST_SHARED = 128 * 1024
 _UNSTEADY_EMSS = 16 * 1024
 _LARGEST_MSS, _TCP_OPTIONS = 65535 - 40, 40  # options such as SACK come and go
 _LONGEST_TRAILER = 3 + 4  # the pad and the CRC
-_MOST_FRAMING = 2 + 18 + _LONGEST_TRAILER  # with the length field and a DDP header
 
 
 def mulpdu_for(emss: int, *, markers: bool) -> int:
@@ -49,18 +48,18 @@ class Framer:
 
     __slots__ = (
         "_cap",
-        "_careful",
         "_crc",
         "_emss",
         "_full_size",
         "_limit",
+        "_max_record",
         "_phase",
         "_pieces",
-        "_roomy",
         "_size",
         "_span",
         "_stride",
         "_strided",
+        "_whole_trailers",
         "fpdus",
         "mulpdu",
     )
@@ -68,7 +67,7 @@ class Framer:
     def __init__(self, *, crc: bool, markers: bool, emss: int, mulpdu: int | None = None) -> None:
         self._crc = crc
         self._phase = 0 if markers else None
-        self._careful = crc and not markers  # a peer that asks for markers is not siw
+        self._whole_trailers = crc and not markers  # a peer that asks for markers is not siw
         self._cap = mulpdu or MAX_MULPDU
         self._pieces: list[bytes] = []
         self._size = self._stride = self._strided = 0
@@ -82,8 +81,8 @@ class Framer:
         self._full_size = fpdu_size(self.mulpdu, None)
         self._span = _safe_span(emss, self._full_size)
         cuts_are_safe = emss % 4 == 0 and emss < _UNSTEADY_EMSS
-        self._roomy = _LARGEST_RECORD if cuts_are_safe or not self._careful else emss
-        self._limit = self._roomy
+        self._max_record = _LARGEST_RECORD if cuts_are_safe or not self._whole_trailers else emss
+        self._limit = self._max_record
 
     def fit(self, header_size: int, left: int, uncut: bool) -> int | None:
         """How many of a message's remaining payload octets go in this record, if any FPDU does.
@@ -97,9 +96,9 @@ class Framer:
         room, limit, full_size = self.mulpdu - header_size, self._limit, self._full_size
         full = (left - 1) // room if left > room else 0  # the FPDUs before the last
         one_segment = limit if limit < self._emss else self._emss
-        if full and self._careful and (self.mulpdu + 2) % 4:
+        if full and self._whole_trailers and (self.mulpdu + 2) % 4:
             limit = one_segment
-        last_limit = one_segment if uncut or (self._careful and left % 4) else limit
+        last_limit = one_segment if uncut or (self._whole_trailers and left % 4) else limit
         last_size = fpdu_size(header_size + left - full * room, None)
         if self._size + full * full_size + last_size <= last_limit or (alone and not full):
             self._limit = last_limit
@@ -119,23 +118,6 @@ class Framer:
         self.fpdus += count
         return count * room
 
-    def add_whole(self, header: bytes, payload: Octets) -> bool:
-        """`fit` and `add` in one, for a message of one segment. Returns whether it was added."""
-        size, limit, room = len(payload), self._limit, self.mulpdu - len(header)
-        if size % 4 and self._careful and limit > self._emss:
-            limit = self._emss
-        end = self._size + size + _MOST_FRAMING
-        if size > room or (self._size and (end > limit or end > _LARGEST_SHARED)):
-            return False
-        fpdu = frame(header, payload, room, self._phase, self._crc)
-        self._pieces.append(fpdu)
-        self._size += len(fpdu)
-        self._limit = limit
-        self.fpdus += 1
-        if self._phase is not None:
-            self._phase = (self._phase + len(fpdu)) % 512
-        return True
-
     def add(self, header: bytes, payload: Octets) -> None:
         """Frames what `fit` allowed. `header` is the first segment's, with the last one's L."""
         fpdus = frame(header, payload, self.mulpdu - len(header), self._phase, self._crc)
@@ -149,7 +131,7 @@ class Framer:
         framed, stride = b"".join(self._pieces), self._stride
         self._pieces.clear()
         self._size = self._stride = 0
-        self._limit = self._roomy
+        self._limit = self._max_record
         if not (stride and framed):
             return [framed]
         view = memoryview(framed)

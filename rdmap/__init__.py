@@ -1,5 +1,6 @@
 """RDMAP (RFC 5040 and 7306): the operations, and one whole connection as a state machine."""
 
+from iwarp._pickles import publish as _publish
 from iwarp.rdmap._connection import Connection
 from iwarp.rdmap._events import Ended, Established, FallBack, Requested
 from iwarp.rdmap._work import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
@@ -18,3 +19,5 @@ __all__ = [
     "Send",
     "Write",
 ]
+
+_publish(globals())

@@ -28,17 +28,16 @@ from iwarp.mpa._negotiation import (
 )
 from iwarp.mpa._startup import StartupFrame
 from iwarp.rdmap import _tolerances
-from iwarp.rdmap._counters import Counters, Tally
+from iwarp.rdmap._counters import Counters, DirectionCounters, snapshot
 from iwarp.rdmap._events import Ended, Established, Event, FallBack, Requested
-from iwarp.rdmap._express import Express
-from iwarp.rdmap._first_contact import Initiating, Refusing, Responding
 from iwarp.rdmap._receiver import PeerTerminated, Receiver, Receives
 from iwarp.rdmap._responses import ResponseQueue
+from iwarp.rdmap._rtr import InitiatorRtr, ResponderRtr, SlowRefusal
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._sender import Sender
 from iwarp.rdmap._startup import Startup
 from iwarp.rdmap._terminate import Terminate, blames_request, error_from_peer
-from iwarp.rdmap._work import Receive, Request, SendWork
+from iwarp.rdmap._work import ReadOrAtomic, Receive, SendWork
 
 DEFAULT_MAX_MESSAGE = 64 << 20
 
@@ -89,12 +88,11 @@ class Connection:
         self._startup = Startup()
         self._timeout = self._reply_due = inf
         self._deframer: Deframer | None = None  # while FPDUs are being read
-        self._contact: Initiating | Responding | None = None  # until the first one has come
-        self._refusing: Refusing | None = None
-        self._express: Express | None = None
+        self._rtr_phase: InitiatorRtr | ResponderRtr | None = None  # until the first one has come
+        self._refusal: SlowRefusal | None = None
         self._queue = SendQueue(self.events.append)
         self._peer_closed = False
-        self._sent, self._received = Tally(), Tally()
+        self._sent, self._received = DirectionCounters(), DirectionCounters()
 
     def register(
         self,
@@ -130,7 +128,7 @@ class Connection:
     @property
     def counters(self) -> Counters:
         failed = self.error is not None and not isinstance(self.error, Closed)
-        return Counters._of(self._sent, self._received, errors=int(failed))
+        return snapshot(self._sent, self._received, errors=int(failed))
 
     def set_emss(self, emss: int) -> None:
         """Gives TCP's current segment size, from which the MULPDU follows."""
@@ -156,7 +154,7 @@ class Connection:
         self._startup.unsent = reply.pack()
         self._open(negotiated)
         self._receiver.rtr = negotiated.rtr
-        self._contact = Responding(self._sender, negotiated.rtr, now, timeout, send_first)
+        self._rtr_phase = ResponderRtr(self._sender, negotiated.rtr, now, timeout, send_first)
         if not negotiated.rtr:
             self.events.append(Established(negotiated))
         self._receive_early_fpdus()
@@ -194,12 +192,12 @@ class Connection:
             self._end(error.with_traceback(None))
         except Violation as violation:
             self._terminate(violation)
-            if startup.offer and frame and Refusing.is_needed(startup.offer, frame):
-                self._refusing = Refusing(bytes(self.data_to_send()), now)
+            if startup.offer and frame and SlowRefusal.is_needed(startup.offer, frame):
+                self._refusal = SlowRefusal(bytes(self.data_to_send()), now)
                 self._sender.unsent, self.finished_sending = b"", False
         else:
             lost_rtr = negotiated.fell_back and bool(startup.offer.rtr)
-            self._contact = Initiating(self._queue, self._sender, negotiated, now, lost_rtr)
+            self._rtr_phase = InitiatorRtr(self._queue, self._sender, negotiated, now, lost_rtr)
             self.events.append(Established(negotiated))
             self._receive_early_fpdus()
 
@@ -232,24 +230,17 @@ class Connection:
         elif not self.error:
             self._receive_startup(data, now)
 
-    def _give_back(self, buffer: memoryview) -> None:
-        """Moves the unfinished FPDU to the start of `buffer`, to be received with what follows."""
-        assert self._deframer
-        unfinished, self._deframer.unfinished = self._deframer.unfinished, bytearray()
-        buffer[: len(unfinished)] = unfinished
-        self._received.octets -= len(unfinished)
-
     def _receive_fpdus(self, data: Octets) -> None:
         assert self._deframer
         try:
             for run in self._deframer.feed(data):
                 self._receiver.receive(run)
-                if self._contact:
+                if self._rtr_phase:
                     self._first_fpdu_came()
         except PeerTerminated as terminate:
             self._peer_terminated(terminate.header)
         except Violation as violation:
-            if self._contact and (header := _tolerances.unsummed_terminate(violation)):
+            if self._rtr_phase and (header := _tolerances.unsummed_terminate(violation)):
                 self._peer_terminated(header)
             else:
                 self._terminate(violation)
@@ -258,21 +249,17 @@ class Connection:
 
     def _first_fpdu_came(self) -> None:
         assert self.negotiated
-        if isinstance(self._contact, Responding) and self.negotiated.rtr:
+        if isinstance(self._rtr_phase, ResponderRtr) and self.negotiated.rtr:
             self.events.append(Established(self.negotiated))
-        self._contact, self._queue.gate, self._sender.held = None, None, False
-        markers = self.negotiated.markers_in or self.negotiated.markers_out
-        if not (self.error or markers or self._startup.unsent):  # it would overtake our Reply
-            parts = self._queue, self._sender, self._receiver, self._sent, self._received
-            self._express = Express(self.negotiated.crc, *parts)
+        self._rtr_phase, self._queue.gate, self._sender.held = None, None, False
 
     def _peer_terminated(self, header: bytes) -> None:
         if len(header) < 4:
             self._end(ConnectionLost("the peer sent a Terminate that lacks its reason"))
             return
-        contact, provoked = self._contact, self._sent.fpdus > 0
-        readings = _tolerances.read_terminate(header, first=bool(contact), provoked=provoked)
-        if contact and contact.closing_read and blames_request(readings[0]):
+        phase, provoked = self._rtr_phase, self._sent.fpdus > 0
+        readings = _tolerances.read_terminate(header, first=bool(phase), provoked=provoked)
+        if phase and phase.closing_read and blames_request(readings[0]):
             # Revision 1 does not tell the peer's IRD. All that came before the Read was read.
             self._end(Closed("the connection is closed"))
         else:
@@ -297,7 +284,7 @@ class Connection:
         else:
             self.error = self.error or Closed("the peer closed the connection")
             self._state, self._peer_closed = State.CLOSING, True
-            self._deframer = self._contact = self._express = None
+            self._deframer = self._rtr_phase = None
             # The message under way and the responses owed still go (RFC 5041 section 6.2.1).
             self._queue.flush(self.error)
             self._receiver.flush(self.error)
@@ -317,45 +304,16 @@ class Connection:
             self._check([work])
         self._queue.post(work, report)
 
-    def _post_all(self, works: Sequence[SendWork]) -> None:
-        """Work that `_check` has passed."""
-        if self.error:
-            for work in works:
-                self._queue.post_flushed(work, True, self.error)
-        else:
-            self._queue.post_all(works)
-
     def _check(self, works: Sequence[SendWork]) -> None:
         """Raises the ValueError that `post` would."""
         if self.error or not works:
             return
         if not self.negotiated:
             raise ValueError("the connection is not established yet")
-        if not self._queue.ord and any(isinstance(work, Request) for work in works):
+        if not self._queue.ord and any(isinstance(work, ReadOrAtomic) for work in works):
             raise ValueError(
                 "this connection's ORD is 0, which rules out Reads, atomics and flush()"
             )
-
-    def _withdraw(self, work: SendWork) -> bool:
-        """Takes back unreported work, if none of it has been framed."""
-        withdrawn = self._queue.withdraw(work)
-        self._advance_close()
-        return withdrawn
-
-    @property
-    def _holding(self) -> bool:
-        """We are a responder that may not send until the initiator has."""
-        return self._contact is not None and self._sender.held
-
-    @property
-    def _nudging(self) -> bool:
-        """We are an initiator whose first FPDUs the responder may not have read yet."""
-        return isinstance(self._contact, Initiating) and self._contact.deadline is not None
-
-    @property
-    def _trailing_octets(self) -> int:
-        """How much has been sent since the end of the application's last Send or Write."""
-        return self._sent.octets - (self._sender.work_end if self.negotiated else 0)
 
     def data_to_send(self) -> Octets:
         """The next record, or what is left of it. Give each to one `send` with MSG_EOR."""
@@ -364,7 +322,7 @@ class Connection:
         sender = self._sender
         if not (sender.unsent or sender.held or sender.idle):
             try:
-                sender.fill()
+                sender.build_record()
             except Violation as violation:
                 self._terminate(violation)
                 return self.data_to_send()
@@ -385,25 +343,25 @@ class Connection:
     @property
     def deadline(self) -> float | None:
         """When `tick` is next needed."""
-        if timed := self._contact or self._refusing:
+        if timed := self._rtr_phase or self._refusal:
             return timed.deadline
         return self._reply_due if self._state is State.INITIATED and self._timeout < inf else None
 
     def tick(self, now: float) -> None:
         if (deadline := self.deadline) is None or now < deadline:
             return
-        if self._refusing:
-            self._startup.unsent += self._refusing.next_piece()
-            self.finished_sending = self._refusing.deadline is None
+        if self._refusal:
+            self._startup.unsent += self._refusal.next_piece()
+            self.finished_sending = self._refusal.deadline is None
             return
-        if not self._contact:
+        if not self._rtr_phase:
             text = f"the MPA handshake timed out: no Reply came within {self._timeout:g} s"
             if not self._startup.received:
                 text += "; is the peer perhaps an HTTP or other server, waiting for a line of text?"
             self.abort(SetupTimeout(text, stage="handshake"))
             return
         try:
-            self._contact.tick(now)
+            self._rtr_phase.tick(now)
         except SetupTimeout as error:
             self._end(error.with_traceback(None), Terminate(Cause.SETUP_FAILED.value))
         self._advance_close()
@@ -414,7 +372,7 @@ class Connection:
         """Begins an orderly close: all posted work is done first."""
         if self._state is State.OPEN:
             self._state, self.error = State.CLOSING, Closed("the connection is closed")
-            self._receiver.draining, self._express = True, None
+            self._receiver.draining = True
             self._advance_close()
         elif not self.error:
             self.abort(Closed("the connection was closed during set-up"))
@@ -422,16 +380,9 @@ class Connection:
     def abort(self, error: Error) -> None:
         """Ends the connection at once. Nothing more is sent, and all work fails with `error`."""
         self._end(error)
-        self._startup.unsent, self._refusing = b"", None
+        self._startup.unsent, self._refusal = b"", None
         if self.negotiated:
             self._sender.stop(error, None)
-
-    def _fail(self, error: Error) -> None:
-        """Ends the connection for a fault of our own, and tells the peer so with a Terminate."""
-        # RFC 6581 section 9.3, RFC 5040 section 7.1
-        before_rtr = self.negotiated and self.negotiated.rtr and not self._sent.fpdus
-        cause = Cause.SETUP_FAILED if before_rtr and self._contact else Cause.RDMAP_CATASTROPHIC
-        self._end(error, Terminate(cause.value))
 
     def _advance_close(self) -> None:
         if self._state is not State.CLOSING or self._startup.unsent:
@@ -443,8 +394,8 @@ class Connection:
         if self._peer_closed:
             assert self.error
             self._end(self.error)
-        elif not self._contact or self._contact.may_close():
-            self.finished_sending, self._contact = True, None
+        elif not self._rtr_phase or self._rtr_phase.may_close():
+            self.finished_sending, self._rtr_phase = True, None
 
     def _terminate(self, violation: Violation) -> None:
         layer, etype, code = violation.cause.value
@@ -456,7 +407,7 @@ class Connection:
         if self._state is State.ENDED:
             return
         self._state, self.error = State.ENDED, error
-        self._deframer = self._contact = self._express = None
+        self._deframer = self._rtr_phase = None
         if self.negotiated:
             self._sender.stop(error, None if self.finished_sending else terminate)
             self._queue.flush(error)

@@ -1,22 +1,23 @@
 """What a connection has sent and received."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from iwarp.rdmap._headers import Opcode
 
+_NAMES = [opcode.name.lower() for opcode in Opcode]
 
-class Tally:
+
+class DirectionCounters:
     """One direction's running counts."""
 
     __slots__ = ("fpdus", "messages", "octets")
 
     def __init__(self) -> None:
         self.octets = self.fpdus = 0
-        self.messages = [0] * len(Opcode)
+        self.messages = [0] * len(_NAMES)
 
     def by_operation(self) -> dict[str, int]:
-        return {opcode.name.lower(): self.messages[opcode] for opcode in Opcode}
+        return dict(zip(_NAMES, self.messages, strict=True))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,14 +32,14 @@ class Counters:
     messages_received: dict[str, int]
     errors: int  # 1 once the connection has failed, since every error is fatal
 
-    @classmethod
-    def _of(cls, sent: Tally, received: Tally, *, errors: int) -> Self:
-        return cls(
-            bytes_sent=sent.octets,
-            bytes_received=received.octets,
-            fpdus_sent=sent.fpdus,
-            fpdus_received=received.fpdus,
-            messages_sent=sent.by_operation(),
-            messages_received=received.by_operation(),
-            errors=errors,
-        )
+
+def snapshot(sent: DirectionCounters, received: DirectionCounters, *, errors: int) -> Counters:
+    return Counters(
+        bytes_sent=sent.octets,
+        bytes_received=received.octets,
+        fpdus_sent=sent.fpdus,
+        fpdus_received=received.fpdus,
+        messages_sent=sent.by_operation(),
+        messages_received=received.by_operation(),
+        errors=errors,
+    )

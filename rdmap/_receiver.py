@@ -17,7 +17,7 @@ from iwarp.ddp._untagged import UntaggedQueue
 from iwarp.mpa._deframer import Run
 from iwarp.mpa._startup import Rtr
 from iwarp.rdmap import _tolerances
-from iwarp.rdmap._counters import Tally
+from iwarp.rdmap._counters import DirectionCounters
 from iwarp.rdmap._headers import (
     ATOMIC_RESPONSE,
     FIXED_SIZES,
@@ -35,7 +35,7 @@ from iwarp.rdmap._headers import (
 )
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
-from iwarp.rdmap._work import Atomic, Read, Receive, Work
+from iwarp.rdmap._work import Atomic, Read, Receive, Work, complete, wqe_of
 
 _SEND_QN = SEND_QUEUE.to_bytes(4)
 
@@ -54,11 +54,11 @@ class PeerTerminated(Exception):
 class Receiver:
     __slots__ = (
         "_buffers",
+        "_counters",
         "_receives",
         "_report",
         "_responses",
         "_send_queue",
-        "_tally",
         "_writing",
         "arriving",
         "draining",
@@ -73,14 +73,14 @@ class Receiver:
         send_queue: SendQueue,
         responses: ResponseQueue,
         report: Callable[[Work], None],
-        tally: Tally,
+        counters: DirectionCounters,
     ) -> None:
         self._buffers = buffers
         self._receives = receives
         self._send_queue = send_queue
         self._responses = responses
         self._report = report
-        self._tally = tally
+        self._counters = counters
         names = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
         self.queues = [UntaggedQueue(name) for name in names]
         self.arriving: Receive | None = None  # taken for the Send that is arriving
@@ -91,7 +91,7 @@ class Receiver:
     @property
     def inside_message(self) -> bool:
         reads = self._send_queue.outstanding
-        responding = bool(reads and isinstance(reads[0], Read) and reads[0]._sink.length)
+        responding = bool(reads and isinstance(reads[0], Read) and wqe_of(reads[0]).sink.length)
         return self._writing or responding or any(queue.sink for queue in self.queues)
 
     def flush(self, error: Error) -> None:
@@ -111,7 +111,7 @@ class Receiver:
                         violation.ddp_header = run.header if is_whole(run.header) else b""
                     raise
             else:
-                self._tally.fpdus += run.count
+                self._counters.fpdus += run.count
                 return
         for segment in run.segments():
             self.receive(segment)
@@ -142,8 +142,8 @@ class Receiver:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
             operation = check_operation(header[1], queue)
             if queue == TERMINATE_QUEUE:  # never answered by another, so its MSN is not checked
-                self._tally.fpdus += 1
-                self._tally.messages[opcode] += 1
+                self._counters.fpdus += 1
+                self._counters.messages[opcode] += 1
                 raise PeerTerminated(b"" if offset else run.payload())
             if self.rtr:
                 self._check_rtr(run, opcode, last)
@@ -157,7 +157,7 @@ class Receiver:
                 self._send(run, opcode, operation, stag, offset, last)
         self.rtr = None
         if last:
-            self._tally.messages[opcode] += 1
+            self._counters.messages[opcode] += 1
 
     def _check_rtr(self, run: Run, opcode: int, last: int) -> None:
         """No other FPDU may come before the RTR that was agreed (RFC 6581 section 5)."""
@@ -178,11 +178,12 @@ class Receiver:
         if opcode >= Opcode.IMMEDIATE:
             self._immediate(receive, run, offset, last)
         else:
-            queue.check_fit(receive._sink, offset, run.length)
+            sink = wqe_of(receive).sink
+            queue.check_fit(sink, offset, run.length)
             if last and operation.invalidates:
                 self._buffers.check_invalidation(stag).revoke()
                 receive.invalidated = stag
-            queue.place(receive._sink, run, last)
+            queue.place(sink, run, last)
         if last:
             if operation.solicits:
                 receive.solicited = True
@@ -193,7 +194,7 @@ class Receiver:
         queue = self.queues[SEND_QUEUE]
         sink = queue.sink or Collector(IMMEDIATE_SIZE)
         missing = IMMEDIATE_SIZE - sink.length - run.length
-        if sink is receive._sink or missing < 0 or (last and missing):
+        if sink is wqe_of(receive).sink or missing < 0 or (last and missing):
             detail = f"the peer's Immediate Data is not a message of {IMMEDIATE_SIZE} octets"
             raise Violation(Cause.STREAM_CATASTROPHIC, detail)
         assert isinstance(sink, Collector)
@@ -206,13 +207,14 @@ class Receiver:
         if not self.draining:
             raise Violation(Cause.NO_BUFFER, "no receive was posted for the peer's Send")
         receive = Receive()
-        receive._hidden, receive._sink = True, Sink(MAX_MESSAGE)
+        wqe = wqe_of(receive)
+        wqe.internal, wqe.sink = True, Sink(MAX_MESSAGE)
         return receive
 
     def _finish(self, receive: Receive, error: Error | None) -> None:
         self.arriving = None
-        receive._finish(error)
-        if not receive._hidden:
+        complete(receive, error)
+        if not wqe_of(receive).internal:
             self._report(receive)
 
     def _read_response(self, run: Run, stag: int, offset: int, last: int) -> None:
@@ -221,16 +223,17 @@ class Receiver:
         if not isinstance(read, Read):
             cause = Cause.INVALID_STAG if run.length else Cause.UNEXPECTED_OPCODE
             raise Violation(cause, "the peer sent a Read Response that nobody asked for")
-        sink = read._sink
-        if run.length and stag != read._sink_stag:
-            detail = f"a Read Response names STag {stag:#010x}, not {read._sink_stag:#010x}"
+        wqe = wqe_of(read)
+        sink = wqe.sink
+        if run.length and stag != wqe.sink_stag:
+            detail = f"a Read Response names STag {stag:#010x}, not {wqe.sink_stag:#010x}"
             raise Violation(Cause.INVALID_STAG, detail)
         if run.length and offset != sink.length:
             detail = f"a Read Response has offset {offset:#x}, and {sink.length:#x} is due"
             raise Violation(Cause.TO_WRAP if offset + run.length >> 64 else Cause.BOUNDS, detail)
         total = sink.length + run.length
         if not read.length and _tolerances.SWOLLEN_EMPTY_READS:
-            sink = read._sink = Sink(0, sink.length)
+            sink = wqe.sink = Sink(0, sink.length)
         elif total > read.length or (last and total < read.length):
             detail = f"a Read Response has {total} octets, and {read.length} were asked for"
             raise Violation(Cause.BOUNDS, detail)
@@ -273,7 +276,7 @@ class Receiver:
         if not isinstance(atomic, Atomic):
             detail = "the peer sent an Atomic Response that nobody asked for"
             raise Violation(Cause.NO_BUFFER, detail)
-        if identifier != atomic._request.identifier:
+        if identifier != wqe_of(atomic).msn:
             detail = f"an Atomic Response answers request {identifier}, which is not the oldest"
             raise Violation(Cause.STREAM_CATASTROPHIC, detail)
         atomic.original = original

@@ -3,11 +3,11 @@
 from collections import deque
 
 from iwarp._causes import Cause, Violation
-from iwarp.ddp._memory import Grant
+from iwarp.ddp._memory import StagEntry
 from iwarp.ddp._segmentation import Outbound
 from iwarp.ddp._sources import EMPTY, RegionSource, Source
 from iwarp.ddp._tagged import ATOMIC, READ, TaggedBuffers, modify
-from iwarp.ddp._untagged import MSN_MASK
+from iwarp.ddp._untagged import Msn
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._headers import (
     ATOMIC_RESPONSE,
@@ -24,13 +24,17 @@ from iwarp.rdmap._headers import (
 class Response:
     """One that is owed. It remembers its request's last segment, which a Terminate may quote."""
 
-    __slots__ = ("_ddp_header", "_segment_length", "grant", "request")
+    __slots__ = ("_ddp_header", "_segment_length", "entry", "request")
 
     def __init__(
-        self, request: ReadRequest | AtomicRequest, grant: Grant | None, header: bytes, size: int
+        self,
+        request: ReadRequest | AtomicRequest,
+        entry: StagEntry | None,
+        header: bytes,
+        size: int,
     ) -> None:
         self.request = request
-        self.grant = grant  # None for an empty Read
+        self.entry = entry  # None for an empty Read
         self._ddp_header, self._segment_length = header, len(header) + size
 
     def blame(self, violation: Violation, done: int) -> None:
@@ -48,28 +52,28 @@ class ResponseQueue:
         self._buffers = buffers
         self._ird, self._limit = ird, _tolerances.inbound_read_limit(ird)
         self._empty = 0  # how many of those owed are empty Reads
-        self._msn = 0  # of the last Atomic Response
+        self._msn = Msn()  # of Atomic Responses
         self.owed: deque[Response] = deque()
         self.accepting = True
 
     def add_read(self, request: ReadRequest, header: bytes, size: int) -> None:
         self._check_depth(empty=not request.length)
-        grant = None
+        entry = None
         if request.length:  # an empty Read's source is not to be checked (section 5.2.1)
             source = request.source_stag, request.source_offset, request.length
-            grant = self._buffers.check(READ, *source)
-        self._add(Response(request, grant, header, size))
+            entry = self._buffers.check(READ, *source)
+        self._add(Response(request, entry, header, size))
 
     def add_atomic(self, request: AtomicRequest, header: bytes, size: int) -> None:
         self._check_depth(empty=False)
         if request.operation not in (FETCH_ADD, CMP_SWAP):
             detail = f"the peer asks for atomic operation {request.operation}, which is reserved"
             raise Violation(Cause.UNEXPECTED_OPCODE, detail)
-        grant = self._buffers.check(ATOMIC, request.stag, request.offset, 8)
+        entry = self._buffers.check(ATOMIC, request.stag, request.offset, 8)
         if request.offset % 8:  # RFC 7306 section 8.2
             detail = f"the peer's atomic operation at {request.offset:#x} is not 64-bit aligned"
             raise Violation(Cause.STREAM_CATASTROPHIC, detail)
-        self._add(Response(request, grant, header, size))
+        self._add(Response(request, entry, header, size))
 
     def _check_depth(self, *, empty: bool) -> None:
         free = min(self._empty + empty, _tolerances.FREE_EMPTY_READS)
@@ -81,26 +85,25 @@ class ResponseQueue:
     def _add(self, response: Response) -> None:
         if self.accepting:
             self.owed.append(response)
-            self._empty += response.grant is None
+            self._empty += response.entry is None
 
     def begin(self) -> tuple[Opcode, Outbound]:
         """The oldest response. An atomic is done only now, after the Reads before it."""
-        request, grant = self.owed[0].request, self.owed[0].grant
+        request, entry = self.owed[0].request, self.owed[0].entry
         if isinstance(request, ReadRequest):
-            source = RegionSource(grant, request.source_offset, request.length) if grant else EMPTY
+            source = RegionSource(entry, request.source_offset, request.length) if entry else EMPTY
             control = VERSION_BITS | Opcode.READ_RESPONSE
             message = Outbound.tagged(control, request.sink_stag, request.sink_offset, source)
             return Opcode.READ_RESPONSE, message
-        assert grant
-        original = modify(grant, request.offset, request.apply)
-        self._msn = self._msn + 1 & MSN_MASK
+        assert entry
+        original = modify(entry, request.offset, request.apply)
         source = Source(ATOMIC_RESPONSE.pack(request.identifier, original))
         control = VERSION_BITS | Opcode.ATOMIC_RESPONSE
-        message = Outbound.untagged(control, 0, RESPONSE_QUEUE, self._msn, source)
+        message = Outbound.untagged(control, 0, RESPONSE_QUEUE, self._msn.take(), source)
         return Opcode.ATOMIC_RESPONSE, message
 
     def finish(self) -> None:
-        self._empty -= self.owed.popleft().grant is None
+        self._empty -= self.owed.popleft().entry is None
 
     def clear(self) -> None:
         self.owed.clear()

@@ -4,25 +4,25 @@ from iwarp._arguments import Octets
 from iwarp._causes import Violation
 from iwarp._errors import Error
 from iwarp.ddp._segmentation import Outbound
-from iwarp.ddp._sources import EMPTY, Source
+from iwarp.ddp._sources import Source
 from iwarp.mpa._framer import Framer
-from iwarp.rdmap._counters import Tally
+from iwarp.rdmap._counters import DirectionCounters
 from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._terminate import Terminate
-from iwarp.rdmap._work import Request, SendWork
+from iwarp.rdmap._work import ReadOrAtomic, SendWork, wqe_of
 
 
 class Sender:
     __slots__ = (
+        "_counters",
         "_framed",
         "_opcode",
         "_queue",
         "_records",
         "_responded",
         "_responses",
-        "_tally",
         "_work",
         "framer",
         "held",
@@ -32,12 +32,16 @@ class Sender:
     )
 
     def __init__(
-        self, framer: Framer, queue: SendQueue, responses: ResponseQueue, tally: Tally
+        self,
+        framer: Framer,
+        queue: SendQueue,
+        responses: ResponseQueue,
+        counters: DirectionCounters,
     ) -> None:
         self.framer = framer
         self._queue = queue
         self._responses = responses
-        self._tally = tally
+        self._counters = counters
         self.message: Outbound | None = None  # the one being framed
         self._opcode = 0  # its opcode
         self._work: SendWork | None = None  # its work, unless it is a response or a Terminate
@@ -60,7 +64,7 @@ class Sender:
     def give_work_the_turn(self) -> None:
         self._responded = True
 
-    def fill(self) -> None:
+    def build_record(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""
         framer = self.framer
         try:
@@ -72,25 +76,24 @@ class Sender:
         finally:
             self._records = framer.take()
             self.unsent = self._records.pop()
-            self._tally.fpdus = framer.fpdus
+            self._counters.fpdus = framer.fpdus
 
     def _begin(self) -> Outbound | None:
         owed = self._responses.owed
-        if not owed:
-            self._queue.frame_whole(self.framer, self._framed, self._tally)
         work = self._work = self._queue.begin() if self._responded or not owed else None
         if work:
-            self._opcode, self.message = work._opcode, work._message
+            wqe = wqe_of(work)
+            self._opcode, self.message = wqe.opcode, wqe.message
         elif owed:
             self._opcode, self.message = self._responses.begin()
         self._responded = not work
         return self.message
 
     def _finish(self) -> None:
-        self._tally.messages[self._opcode] += 1
+        self._counters.messages[self._opcode] += 1
         if work := self._work:
-            work._source, work._message = EMPTY, None
-            if not isinstance(work, Request):
+            wqe_of(work).framed()
+            if not isinstance(work, ReadOrAtomic):
                 self._framed.append(work)
         elif self._opcode != Opcode.TERMINATE:
             self._responses.finish()
@@ -98,7 +101,7 @@ class Sender:
 
     def sent(self, count: int) -> None:
         """A Send or Write is done once TCP has taken it all (RFC 5041 section 5.4)."""
-        self._tally.octets += count
+        self._counters.octets += count
         if count < len(self.unsent):
             self.unsent = memoryview(self.unsent)[count:]
             return
@@ -107,15 +110,11 @@ class Sender:
             return
         self.unsent = b""
         if framed := self._framed:
-            if not (framed[-1]._hidden and all(work._hidden for work in framed)):
-                self.work_end = self._tally.octets
+            for work in framed:
+                if not wqe_of(work).internal:
+                    self.work_end = self._counters.octets
             self._queue.finish_all(framed)
             framed.clear()
-
-    def adopt(self, work: SendWork, unsent: Octets) -> None:
-        """Sends the rest of a message that began on the express lane."""
-        work._begun, self.unsent = True, unsent
-        self._framed.append(work)
 
     def stop(self, error: Error, terminate: Terminate | None) -> None:
         """Fails all work. Only a Terminate is still sent, behind the rest of the record."""

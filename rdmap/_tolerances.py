@@ -10,17 +10,17 @@ from iwarp.mpa._startup import Rtr, StartupFrame
 from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
 from iwarp.rdmap._terminate import Terminate
 
-# `nudge`: siw sends its Reply before it listens for FPDUs, and reads what came in between only
-# when more comes. So until the responder's first FPDU arrives, empty Writes follow ours at these
-# times after the Reply.
-NUDGES = tuple(0.002 * 2**n for n in range(12))
+# `wake-up-write`: siw sends its Reply before it listens for FPDUs, and reads what came in between
+# only when more comes. So until the responder's first FPDU arrives, empty Writes follow ours at
+# these times after the Reply.
+WAKE_UP_WRITES = tuple(0.002 * 2**n for n in range(12))
 
 # `closing-read`: a FIN makes siw drop what it has not read. So an initiator that has not heard
 # from the responder completes an empty Read before it closes. Where its ORD is 0, it goes on
-# nudging until this long after the Reply instead.
-CLOSING_NUDGES = 0.25
+# with wake-up Writes until this long after the Reply instead.
+CLOSING_WAKE_UPS = 0.25
 
-# `first-flight`: no nudge gets through a full TCP window, so siw would never read what filled it.
+# `first-flight`: no wake-up Write passes a full TCP window, so siw would never read what is in it.
 # Work beyond this many octets waits for the responder's first FPDU, which an empty Read draws, or
 # until this long after the Reply.
 FIRST_FLIGHT, FIRST_FLIGHT_WAIT = 16 * 1024, 2.0
@@ -31,7 +31,7 @@ FIRST_FLIGHT, FIRST_FLIGHT_WAIT = 16 * 1024, 2.0
 SLOW_REFUSAL = 0.0, 0.01, 0.05, 0.15, 0.3
 
 # `stand-in-rtr`: a fallback loses the RTR, and a responder that is to speak first would wait for
-# ever. So if nothing has been sent this long after the Reply, the nudges begin all the same.
+# ever. So if nothing has been sent this long after the Reply, wake-up Writes begin all the same.
 STAND_IN_RTR = 0.05
 
 # `quiet-after-reply`: siw and cxgb4 drop a connection if an FPDU arrives before they have read

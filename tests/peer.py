@@ -41,12 +41,12 @@ class Peer:
     def send(self, *ulpdus):
         self.raw(wire.stream(ulpdus, crc=self.crc))
 
-    def next(self, *, nudges=False):
+    def next(self, *, wake_ups=False):
         while True:
             while not (found := wire.take_fpdu(self.buffer, crc=self.crc)):
                 self._more()
             del self.buffer[: found[1]]
-            if nudges or not wire.Segment(found[0]).is_nudge:
+            if wake_ups or not wire.Segment(found[0]).is_wake_up:
                 return wire.Segment(found[0])
 
     def during(self, seconds, **options):

@@ -134,7 +134,7 @@ class Segment:
         self.payload = self.ulpdu[14 if self.tagged else 18 :]
 
     @property
-    def is_nudge(self):
+    def is_wake_up(self):
         return self.opcode == WRITE and not self.payload
 
     @property

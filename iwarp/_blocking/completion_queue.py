@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from iwarp._blocking.driver import Driver
 from iwarp._blocking.handlers import check_handler
+from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import may_close, run
-from iwarp._endpoint.completions import BaseCompletionQueue, Completion, Completions
+from iwarp._blocking.wait import may_close, run
+from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
 from iwarp._errors import Closed
 
 
@@ -25,19 +25,16 @@ class CompletionQueue(BaseCompletionQueue):
         check_handler(handler)
         self._completions = Completions(service(), depth, handler)
 
-    def _driver(self) -> Driver | None:
-        """A caller can drive one socket, so it does if only one connection reports here."""
-        feeders = self._completions.feeders
-        drivers: list[Driver] = (
-            [each.driver for each in tuple(feeders)] if len(feeders) == 1 else []
-        )
-        return drivers[0] if drivers else None
+    def _poller(self) -> CallerPoller | None:
+        """A caller can poll one socket, so it does if only one connection reports here."""
+        sole = self._completions.sole
+        return sole.poller if sole else None
 
     def poll(self, limit: int | None = None) -> list[Completion]:
         """Takes the completions that are there now, oldest first. It works after `close` too."""
         if not self._completions.items:
-            if driver := self._driver():
-                driver.poke(keep=not self._completions.selected)
+            if poller := self._poller():
+                poller.poll_once(keep=not self._completions.selected)
             else:
                 time.sleep(0)  # a loop of polls must let the service thread have the GIL
         return self._completions.poll(limit)
@@ -48,12 +45,12 @@ class CompletionQueue(BaseCompletionQueue):
         With `solicited`, first waits until the queue holds one that is solicited or flushed.
         """
         completions = self._completions
-        return run(completions.monitor, completions.wait(timeout, solicited), self._driver())
+        return run(completions.waitq, completions.wait(timeout, solicited), self._poller())
 
     def close(self) -> None:
         """Refuses new work and wakes waiters. The handler is not called again."""
-        if may_close(self._completions.monitor, self.close):
-            run(self._completions.monitor, self._completions.close())
+        if may_close(self._completions.waitq, self.close):
+            run(self._completions.waitq, self._completions.close())
 
     def __iter__(self) -> Iterator[Completion]:
         """Yields completions until the queue is closed."""

@@ -4,27 +4,28 @@ import atexit
 import socket
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self, Unpack, cast, overload
+from typing import Self, TypeVar, Unpack, cast, overload
 
-from iwarp._arguments import Buffer, Buffers, octets, seconds
+from iwarp._arguments import Buffer, Buffers, octets
 from iwarp._blocking.completion_queue import CompletionQueue
-from iwarp._blocking.driver import Driver
 from iwarp._blocking.handlers import check_handler
+from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import may_close, run
+from iwarp._blocking.wait import may_close, run
+from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.connection import BaseConnection
-from iwarp._endpoint.inbox import Message
-from iwarp._endpoint.lifecycle import BRIEFLY, hurry
-from iwarp._endpoint.options import Options, SetupOptions
-from iwarp._endpoint.runtime import deadline_after, now
+from iwarp._endpoint.options import Options, Settings, SetupOptions
+from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
+from iwarp._endpoint.queues.inbox import Message
+from iwarp._endpoint.runtime.loop import now
+from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
-from iwarp.rdmap._work import Flush
+from iwarp.rdmap._work import Flush, SendWork
 
-if TYPE_CHECKING:
-    from iwarp._blocking.listener import Request
+W = TypeVar("W", bound=SendWork)
 
 
 class Connection(BaseConnection):
@@ -37,13 +38,16 @@ class Connection(BaseConnection):
     def __init__(self, **options: Unpack[Options]) -> None:
         check_handler(options.get("on_event"))
         super().__init__(service(), options)
-        self._driver = self._monitor.driver = Driver(self._link, self._life.settings.busy_poll)
-        self._may_take, self._take = self._transfers.may_take, self._transfers.take
+        self._poller = cast(CallerPoller, self._qp.poller)
         _connections[id(self)] = self
 
     @staticmethod
     def _make_cq(depth: int) -> CompletionQueue:
         return CompletionQueue(depth=depth)
+
+    @staticmethod
+    def _make_poller(transport: Transport, settings: Settings) -> CallerPoller:
+        return CallerPoller(transport, settings.busy_poll)
 
     @property
     def cq(self) -> CompletionQueue:
@@ -63,16 +67,19 @@ class Connection(BaseConnection):
         self._connect(host, port, sock, options)
         if wait:
             try:
-                run(self._monitor, self._life.until_established())
+                run(self._waitq, self._qp.until_established())
             except BaseException:
-                self._finish(BRIEFLY)
+                self._finish(QUICK_CLOSE_TIMEOUT)
                 raise
         return self
 
-    def accept(self, request: "Request", **options: Unpack[SetupOptions]) -> Self:
+    def accept(self, request: BaseRequest, **options: Unpack[SetupOptions]) -> Self:
         """Accepts a request with this connection."""
         self._accept(request, options)
         return self
+
+    def _perform(self, work: W, timeout: float | None) -> W:
+        return run(self._waitq, self._calls.perform(work, timeout), self._poller)
 
     def send(
         self,
@@ -83,38 +90,32 @@ class Connection(BaseConnection):
         timeout: float | None = None,
     ) -> None:
         """Sends one message, and returns when `data` may be reused."""
-        if timeout is not None:
-            seconds("timeout", timeout)
-        if solicited or invalidate is not None or not self._link.send_at_once(data):
-            work = Send(data, solicited=solicited, invalidate=invalidate)
-            run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+        self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
     def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
     ) -> None:
         """Sends 8 octets of Immediate Data (RFC 7306)."""
         work = Immediate(data, solicited=solicited)
-        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+        self._perform(work, timeout)
 
     def recv(self, timeout: float | None = None) -> Message:
         """The peer's next message. After the last one, raises what ended the connection."""
-        return self._driver.when(self._may_take, self._take, deadline_after(timeout))
+        return run(self._waitq, self._calls.recv(timeout), self._poller)
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Puts the next message at the start of `buffer`, and returns its length."""
-        transfers, deadline = self._transfers, deadline_after(timeout)
         with octets(buffer, writable=True) as view:
-            may_take, take = transfers.may_take_into, transfers.take_into
             try:
-                return self._driver.when(lambda: may_take(view), lambda: take(view), deadline)
-            except BaseException:
-                with self._monitor.lock:
-                    transfers.take_back(view)
+                return run(self._waitq, self._calls.recv_into(view, timeout), self._poller)
+            except BaseException:  # Ctrl-C may have come just as the buffer was being taken back
+                with self._waitq.lock:
+                    self._calls.take_back(view)
                 raise
 
     def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
         """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
-        run(self._monitor, self._transfers.perform(Write(data, remote), timeout), self._driver)
+        self._perform(Write(data, remote), timeout)
 
     @overload
     def read(
@@ -127,19 +128,19 @@ class Connection(BaseConnection):
     ) -> bytes | int:
         """Reads all of `remote`. Returns the octets; or with `into`, fills that and counts them."""
         work = Read(remote, into=into)
-        run(self._monitor, self._transfers.perform(work, timeout), self._driver)
+        self._perform(work, timeout)
         return work.data if into is None else work.length
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until the peer has placed every earlier Write and Send, by an empty Read."""
-        run(self._monitor, self._transfers.perform(Flush(), timeout), self._driver)
+        self._perform(Flush(), timeout)
 
     def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
     ) -> int:
         """Atomically adds to the 64 bits at the start of `remote`, and returns what they were."""
         work = FetchAdd(remote, value, mask=mask)
-        return run(self._monitor, self._transfers.perform(work, timeout), self._driver).original
+        return self._perform(work, timeout).original
 
     def cmp_swap(
         self,
@@ -153,20 +154,24 @@ class Connection(BaseConnection):
     ) -> int:
         """Atomically swaps the 64 bits at `remote` if they match, and returns what they were."""
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
-        return run(self._monitor, self._transfers.perform(work, timeout), self._driver).original
+        return self._perform(work, timeout).original
 
     def close(self, timeout: float | None = None) -> None:
         """Delivers what was sent, then closes. Raises if that failed and no call has said so.
 
         With no `timeout`, it waits for as long as the peer makes progress.
         """
-        if not may_close(self._monitor, lambda: self._finish(timeout)):
+        if not may_close(self._waitq, lambda: self._finish(timeout)):
             return
         try:
-            run(self._monitor, self._life.close(timeout), self._driver)
+            run(self._waitq, self._qp.close(timeout), self._poller)
         finally:
-            if self.closed and (mailbox := self._mailbox):
-                run(mailbox.monitor, mailbox.seal(drain=True))
+            if self.closed and (channel := self._channel):
+                run(channel.waitq, channel.seal(drain=True))
+
+    @property
+    def _needs_close(self) -> bool:
+        return self._qp.has_buffered_sends and not self._waitq.inherited
 
     def _finish(self, timeout: float | None) -> None:
         """Closes while another exception is on its way, which matters more than ours."""
@@ -190,7 +195,7 @@ class Connection(BaseConnection):
         if kind is None:
             self.close()
         else:
-            self._finish(hurry(kind))
+            self._finish(close_timeout_for(kind))
 
 
 # Unlike a WeakSet, this can be copied while other threads add to it.
@@ -198,14 +203,14 @@ _connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDi
 
 
 @atexit.register
-def _settle() -> None:
+def _close_at_exit() -> None:
     """Gives an orderly close to those few connections that need one. The rest end as sockets do."""
     alive = filter(None, (reference() for reference in _connections.valuerefs()))
-    unsettled = [each for each in alive if each._life.unsettled and not each._monitor.inherited]
-    for conn in unsettled:
+    unsent = [each for each in alive if each._needs_close]
+    for conn in unsent:
         conn.disconnect()
-    deadline = now() + BRIEFLY
-    for conn in unsettled:
+    deadline = now() + QUICK_CLOSE_TIMEOUT
+    for conn in unsent:
         conn._finish(max(0, deadline - now()))
 
 

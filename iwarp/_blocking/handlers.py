@@ -4,8 +4,8 @@ import inspect
 import threading
 from collections import deque
 
-from iwarp._endpoint import log
-from iwarp._endpoint.runtime import Deliveries
+import iwarp._log as log
+from iwarp._endpoint.runtime.loop import HandlerSource
 
 _MAX_THREADS = 256
 _IDLE_LIFE = 2.0
@@ -20,18 +20,18 @@ class HandlerPool:
     """It has no thread until there is a handler to run, and one more whenever all are busy."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Deliveries] = deque()
+        self._waiting: deque[HandlerSource] = deque()
         self._condition = threading.Condition()
         self._threads = self._idle = 0  # a thread is idle from the moment that it is started
         self._starved = False
         self._local = threading.local()
 
-    def current(self) -> Deliveries | None:
-        return getattr(self._local, "deliveries", None)
+    def current(self) -> HandlerSource | None:
+        return getattr(self._local, "source", None)
 
-    def dispatch(self, deliveries: Deliveries) -> None:
+    def dispatch(self, source: HandlerSource) -> None:
         with self._condition:
-            self._waiting.append(deliveries)
+            self._waiting.append(source)
             if len(self._waiting) > self._idle and self._threads < _MAX_THREADS:
                 try:
                     threading.Thread(target=self._work, name="iwarp-handler", daemon=True).start()
@@ -53,15 +53,15 @@ class HandlerPool:
                 if not found:
                     self._threads -= 1
                     return
-                self._local.deliveries = self._waiting.popleft()
-            self._deliver(self._local.deliveries)
-            self._local.deliveries = None
+                self._local.source = self._waiting.popleft()
+            self._deliver(self._local.source)
+            self._local.source = None
             with self._condition:
                 self._idle += 1
 
     @staticmethod
-    def _deliver(deliveries: Deliveries) -> None:
-        while call := deliveries.next_call():
+    def _deliver(source: HandlerSource) -> None:
+        while call := source.next_call():
             try:
                 call()
             except BaseException:

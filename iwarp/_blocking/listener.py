@@ -4,15 +4,15 @@ import socket
 from collections.abc import Iterator
 from typing import Self, Unpack
 
+import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
 from iwarp._blocking.connection import Connection
 from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
-from iwarp._blocking.waiting import may_close, run
-from iwarp._endpoint import sockets
-from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS, BaseListener
+from iwarp._blocking.wait import may_close, run
+from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
+from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.options import Options
-from iwarp._endpoint.request import BaseRequest
 from iwarp._errors import Closed
 
 
@@ -21,14 +21,14 @@ class Request(BaseRequest):
 
     def accept(self, **options: Unpack[Options]) -> Connection:
         """Accepts, with these options over the listener's. It does not wait for the peer."""
-        with self._answering():
-            return Connection(**{**self._settings.given, **options}).accept(self)
+        with self._pending.answering():
+            return Connection(**{**self._pending.settings.given, **options}).accept(self)
 
     def reject(
         self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
     ) -> None:
         """Refuses. `ird` and `ord` can tell the peer what would have been needed."""
-        self._reject(private_data, ird, ord)
+        self._pending.reject(private_data, ird, ord)
 
 
 class Listener(BaseListener[Request]):
@@ -37,12 +37,12 @@ class Listener(BaseListener[Request]):
     _request_type = Request
 
     def next_request(self, timeout: float | None = None) -> Request:
-        return run(self._monitor, self._next_request(timeout))
+        return run(self._waitq, self._next_request(timeout))
 
     def close(self) -> None:
         """Stops listening, and rejects the requests not yet taken. Connections stay open."""
-        if may_close(self._monitor, self.close):
-            run(self._monitor, self._close())
+        if may_close(self._waitq, self.close):
+            run(self._waitq, self._close())
 
     def __iter__(self) -> Iterator[Request]:
         """Yields requests until the listener is closed."""
@@ -73,9 +73,8 @@ def listen(
     Or takes over `sock`: a listening socket, or a connected one, which gives one request.
     """
     check_handler(options.get("on_event"))
-    listener = Listener(service(), backlog, max_connections, options)
+    settings = ListenerSettings(backlog, max_connections, options)
     target = sockets.listen_target(host, port, sock)
     if isinstance(target, tuple):
         target = sockets.listening(target, sockets.numeric(*target) or sockets.look_up(*target))
-    listener._open(target)
-    return listener
+    return Listener(service(), settings, target)

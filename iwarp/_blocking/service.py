@@ -9,10 +9,12 @@ import threading
 from collections.abc import Callable
 from math import inf
 
+import iwarp._log as log
+import iwarp._sockets as sockets
 from iwarp._blocking.handlers import HandlerPool
-from iwarp._endpoint import log, sockets
-from iwarp._endpoint.runtime import READABLE, Deliveries, Resolution, now
-from iwarp._endpoint.signal import Signal
+from iwarp._endpoint.runtime.loop import READABLE, HandlerSource, now
+from iwarp._endpoint.runtime.wakeup import WakeupFd
+from iwarp._sockets import Resolution
 
 _LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
 _FEW_TIMERS = 1024
@@ -35,8 +37,8 @@ class Service:
         self._selector = selectors.DefaultSelector()
         # epoll and kqueue see a change while they wait; the others must be woken for it.
         self._sees_changes = hasattr(self._selector, "fileno")
-        self._signal = Signal()
-        self._selector.register(self._signal, READABLE, lambda events: self._signal.clear())
+        self._wakeup = WakeupFd()
+        self._selector.register(self._wakeup, READABLE, lambda events: self._wakeup.clear())
         self._lock = threading.RLock()  # a signal handler may close something else in between
         self._timers: list[tuple[float, int, _Timer]] = []
         self._weed_at = _FEW_TIMERS
@@ -60,14 +62,14 @@ class Service:
             else:
                 selector.unregister(fd)
         if not self._sees_changes:
-            self._signal.set()
+            self._wakeup.set()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> _Timer:
         timer, when = _Timer(callback), now() + delay
         with self._lock:
             heapq.heappush(self._timers, (when, next(self._sequence), timer))
             if when < self._asleep_until:
-                self._signal.set()
+                self._wakeup.set()
                 self._asleep_until = -inf
         return timer
 
@@ -78,10 +80,10 @@ class Service:
 
         threading.Thread(target=look_up, name="iwarp-resolve", daemon=True).start()
 
-    def dispatch(self, deliveries: Deliveries) -> None:
-        self._handlers.dispatch(deliveries)
+    def dispatch(self, source: HandlerSource) -> None:
+        self._handlers.dispatch(source)
 
-    def current_handler(self) -> Deliveries | None:
+    def current_handler(self) -> HandlerSource | None:
         return self._handlers.current()
 
     def _run(self) -> None:

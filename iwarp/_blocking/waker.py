@@ -5,8 +5,8 @@ import select
 import threading
 from math import inf
 
-from iwarp._endpoint.runtime import READABLE, WRITABLE, now
-from iwarp._endpoint.signal import Signal
+from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, now
+from iwarp._endpoint.runtime.wakeup import WakeupFd
 
 _LONGEST_SLEEP = 86400.0  # `poll` refuses timeouts of weeks
 
@@ -37,15 +37,15 @@ class PollingWaker(Waker):
 
     def __init__(self) -> None:
         self.armed, self.thread = False, threading.get_ident()
-        self._signal = Signal()
+        self._wakeup = WakeupFd()
         self._poll_for(-1, 0)
 
     def wake(self) -> None:
         self.armed = False
         try:
-            self._signal.set()
+            self._wakeup.set()
         except BaseException:  # Ctrl-C in this thread must not leave another asleep
-            self._signal.set()
+            self._wakeup.set()
             raise
 
     def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
@@ -61,7 +61,7 @@ class PollingWaker(Waker):
             max(0.0, min(timeout, _LONGEST_SLEEP)) * 1000 if timeout < inf else None
         ):
             if polled != fd:
-                self._signal.clear()
+                self._wakeup.clear()
             else:  # an error or a hang-up is found by whichever call comes next
                 ready = WRITABLE if flags == select.POLLOUT else events
         self.armed = False
@@ -69,7 +69,7 @@ class PollingWaker(Waker):
 
     def _poll_for(self, fd: int, events: int) -> None:
         poll = select.poll()  # a new one, so that Ctrl-C cannot leave the thread's half changed
-        poll.register(self._signal.fileno(), select.POLLIN)
+        poll.register(self._wakeup.fileno(), select.POLLIN)
         if events:
             reading, writing = bool(events & READABLE), bool(events & WRITABLE)
             poll.register(fd, select.POLLIN * reading | select.POLLOUT * writing)

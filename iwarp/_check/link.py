@@ -21,7 +21,7 @@ from iwarp.testing._peer import RTRS, rtr_kind
 EMPTY_WRITE, EMPTY_READ = RTRS[Rtr.WRITE], RTRS[Rtr.READ]
 NO_STAG = 0x7A5EC3A5  # taken to be none of the peer's
 
-_FIRST_NUDGE = 0.1
+_FIRST_WAKE_UP = 0.1
 _RECORD = 1000  # with one more small FPDU, still within any TCP segment
 _KEPT = 1000
 
@@ -138,18 +138,18 @@ class Link:
             return self._receive(time.monotonic() + (timeout or self.peer.timeout))
 
     def _receive(self, deadline: float) -> Segment:
-        nudge = _FIRST_NUDGE
+        wake_up = _FIRST_WAKE_UP
         while True:
             left = max(deadline - time.monotonic(), 0)
             # siw reads what came just after its Reply only when more comes.
-            nudging = self.initiator and self._sent and not self.seen and nudge < left
+            waking = self.initiator and self._sent and not self.seen and wake_up < left
             try:
-                segment = self.peer.recv(nudge if nudging else left)
+                segment = self.peer.recv(wake_up if waking else left)
             except Timeout:
-                if not nudging:
+                if not waking:
                     raise
                 self.send(EMPTY_WRITE)
-                nudge *= 2
+                wake_up *= 2
             else:
                 self.fell_silent = False
                 if len(self.seen) < _KEPT:
@@ -195,8 +195,8 @@ class Link:
             return True
         is_send = isinstance(segment.op, str) and segment.op.startswith("send")
         ends_a_write = any(each.op == "write" and not each.last for each in self.seen[-2:-1])
-        is_nudge = rtr_kind(segment) is Rtr.WRITE and not ends_a_write
-        return is_nudge or (is_send and self.ignores_sends)
+        is_wake_up = rtr_kind(segment) is Rtr.WRITE and not ends_a_write
+        return is_wake_up or (is_send and self.ignores_sends)
 
     def expect(self, op: str, deadline: float | None = None) -> Segment:
         if (segment := self.next(deadline=deadline)).op != op:

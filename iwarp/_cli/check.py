@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import iwarp._sockets as sockets
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
 from iwarp._cli import rping
 from iwarp._cli.output import complain
-from iwarp._endpoint import sockets
-from iwarp._endpoint.recording import recording
+from iwarp._pcap.writer import recording
 
 if TYPE_CHECKING:
     from iwarp._check.target import Role, Target

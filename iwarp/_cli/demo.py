@@ -8,7 +8,7 @@ import iwarp
 from iwarp._cli import arguments as common
 from iwarp._cli.output import Output, summary
 from iwarp._endpoint.options import Options, Settings
-from iwarp._endpoint.recording import ETHERNET, Recording
+from iwarp._pcap.writer import ETHERNET, Recording
 
 if TYPE_CHECKING:
     from iwarp.capture import Message, Startup

@@ -109,7 +109,7 @@ class _Reading:
                     continue
                 if isinstance(record, Connection):
                     tally.update(wording.severities(record))
-                tally[record._type] += 1
+                tally[type(record).__name__.lower()] += 1
                 for view in chosen:
                     view.show(label, record)
         if self.ids == base:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar, cast
 
 from iwarp._cli import wording
 from iwarp._cli.output import complain, printable
-from iwarp.capture import Connection, Finding, Message
+from iwarp.capture import Connection, Finding, Message, Startup
 from iwarp.capture._records import Record
 
 R = TypeVar("R", bound=Record)
@@ -46,7 +46,7 @@ class Json(View):
         self._several, self._payloads = several, payloads
 
     def show(self, file: str, record: Record) -> None:
-        if record._type:  # a startup frame is a part of its connection
+        if not isinstance(record, Startup):  # a startup frame is a part of its connection
             fields = (record if self._payloads else without_payload(record)).as_dict()
             print(json.dumps(fields | {"file": file} if self._several else fields))
 

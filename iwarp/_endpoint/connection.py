@@ -2,18 +2,20 @@
 
 import socket
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer
-from iwarp._endpoint import sockets
-from iwarp._endpoint.completions import BaseCompletionQueue
-from iwarp._endpoint.events import Mailbox
-from iwarp._endpoint.lifecycle import Lifecycle
-from iwarp._endpoint.monitor import interrupted
+from iwarp._endpoint.cm.request import BaseRequest, pending_of
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.posting import Batch, Posting
-from iwarp._endpoint.runtime import Runtime
+from iwarp._endpoint.queue_pair import QueuePair
+from iwarp._endpoint.queues.cq import BaseCompletionQueue
+from iwarp._endpoint.queues.events import EventChannel
+from iwarp._endpoint.runtime.loop import EventLoop
+from iwarp._endpoint.runtime.wait_queue import interrupted
+from iwarp._endpoint.transport.transport import Transport
+from iwarp._endpoint.verbs.posting import Batch, Posting
 from iwarp._errors import Error
 from iwarp.ddp import MemoryRegion, ProtectionDomain
 from iwarp.mpa import Negotiated
@@ -22,58 +24,60 @@ from iwarp.rdmap import Receive
 from iwarp.rdmap._counters import Counters
 from iwarp.rdmap._work import SendWork
 
-if TYPE_CHECKING:
-    from iwarp._endpoint.request import BaseRequest
-
 
 class BaseConnection(Posting):
-    def __init__(self, runtime: Runtime, options: Mapping[str, Any]) -> None:
-        self._life = Lifecycle(self, runtime, Settings(options), self._make_cq)
-        self._link, self._monitor = self._life.link, self._life.link.monitor
-        self._transfers = self._life.transfers
+    def __init__(self, loop: EventLoop, options: Mapping[str, Any]) -> None:
+        self._qp = QueuePair(self, loop, Settings(options), self._make_cq, self._make_poller)
+        self._transport, self._waitq = self._qp.transport, self._qp.transport.waitq
+        self._calls = self._qp.calls
 
     @staticmethod
     def _make_cq(depth: int) -> BaseCompletionQueue:
         raise NotImplementedError
 
+    @staticmethod
+    def _make_poller(transport: Transport, settings: Settings) -> object:
+        """What a caller needs to poll the socket itself, if the front end's callers do."""
+        return None
+
     def __repr__(self) -> str:
-        peer = f" to {show(self._life.peer)}" if self._life.peer else ""
+        peer = f" to {show(self._qp.peer)}" if self._qp.peer else ""
         return f"<{type(self).__name__}{peer}{', ended' if self.error else ''}>"
 
     @property
     def negotiated(self) -> Negotiated:
         """What the MPA Request and Reply agreed."""
-        if negotiated := self._life.machine.negotiated:
+        if negotiated := self._qp.protocol.negotiated:
             return negotiated
         raise ValueError("the connection was not established, so nothing is negotiated")
 
     @property
     def peer(self) -> Address | None:
-        return self._life.peer
+        return self._qp.peer
 
     @property
     def address(self) -> Address | None:
         """This end's host and port."""
-        return self._life.local
+        return self._qp.local
 
     @property
     def pd(self) -> ProtectionDomain:
-        return self._life.machine.pd
+        return self._qp.protocol.pd
 
     @property
     def error(self) -> Error | None:
         """None while the connection is usable; then why it is not, which may be a `Closed`."""
-        return self._life.machine.error
+        return self._qp.protocol.error
 
     @property
     def closed(self) -> bool:
         """Whether `close` has been called."""
-        return self._life.closed
+        return self._qp.closed
 
     @property
     def counters(self) -> Counters:
-        with self._monitor.lock:
-            return self._life.machine.counters
+        with self._waitq.lock:
+            return self._transport.counters
 
     def register(
         self,
@@ -88,7 +92,7 @@ class BaseConnection(Posting):
 
         The peer may also invalidate the region. To share memory, use `ProtectionDomain.register`.
         """
-        return self._life.machine.register(
+        return self._qp.protocol.register(
             buffer,
             remote_read=remote_read,
             remote_write=remote_write,
@@ -107,7 +111,7 @@ class BaseConnection(Posting):
         remote_atomic: bool = False,
     ) -> MemoryRegion:
         """Opens part of a region to this connection's peer alone, which may also invalidate it."""
-        return self._life.machine.window(
+        return self._qp.protocol.window(
             region,
             start,
             length,
@@ -122,26 +126,26 @@ class BaseConnection(Posting):
 
     def disconnect(self, *, abrupt: bool = False) -> None:
         """Begins an orderly end, and does not wait for it. If `abrupt`, resets TCP at once."""
-        if self._monitor.held_here():
-            self._link.runtime.call_later(0, lambda: self.disconnect(abrupt=abrupt))
+        if self._waitq.is_reentrant_call():
+            self._transport.loop.call_later(0, lambda: self.disconnect(abrupt=abrupt))
             return
-        with self._monitor.lock:
-            self._life.disconnect(abrupt=abrupt)
+        with self._waitq.lock:
+            self._qp.disconnect(abrupt=abrupt)
 
     def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
-        if self._monitor.held_here():
+        if self._waitq.is_reentrant_call():
             raise interrupted()
-        with self._monitor.lock:
-            self._life.queues().submit(sends, receives)
+        with self._waitq.lock:
+            self._qp.queues().submit(sends, receives)
 
     def _own_cq(self) -> Any:
-        with self._monitor.lock:
-            self._life.queues()
-            return self._life.cq()
+        with self._waitq.lock:
+            self._qp.queues()
+            return self._qp.cq()
 
     @property
-    def _mailbox(self) -> Mailbox | None:
-        return self._life.mailbox
+    def _channel(self) -> EventChannel | None:
+        return self._qp.channel
 
     def _connect(
         self,
@@ -151,14 +155,20 @@ class BaseConnection(Posting):
         options: Mapping[str, Any],
     ) -> None:
         target = sockets.checked_target(host, port, sock, lowest_port=1)
-        settings = self._life.settings.for_set_up(options, None)
+        settings = self._qp.settings.for_set_up(options, None)
         make_request(settings.offer)  # private data that is too long is an error at the call
-        with self._monitor.lock:
-            self._life.connect(target, settings)
+        with self._waitq.lock:
+            self._qp.connect(target, settings)
 
-    def _accept(self, request: "BaseRequest", options: Mapping[str, Any]) -> None:
-        with request._answering():
-            settings = self._life.settings.for_set_up(options, request._settings)
-            with self._monitor.lock:
-                self._life.check_unused()
-                self._life.accept(request._claim_for_accept(settings, self._link.runtime), settings)
+    def _accept(self, request: BaseRequest, options: Mapping[str, Any]) -> None:
+        pending = pending_of(request)
+        with pending.answering():
+            settings = self._qp.settings.for_set_up(options, pending.settings)
+            with self._waitq.lock:
+                self._qp.check_unused()
+                self._qp.accept(pending.claim_for_accept(settings, self._transport.loop), settings)
+
+
+def error_was_reported(connection: BaseConnection) -> bool:
+    """Whether a call, a completion or an event has told the application how it ended."""
+    return connection._transport.delivery.reported is not None

@@ -3,22 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from math import ceil, inf
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
+import iwarp._sockets as sockets
 from iwarp._addresses import Address
 from iwarp._arguments import Buffer, integer, seconds
-from iwarp._endpoint import sockets
-from iwarp._endpoint.completions import MAX_DEPTH, BaseCompletionQueue
-from iwarp._endpoint.receive_queues import SharedReceiveQueue
-from iwarp._endpoint.recording import Recording, recording
+from iwarp._endpoint.queues.cq import MAX_DEPTH, BaseCompletionQueue
+from iwarp._endpoint.queues.events import Event
+from iwarp._endpoint.queues.rq import SharedReceiveQueue
+from iwarp._pcap.writer import Recording, recording
 from iwarp.ddp import ProtectionDomain
 from iwarp.ddp._sources import MAX_MESSAGE
 from iwarp.mpa import Offer
 from iwarp.mpa._framer import MAX_MULPDU, MIN_MULPDU
 from iwarp.rdmap._connection import DEFAULT_MAX_MESSAGE
-
-if TYPE_CHECKING:
-    from iwarp._endpoint.events import Event
 
 T = TypeVar("T")
 
@@ -59,7 +57,7 @@ class Options(SetupOptions, total=False):
     send_depth: int
     recv_depth: int
     busy_poll: float
-    on_event: "Callable[[Event], object] | None"
+    on_event: Callable[[Event], object] | None
 
 
 _OFFER = "revision", "crc", "markers", "rtr", "ird", "ord", "private_data"

@@ -3,36 +3,31 @@
 It starts no thread, so the peer's Reads and Writes are served only while the loop runs.
 """
 
-from iwarp import (
-    Batch,
+from iwarp._endpoint.queues.cq import Completion, Op, Status
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.queues.inbox import Message
+from iwarp._endpoint.queues.rq import SharedReceiveQueue
+from iwarp._endpoint.verbs.posting import Batch
+from iwarp._errors import (
     Closed,
-    Completion,
     ConnectionLost,
-    Counters,
     Error,
-    Event,
-    EventKind,
     ListenError,
-    MemoryRegion,
-    Message,
-    Negotiated,
-    Op,
-    ProtectionDomain,
     ProtocolError,
     QueueFull,
     Rejected,
-    RemoteBuffer,
-    Rtr,
-    SharedReceiveQueue,
-    Status,
     Terminated,
     Timeout,
     Unreachable,
 )
+from iwarp._pickles import publish as _publish
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._connection import Connection, connect
 from iwarp.aio._listener import Listener, Request, listen
 from iwarp.aio._server import Server, serve
+from iwarp.ddp import MemoryRegion, ProtectionDomain, RemoteBuffer
+from iwarp.mpa import Negotiated, Rtr
+from iwarp.rdmap._counters import Counters
 
 __all__ = [
     "Batch",
@@ -68,3 +63,5 @@ __all__ = [
     "listen",
     "serve",
 ]
+
+_publish(globals())

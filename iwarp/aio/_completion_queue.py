@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Self
 
-from iwarp._endpoint.completions import BaseCompletionQueue, Completion, Completions
+from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
 from iwarp._errors import Closed
-from iwarp.aio._runtime import LoopRuntime
-from iwarp.aio._waiting import run, run_fairly
+from iwarp.aio._loop import AsyncioLoop
+from iwarp.aio._wait import run, run_fairly
 
 
 class CompletionQueue(BaseCompletionQueue):
@@ -15,15 +15,15 @@ class CompletionQueue(BaseCompletionQueue):
     def __init__(
         self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
     ) -> None:
-        self._completions = Completions(LoopRuntime(), depth, handler)
+        self._completions = Completions(AsyncioLoop(), depth, handler)
 
     async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
         completions = self._completions
-        return await run_fairly(completions.monitor, completions.wait(timeout, solicited))
+        return await run_fairly(completions.waitq, completions.wait(timeout, solicited))
 
     async def close(self) -> None:
-        if not self._completions.monitor.inherited:
-            await run(self._completions.monitor, self._completions.close())
+        if not self._completions.waitq.inherited:
+            await run(self._completions.waitq, self._completions.close())
 
     def __aiter__(self) -> Self:
         return self

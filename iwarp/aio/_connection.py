@@ -1,25 +1,22 @@
 """The asyncio Connection. Each method is documented in the blocking one."""
 
-import asyncio
 import socket
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
+from typing import Self, TypeVar, Unpack, cast, overload
 
-from iwarp._arguments import Buffer, Buffers, octets, seconds
+from iwarp._arguments import Buffer, Buffers, octets
+from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.connection import BaseConnection
-from iwarp._endpoint.inbox import Message
-from iwarp._endpoint.lifecycle import BRIEFLY, hurry
 from iwarp._endpoint.options import Options, SetupOptions
+from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
+from iwarp._endpoint.queues.inbox import Message
 from iwarp._errors import Closed, Error
 from iwarp.aio._completion_queue import CompletionQueue
-from iwarp.aio._runtime import LoopRuntime
-from iwarp.aio._waiting import Opening, run, run_fairly, turn_is_over
+from iwarp.aio._loop import AsyncioLoop
+from iwarp.aio._wait import Opening, run, run_fairly
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import Flush, SendWork
-
-if TYPE_CHECKING:
-    from iwarp.aio._listener import Request
 
 W = TypeVar("W", bound=SendWork)
 
@@ -32,8 +29,8 @@ class Connection(BaseConnection):
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        super().__init__(LoopRuntime(), options)
-        if self._life.settings.busy_poll:
+        super().__init__(AsyncioLoop(), options)
+        if self._qp.settings.busy_poll:
             raise ValueError("busy_poll is for the blocking front end: it would hold up the loop")
 
     @staticmethod
@@ -56,18 +53,18 @@ class Connection(BaseConnection):
         self._connect(host, port, sock, options)
         if wait:
             try:
-                await run(self._monitor, self._life.until_established())
+                await run(self._waitq, self._qp.until_established())
             except BaseException:
-                await self._finish(BRIEFLY)
+                await self._finish(QUICK_CLOSE_TIMEOUT)
                 raise
         return self
 
-    async def accept(self, request: "Request", **options: Unpack[SetupOptions]) -> Self:
+    async def accept(self, request: BaseRequest, **options: Unpack[SetupOptions]) -> Self:
         self._accept(request, options)
         return self
 
     async def _perform(self, work: W, timeout: float | None) -> W:
-        return await run_fairly(self._monitor, self._transfers.perform(work, timeout))
+        return await run_fairly(self._waitq, self._calls.perform(work, timeout))
 
     async def send(
         self,
@@ -77,13 +74,7 @@ class Connection(BaseConnection):
         invalidate: RemoteBuffer | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        if timeout is not None:
-            seconds("timeout", timeout)
-        if turn_is_over():
-            await asyncio.sleep(0)
-        if solicited or invalidate is not None or not self._link.send_at_once(data):
-            work = Send(data, solicited=solicited, invalidate=invalidate)
-            await run(self._monitor, self._transfers.perform(work, timeout))
+        await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
     async def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
@@ -91,11 +82,11 @@ class Connection(BaseConnection):
         await self._perform(Immediate(data, solicited=solicited), timeout)
 
     async def recv(self, timeout: float | None = None) -> Message:
-        return await run_fairly(self._monitor, self._transfers.recv(timeout))
+        return await run_fairly(self._waitq, self._calls.recv(timeout))
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         with octets(buffer, writable=True) as view:
-            return await run_fairly(self._monitor, self._transfers.recv_into(view, timeout))
+            return await run_fairly(self._waitq, self._calls.recv_into(view, timeout))
 
     async def write(
         self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None
@@ -139,13 +130,13 @@ class Connection(BaseConnection):
 
     async def close(self, timeout: float | None = None) -> None:
         """If this is cancelled, the close goes on for as long as the loop runs."""
-        if self._monitor.inherited:  # a forked child's exit must not close what is its parent's
+        if self._waitq.inherited:  # a forked child's exit must not close what is its parent's
             return
         try:
-            await run(self._monitor, self._life.close(timeout))
+            await run(self._waitq, self._qp.close(timeout))
         finally:
-            if self.closed and (mailbox := self._mailbox):
-                await run(mailbox.monitor, mailbox.seal(drain=True))
+            if self.closed and (channel := self._channel):
+                await run(channel.waitq, channel.seal(drain=True))
 
     async def _finish(self, timeout: float | None) -> None:
         try:
@@ -169,7 +160,7 @@ class Connection(BaseConnection):
         if kind is None:
             await self.close()
         elif kind is not GeneratorExit:
-            await self._finish(hurry(kind))
+            await self._finish(close_timeout_for(kind))
 
 
 def connect(

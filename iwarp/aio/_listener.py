@@ -3,15 +3,15 @@
 import socket
 from typing import Self, Unpack
 
+import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
-from iwarp._endpoint import sockets
-from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS, BaseListener
+from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
+from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.options import Options
-from iwarp._endpoint.request import BaseRequest
 from iwarp._errors import Closed
 from iwarp.aio._connection import Connection
-from iwarp.aio._runtime import LoopRuntime, look_up
-from iwarp.aio._waiting import Opening, run, run_fairly
+from iwarp.aio._loop import AsyncioLoop, look_up
+from iwarp.aio._wait import Opening, run, run_fairly
 
 
 class Request(BaseRequest):
@@ -21,15 +21,15 @@ class Request(BaseRequest):
         """Await it, or give it to `async with`."""
 
         async def accepting() -> Connection:
-            with self._answering():
-                return await Connection(**{**self._settings.given, **options}).accept(self)
+            with self._pending.answering():
+                return await Connection(**{**self._pending.settings.given, **options}).accept(self)
 
         return Opening(accepting())
 
     async def reject(
         self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
     ) -> None:
-        self._reject(private_data, ird, ord)
+        self._pending.reject(private_data, ird, ord)
 
 
 class Listener(BaseListener[Request]):
@@ -38,11 +38,11 @@ class Listener(BaseListener[Request]):
     _request_type = Request
 
     async def next_request(self, timeout: float | None = None) -> Request:
-        return await run_fairly(self._monitor, self._next_request(timeout))
+        return await run_fairly(self._waitq, self._next_request(timeout))
 
     async def close(self) -> None:
-        if not self._monitor.inherited:
-            await run(self._monitor, self._close())
+        if not self._waitq.inherited:
+            await run(self._waitq, self._close())
 
     def __aiter__(self) -> Self:
         return self
@@ -72,11 +72,10 @@ def listen(
     """As `iwarp.listen`. Await it, or give it to `async with`."""
 
     async def listening() -> Listener:
-        listener = Listener(LoopRuntime(), backlog, max_connections, options)
+        loop, settings = AsyncioLoop(), ListenerSettings(backlog, max_connections, options)
         target = sockets.listen_target(host, port, sock)
         if isinstance(target, tuple):
             target = sockets.listening(target, sockets.numeric(*target) or await look_up(*target))
-        listener._open(target)
-        return listener
+        return Listener(loop, settings, target)
 
     return Opening(listening())

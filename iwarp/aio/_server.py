@@ -5,14 +5,15 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Self, Unpack
 
+import iwarp._log as log
 from iwarp._addresses import Address, show
-from iwarp._endpoint import log
-from iwarp._endpoint.listener import BACKLOG, MAX_CONNECTIONS
+from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
+from iwarp._endpoint.connection import error_was_reported
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
 from iwarp.aio._listener import Listener, Request, listen
-from iwarp.aio._waiting import Opening
+from iwarp.aio._wait import Opening
 
 Handler = Callable[[Connection], Awaitable[object]]
 
@@ -43,7 +44,7 @@ class Server:
                 await self._handler(conn)
         except Exception as error:
             # How its own connection ended is a client's doing, and has been logged as such.
-            if not (isinstance(error, Error) and conn and conn.error and conn._life.link.reported):
+            if not (isinstance(error, Error) and conn and conn.error and error_was_reported(conn)):
                 log.faults.exception("the handler for %s failed", show(request.peer))
 
     async def serve_forever(self) -> None:
@@ -56,7 +57,7 @@ class Server:
 
     async def close(self) -> None:
         """Stops listening, cancels the other handlers, and closes their connections."""
-        if self._listener._monitor.inherited:
+        if is_inherited(self._listener):
             return
         caller = asyncio.current_task()
         if caller in self._serving:

@@ -9,7 +9,10 @@ A frame passes through these, in order:
     _conversation  the connection's story; each `_side` joins segments into messages and judges them
 """
 
+from iwarp._pickles import publish as _publish
 from iwarp.capture._dissect import dissect
 from iwarp.capture._records import Connection, Finding, Message, Startup, Totals, Unreadable
 
 __all__ = ["Connection", "Finding", "Message", "Startup", "Totals", "Unreadable", "dissect"]
+
+_publish(globals())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from iwarp._causes import Violation
-from iwarp.capture._framing import Sighting
+from iwarp.capture._observer import Sighting
 from iwarp.capture._records import Message, Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header
@@ -163,11 +163,11 @@ class Assembler:
         assembly, unsure = self._open.get(queue), queue in self._unsure
         if not assembly or assembly.message.msn != msn:
             if assembly:
-                self._queues[queue].msn = assembly.message.msn or 0
+                self._queues[queue].msn.due = assembly.message.msn or 0
                 done.append(self._abandon(queue))
             if not unsure and queue != TERMINATE_QUEUE:
                 self._check_msn(seen, queue, msn)
-            self._queues[queue].msn, self._last_msn = msn + 1 & MSN_MASK, msn
+            self._queues[queue].msn.due, self._last_msn = msn + 1 & MSN_MASK, msn
             assembly = self._start(seen, queue, opcode, None)
             assembly.message.msn, assembly.slack = msn, _ANY if unsure else 0
         self._unsure.discard(queue)
@@ -184,7 +184,11 @@ class Assembler:
         try:
             self._queues[queue].check_msn(msn)
         except Violation as violation:
-            if self._numbers_apart or msn != self._last_msn + 1 or msn < self._queues[queue].msn:
+            if (
+                self._numbers_apart
+                or msn != self._last_msn + 1
+                or msn < self._queues[queue].msn.due
+            ):
                 self._blame(seen, Rule.WRONG_MSN, str(violation))
             elif not self._shares_msns:  # early software stacks did, and understood each other
                 self._shares_msns = True

@@ -8,7 +8,7 @@ from iwarp._addresses import show
 from iwarp.capture import _handshake, _private_data
 from iwarp.capture._assembly import TITLES
 from iwarp.capture._exchange import Exchange
-from iwarp.capture._framing import Sighting
+from iwarp.capture._observer import Sighting
 from iwarp.capture._records import PEER, Connection, Record, Sender, Stamp, Startup
 from iwarp.capture._rules import Rule
 from iwarp.capture._side import Side

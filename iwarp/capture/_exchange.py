@@ -1,32 +1,13 @@
 """What the two directions of a TCP connection share: whether it is iWARP, and who is who."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from iwarp._addresses import Address
-from iwarp.capture._framing import Sighting
-from iwarp.capture._records import Sender, Stamp
-from iwarp.capture._rules import Rule
+from iwarp.capture._observer import Observer
+from iwarp.capture._records import Sender
 from iwarp.capture._stream import Stream
 from iwarp.capture._window import Batch
 from iwarp.mpa import StartupFrame
-
-
-class Observer(Protocol):
-    """Is told what happens on one iWARP connection, in order."""
-
-    def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None: ...
-
-    def fpdus(self, sender: Sender, seen: Sighting) -> None: ...
-
-    def report(self, sender: Sender, stamp: Stamp, rule: Rule, text: str) -> None: ...
-
-    def lost(self, sender: Sender, octets: int | None) -> None:
-        """FPDUs of the sender's may have gone unseen, in that many octets if that is known."""
-
-    def ended(self, sender: Sender, stamp: Stamp, *, reset: bool) -> None: ...
-
-    def finish(self) -> None: ...
 
 
 class Exchange:

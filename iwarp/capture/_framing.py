@@ -1,39 +1,38 @@
 """The FPDUs of one direction: followed by their lengths, and searched for when that fails."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Protocol
 
-from iwarp._arguments import Octets
 from iwarp.accel._backend import scan
 from iwarp.accel._python import BAD_CRC, BAD_MARKER
 from iwarp.capture import _boundaries
 from iwarp.capture._boundaries import MARKER_INTERVAL, Clues, is_header
 from iwarp.capture._damage import explain
-from iwarp.capture._records import Stamp
+from iwarp.capture._observer import Observer, Sighting
+from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Fault, Rule
+from iwarp.capture._window import Window
 from iwarp.ddp._headers import T_FLAG
 from iwarp.mpa._deframer import Run
-
-if TYPE_CHECKING:
-    from iwarp.capture._exchange import Exchange
-    from iwarp.capture._stream import Stream
 
 _SEARCHED = 140 * 1024  # a search keeps enough for two of the largest FPDUs
 _CHEAP = 4096  # a search of more than this is repeated only when it has grown by half
 _DOUBTS = 8  # CRC fields that match nothing, after which CRCs are taken to be off
 
 
-class Sighting(NamedTuple):
-    """A run of FPDUs, which is valid only during the call that it is passed to."""
+class Direction(Protocol):
+    """The stream whose FPDUs are followed."""
 
-    run: Run
-    data: Octets
-    start: int
-    phase: int | None
-    first: Stamp
-    last: Stamp
-    summed: bool = False  # its CRCs were checked, and are good
-    damaged: bool = False
-    present: int | None = None  # if the capture cut it, the octets of payload that are there
+    sender: Sender
+    window: Window
+
+
+class Connection(Protocol):
+    """The TCP connection of that stream."""
+
+    @property
+    def is_iwarp(self) -> bool: ...
+
+    def confirm(self) -> Observer: ...
 
 
 class Framing:
@@ -57,7 +56,7 @@ class Framing:
         "markers",
     )
 
-    def __init__(self, stream: "Stream", exchange: "Exchange") -> None:
+    def __init__(self, stream: Direction, exchange: Connection) -> None:
         self._stream, self._exchange = stream, exchange
         self.crc: bool | None = None
         self.markers: bool | None = None  # as the peer's startup frame asked

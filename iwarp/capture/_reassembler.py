@@ -4,8 +4,9 @@ import ipaddress
 from collections.abc import Callable, Iterator
 
 from iwarp._addresses import Address
-from iwarp.capture._exchange import Exchange, Observer
+from iwarp.capture._exchange import Exchange
 from iwarp.capture._flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._observer import Observer
 from iwarp.capture._packets import Segment
 from iwarp.capture._records import Stamp
 from iwarp.capture._window import Batch

@@ -7,8 +7,8 @@ from dataclasses import replace
 from iwarp._causes import describe
 from iwarp.capture import _handshake, _operations
 from iwarp.capture._assembly import TITLES, Assembler, Assembly, Report
-from iwarp.capture._framing import Sighting
 from iwarp.capture._invalidations import Invalidations
+from iwarp.capture._observer import Sighting
 from iwarp.capture._records import PEER, Message, Record, Sender, Stamp, Totals
 from iwarp.capture._requests import Requests
 from iwarp.capture._rules import Fault, Rule

@@ -1,17 +1,16 @@
 """One direction of a TCP connection: its startup frame, if it has one, and then its FPDUs."""
 
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from iwarp.capture import _boundaries, _startup
-from iwarp.capture._framing import Framing
+from iwarp.capture._framing import Connection, Framing
+from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.capture._window import Batch, Window
+from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
-
-if TYPE_CHECKING:
-    from iwarp.capture._exchange import Exchange
 
 MAX_SEARCH = 512 * 1024  # octets with no FPDU, after which a stream is taken for other traffic
 
@@ -20,6 +19,17 @@ class _State(Enum):
     OPENING = auto()
     FRAMED = auto()
     FOREIGN = auto()
+
+
+class BothDirections(Connection, Protocol):
+    """What a stream shares with the one that flows the other way."""
+
+    observer: Observer | None
+    request: StartupFrame | None
+
+    def peer(self, stream: "Stream") -> "Stream": ...
+
+    def started(self, stream: "Stream", frame: StartupFrame) -> Observer: ...
 
 
 class Stream:
@@ -37,7 +47,7 @@ class Stream:
         "window",
     )
 
-    def __init__(self, exchange: "Exchange", batch: Batch) -> None:
+    def __init__(self, exchange: BothDirections, batch: Batch) -> None:
         self._exchange, self._batch = exchange, batch
         self._state = _State.OPENING
         self._unproven = True  # neither a startup frame nor an FPDU has been found in it

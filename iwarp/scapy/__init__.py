@@ -6,6 +6,7 @@ FPDU() / DDPUntagged(msn=1) / RDMASend(data=b"hello")
 sniff(offline="link.pcap", session=MPASession)
 """
 
+from iwarp._pickles import publish as _publish
 from iwarp.scapy._ddp import DDPTagged, DDPUntagged
 from iwarp.scapy._mpa import FPDU, FPDUs, MPAEnhanced, MPAReply, MPARequest
 from iwarp.scapy._rdmap import (
@@ -46,3 +47,5 @@ __all__ = [
     "RDMATerminate",
     "RDMAWrite",
 ]
+
+_publish(globals())

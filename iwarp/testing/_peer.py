@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, SupportsBytes, TypeAlias
 
+import iwarp._sockets as sockets
 from iwarp._addresses import show
 from iwarp._arguments import Buffer, integer, octets, seconds
 from iwarp._causes import Violation
-from iwarp._endpoint import sockets
-from iwarp._endpoint.recording import recording
 from iwarp._errors import ProtocolError, Timeout, Unreachable
+from iwarp._pcap.writer import recording
 from iwarp.ddp._headers import L_FLAG, T_FLAG, UNTAGGED, is_whole
 from iwarp.mpa import Negotiated, Offer, Rtr, StartupFrame
 from iwarp.mpa._negotiation import check_reply, make_reply, make_request, read_reply

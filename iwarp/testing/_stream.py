@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
+import iwarp._sockets as sockets
 from iwarp._arguments import integer
-from iwarp._endpoint import sockets
 from iwarp._errors import Closed, ConnectionLost, Timeout
 
 _EOR = getattr(socket, "MSG_EOR", 0) if sockets.LINUX else 0  # no later write joins this segment

@@ -162,39 +162,6 @@ def test_the_twin_reads_damaged_streams_alike(backend, data, phase, crc):
     assert ours == twins
 
 
-PREDICTED = wire.send(0)
-
-
-def test_predicted_messages_are_unwrapped_as_their_msn_wraps(backend):
-    payloads = [DATA[:size] for size in (0, 1, 2, 3, 4, 100)]
-    ulpdus = [wire.send((2**32 - 2 + n) % 2**32, data) for n, data in enumerate(payloads)]
-    stream = b"head" + wire.stream(ulpdus)
-    arguments = PREDICTED, 2**32 - 2
-    assert backend.unwrap(stream, 4, len(stream), *arguments, 100, True) == (
-        len(stream),
-        payloads,
-        110,
-    )
-    all_but_last = len(stream) - 124, payloads[:-1], 10
-    assert backend.unwrap(stream, 4, len(stream), *arguments, 99, True) == all_but_last
-    assert backend.unwrap(stream, 4, len(stream) - 1, *arguments, 100, True) == all_but_last
-
-
-@pytest.mark.parametrize("crc", [True, False])
-def test_no_flipped_bit_passes_as_predicted(backend, crc):
-    """With no CRC, only the header can tell."""
-    stream = wire.stream([wire.send(1, b"one"), wire.send(2, b"two")], crc=crc)
-    for bit in range(28 * 8, 56 * 8) if crc else range(30 * 8, 48 * 8):
-        bad = bytearray(stream)
-        bad[bit // 8] ^= 1 << bit % 8
-        assert backend.unwrap(bad, 0, len(bad), PREDICTED, 1, 100, crc) == (28, [b"one"], 3)
-
-
-def test_a_short_ulpdu_is_not_predicted_for_what_follows_it(backend):
-    stream = (16).to_bytes(2) + wire.send(1) + bytes(8)
-    assert backend.unwrap(stream, 0, len(stream), PREDICTED, 1, 100, False) == (0, [], 0)
-
-
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
@@ -208,9 +175,6 @@ def test_a_short_ulpdu_is_not_predicted_for_what_follows_it(backend):
         ("scan", (bytes(8), 5, 4, None, True)),
         ("scan", (bytes(8), -1, 4, None, True)),
         ("place", (bytes(8), 0, 8, None, memoryview(bytearray(8)), -1)),
-        ("unwrap", (bytes(8), 0, 9, PREDICTED, 1, 100, True)),
-        ("unwrap", (bytes(8), 0, 8, bytes(14), 1, 100, True)),
-        ("unwrap", (bytes(8), 0, 8, PREDICTED, 1, -1, True)),
         ("gather", (wire.fpdu(wire.send(1, b"abcd")), 0, 28, None, 5)),
     ],
 )

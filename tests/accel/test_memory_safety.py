@@ -29,7 +29,6 @@ def calls():
         "scan": [data, 0, len(data), None, True],
         "place": [data, 0, len(data), None, bytearray(50), 3],
         "gather": [data, 0, len(data), None, 100],
-        "unwrap": [data, 0, len(data), header, 1, 1000, True],
     }
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import iwarp
 import iwarp.aio
-from iwarp._endpoint import recording
+from iwarp._pcap import writer as recording
 from tests import wire
 from tests.capture import scenarios
 from tests.capture.packets import FIN, RST, Result, segments

@@ -66,7 +66,7 @@ def agree(path):
 
 
 def test_fresh_recordings(tmp_path):
-    # With markers, whether tshark goes wrong depends on where a nudge happens to fall.
+    # With markers, whether tshark goes wrong depends on where a wake-up Write falls.
     names = scenarios.OURS.keys() - {"markers"}
     for name in sorted(names):
         scenarios.OURS[name].record(tmp_path / "all.pcap", 0)

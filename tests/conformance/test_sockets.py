@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 
 import iwarp
-from iwarp._endpoint import closing
+from iwarp._endpoint.transport import linger
 from iwarp.mpa import _framer
-from iwarp.rdmap import _express
 from tests import wire
 from tests.endpoint.fronts import plain
 from tests.peer import wait_until
@@ -60,7 +59,7 @@ def test_a_reply_that_is_no_acceptance_closes_tcp_with_no_fpdu(api, rig, reply, 
     with pytest.raises(error):
         api.connect(sock=sock)
     peer.startup()
-    assert peer.until_end(nudges=True) == []
+    assert peer.until_end(wake_ups=True) == []
 
 
 @pytest.mark.rfc(5044, "7.1.2")
@@ -76,7 +75,7 @@ def test_a_request_that_trickles_gains_no_time(rig):
 @pytest.mark.rfc(5041, "6.2.2", "7")
 @pytest.mark.rfc(5040, "6.2.1", "7")
 def test_a_crc_error_is_told_to_both_sides_and_then_tcp_is_torn_down(rig, monkeypatch):
-    monkeypatch.setattr(closing, "_FIN_PATIENCE", 0.05)
+    monkeypatch.setattr(linger, "_FIN_TIMEOUT", 0.05)
     conn, peer = rig.against_model()
     peer.raw(wire.fpdu(wire.send(1), crc=False))
     assert [segment.code for segment in peer.until_end()] == [(2, 0, 2)]
@@ -90,7 +89,7 @@ def test_a_crc_error_is_told_to_both_sides_and_then_tcp_is_torn_down(rig, monkey
 def test_the_peers_terminate_is_answered_by_a_fin_alone(rig):
     conn, peer = rig.against_model(receives="none")
     peer.send(wire.terminate("20020000"))
-    assert peer.until_end(nudges=True) == []
+    assert peer.until_end(wake_ups=True) == []
     assert wait_until(lambda: conn.error).sender == "peer"
 
 
@@ -106,8 +105,7 @@ def test_a_message_that_cannot_be_built_gives_way_to_a_terminate(rig, monkeypatc
             raise MemoryError
         return real(header, payload, *rest)
 
-    for module in (_framer, _express):
-        monkeypatch.setattr(module, "frame", exhausted)
+    monkeypatch.setattr(_framer, "frame", exhausted)
     with pytest.raises(MemoryError):
         getattr(conn, call)(b"12345678")
     assert [segment.ulpdu for segment in peer.until_end()] == [wire.terminate("00000000")]

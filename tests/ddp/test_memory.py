@@ -122,9 +122,9 @@ def test_dead_windows_are_forgotten_but_not_their_live_ones():
     outer.invalidate()
     for _ in range(10):
         region.window(0, 8).invalidate()
-    assert (len(region._grant.windows), inner.valid) == (1, True)
+    assert (len(region._entry.windows), inner.valid) == (1, True)
     region.close()
-    assert (len(region._grant.windows), inner.valid) == (0, False)
+    assert (len(region._entry.windows), inner.valid) == (0, False)
 
 
 def test_a_window_opens_only_on_a_region_of_its_own_domain_and_connection():

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import iwarp
-from iwarp._endpoint import closing
+from iwarp._endpoint.transport import linger
 from tests import wire
 from tests.peer import wait_until
 
@@ -145,7 +145,7 @@ def test_a_send_beyond_max_message_gets_1_2_5(rig):
 
 
 def test_a_peer_that_never_closes_does_not_hold_us(rig, monkeypatch):
-    monkeypatch.setattr(closing, "_FIN_PATIENCE", 0.05)
+    monkeypatch.setattr(linger, "_FIN_TIMEOUT", 0.05)
     conn, peer = rig.against_model()
     conn.send(b"x")
     conn.close()
@@ -153,7 +153,7 @@ def test_a_peer_that_never_closes_does_not_hold_us(rig, monkeypatch):
 
 
 def test_reads_that_the_peer_never_answers_are_flushed(rig, monkeypatch):
-    monkeypatch.setattr(closing, "_ANSWER_PATIENCE", 0.05)
+    monkeypatch.setattr(linger, "_ANSWER_TIMEOUT", 0.05)
     conn, peer = rig.against_model()
     reading = rig.later(conn.read, NOWHERE[:4])
     peer.next()
@@ -163,7 +163,7 @@ def test_reads_that_the_peer_never_answers_are_flushed(rig, monkeypatch):
 
 @pytest.mark.parametrize("timeout", [0.1, None])
 def test_a_close_that_cannot_deliver_says_so(rig, monkeypatch, timeout):
-    monkeypatch.setattr(closing, "_DATA_PATIENCE", 0.1)
+    monkeypatch.setattr(linger, "_DATA_TIMEOUT", 0.1)
     conn, _ = rig.against_model()
     conn.post_send(bytes(128 << 20))
     with pytest.raises(iwarp.Timeout, match="left unsent"):

@@ -160,11 +160,11 @@ def test_the_peers_2_0_5_is_reported(dial):
         connecting.result().recv(20)
 
 
-def test_nudges_and_the_closing_read_reach_the_wire(dial, rig):
+def test_wake_ups_and_the_closing_read_reach_the_wire(dial, rig):
     connecting, peer = dial()
     peer.raw(wire.reply(data=block(rtr="write")))
     conn = connecting.result()
-    assert [peer.next(nudges=True).is_nudge for _ in range(4)] == [True] * 4
+    assert [peer.next(wake_ups=True).is_wake_up for _ in range(4)] == [True] * 4
     conn.send(b"once")
     closing = rig.later(conn.close)
     assert peer.next().payload == b"once"

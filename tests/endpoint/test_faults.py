@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import iwarp
-from iwarp._endpoint import closing, sockets
+import iwarp._sockets as sockets
+from iwarp._endpoint.transport import linger
 from tests import wire
 from tests.endpoint.rig import Rig
 from tests.endpoint.test_processes import posix_only, python
@@ -278,9 +279,9 @@ def test_an_exit_with_open_and_busy_connections(api, rig, how):
 
 
 def test_a_terminated_peer_cannot_stay_by_sending_and_never_reading(rig, monkeypatch):
-    monkeypatch.setattr(closing, "_DATA_PATIENCE", 0.2)
+    monkeypatch.setattr(linger, "_DATA_TIMEOUT", 0.2)
     conn, peer = rig.against_model()
-    conn._link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    conn._transport.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     conn.post_send(bytes(64 << 20))  # so the Terminate is stuck behind part of a record
     peer.send(wire.send(99))
     with pytest.raises(ConnectionError):
@@ -297,7 +298,7 @@ def tcp_options(sock):
 @pytest.mark.parametrize(("given", "seconds"), [(2, 2), (2.5, 3), (60, 60), (32767, 32767)])
 def test_keepalive_ends_its_probes_on_time(rig, given, seconds):
     for conn in rig.connect_to(rig.listen(keepalive=given), keepalive=given):
-        on, idle, interval, probes, milliseconds = tcp_options(conn._link.sock)
+        on, idle, interval, probes, milliseconds = tcp_options(conn._transport.sock)
         assert (on, idle + interval * probes, milliseconds) == (1, seconds, seconds * 1000)
 
 
@@ -305,7 +306,7 @@ def test_keepalive_does_without_the_options_that_a_system_lacks(rig, monkeypatch
     for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT", "TCP_USER_TIMEOUT"):
         monkeypatch.delattr(socket, name, raising=False)
     ends = rig.pair(keepalive=5)
-    on = [end._link.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for end in ends]
+    on = [end._transport.sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for end in ends]
     assert list(map(bool, on)) == [True, False]
 
 

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iwarp._endpoint.inbox import Inbox
+from iwarp._endpoint.queues.inbox import Inbox
 from tests import wire
 from tests.rdmap.harness import established
 

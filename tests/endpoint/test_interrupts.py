@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import iwarp
-from iwarp._endpoint import link
+from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.peer import wait_until
 
@@ -45,7 +45,7 @@ def receiving(conn, peer, buffer):
 
 def resuming(conn, peer, buffer):
     peer.send(wire.send(1, bytes(2000)))
-    wait_until(lambda: conn._link.paused)
+    wait_until(lambda: conn._transport.paused)
     return conn.recv, []
 
 
@@ -64,7 +64,7 @@ def reading(conn, peer, buffer):
 
 @pytest.mark.parametrize("prepare", [receiving, resuming, sending, posting, reading])
 def test_the_connection_has_ended_or_works_as_before(rig, monkeypatch, prepare):
-    monkeypatch.setattr(link, "_PROBE_INTERVAL", 0.01)
+    monkeypatch.setattr(transport, "_PROBE_INTERVAL", 0.01)
     for point in itertools.count():
         (conn, peer), buffer = rig.against_model(max_unread=2000), bytearray(1)
         call, before_sleep = prepare(conn, peer, buffer)

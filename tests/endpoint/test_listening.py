@@ -7,7 +7,8 @@ import time
 import pytest
 
 import iwarp
-from iwarp._endpoint import log, rejected
+import iwarp._log as log
+from iwarp._endpoint.cm import rejects
 from tests import wire
 from tests.peer import wait_until
 from tests.wire import C, R, S, block
@@ -197,7 +198,7 @@ def test_a_connected_socket_that_is_no_initiator(rig):
 @pytest.mark.rfc(5044, "7.1.2")
 def test_a_rejected_client_may_close_first(rig, monkeypatch):
     """The tolerance `lingering-rejection`"""
-    monkeypatch.setattr(rejected, "LINGERING_REJECTION", 3600)
+    monkeypatch.setattr(rejects, "LINGERING_REJECTION", 3600)
     listener = rig.listen()
     peer = rig.scripted_client(listener)
     listener.next_request(20).reject(b"why")
@@ -251,7 +252,7 @@ def test_a_client_holds_a_place_from_its_request_until_its_socket_closes(api, ri
         assert is_rejected(rig.scripted_client(listener))
         peer.startup()
         getattr(peer, leave)()
-        wait_until(lambda: not listener._clientele.present)
+        wait_until(lambda: not listener._shared.present)
     assert rig.connect_to(listener)[0].error is None
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import iwarp
+import iwarp._sockets as sockets
 from iwarp._blocking import service, waker
-from iwarp._endpoint import link, sockets
+from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.peer import PeerListener, wait_until
 
@@ -146,7 +147,7 @@ with iwarp.listen() as listener:
 
 def test_without_what_only_linux_has(monkeypatch):
     monkeypatch.setattr(sockets, "LINUX", False)
-    for module in (sockets, link):
+    for module in (sockets, transport):
         monkeypatch.setattr(module, "SEND_FLAGS", 0)
     monkeypatch.delattr(os, "eventfd", raising=False)
     monkeypatch.delattr(waker.select, "poll")

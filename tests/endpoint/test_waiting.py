@@ -3,7 +3,7 @@
 import pytest
 
 import iwarp
-from iwarp._endpoint.inbox import Blockage
+from iwarp._endpoint.queues.inbox import RecvStall
 from tests import wire
 from tests.peer import wait_until
 
@@ -103,7 +103,7 @@ def test_empty_sends_count_towards_the_bound(rig):
 
 @pytest.mark.parametrize("timeout", [0.1, None])
 def test_a_wait_behind_unread_sends_names_them(rig, monkeypatch, timeout):
-    monkeypatch.setattr(Blockage, "PATIENCE", 0.1)
+    monkeypatch.setattr(RecvStall, "TIMEOUT", 0.1)
     client, server = rig.pair(max_unread=3000)
     remote = server.register(b"data", remote_read=True).remote
     for _ in range(2):
@@ -120,7 +120,7 @@ def test_a_wait_behind_unread_sends_names_them(rig, monkeypatch, timeout):
 
 
 def test_two_ends_that_only_send_do_not_hang(rig, monkeypatch):
-    monkeypatch.setattr(Blockage, "PATIENCE", 0.2)
+    monkeypatch.setattr(RecvStall, "TIMEOUT", 0.2)
 
     def only_send(conn):
         with pytest.raises(iwarp.Error) as caught:

@@ -1,7 +1,7 @@
-"""A whole connection, in either role: a `Link` on a fake socket, against a hostile peer.
+"""A whole connection, in either role: a `Transport` on a fake socket, against a hostile peer.
 
 The input is a script, and it is played twice. The first time, the peer's octets arrive in whole
-bursts. The second time they are cut, they may take the express lane, and all the memory that the
+bursts. The second time they are cut, and all the memory that the
 peer has no right to read holds something else. The two must come out the same.
 """
 
@@ -10,10 +10,13 @@ import itertools
 
 import iwarp
 from iwarp import rdmap
-from iwarp._endpoint.inbox import Inbox
-from iwarp._endpoint.link import Link
-from iwarp._endpoint.runtime import READABLE
+from iwarp._endpoint.queues.inbox import Inbox
+from iwarp._endpoint.runtime.loop import READABLE
+from iwarp._endpoint.transport.linger import Linger
+from iwarp._endpoint.transport.transport import Transport
 from iwarp.mpa import Offer
+from iwarp.rdmap._stream import Stream
+from iwarp.rdmap._work import wqe_of
 from tests import wire
 from tests.fuzz import fakes, hostile
 from tests.fuzz.choices import Choices, stretched
@@ -44,9 +47,11 @@ class Play:
         self.inbox = None if posted else Inbox(choices.pick([4000, 100]), 1 << 30)
         self.receives = Posted() if posted else self.inbox
         mulpdu = choices.pick([None, 128, 131])
-        self.machine = rdmap.Connection(receives=self.receives, mulpdu=mulpdu)
-        self.link = Link(self.machine, self.runtime, self.inbox, self.on_events)
-        self.link.attach(self.sock)
+        self.machine = Stream(receives=self.receives, mulpdu=mulpdu)
+        self.transport = Transport(self.machine, self.runtime, self.inbox, self)
+        self.linger = Linger(self.transport)
+        self.on_ending, self.on_release = self.linger.advance, self.linger.stop
+        self.transport.attach(self.sock)
 
         depths = {"ird": choices.pick(hostile.DEPTHS), "ord": choices.pick(hostile.DEPTHS)}
         rtr = (choices.pick(hostile.RTRS) or "").split()
@@ -64,10 +69,10 @@ class Play:
             self.talker = hostile.Talker([(1, 0, 0), *map(_numbers, self.regions)][::-1])
             if self.initiator:
                 self.machine.initiate(self.offer, 0.0, timeout=5.0, may_retry=True)
-                self.link.pump()
+                self.transport.progress()
             if not self.early:
                 self.deliver()
-            while self.choices and self.link.sock:
+            while self.choices and self.transport.sock:
                 if (step := self.choices.number() % 24) < 8:
                     self.frame(hostile.Talker.KINDS[step](self.talker, self.choices))
                 else:
@@ -76,7 +81,7 @@ class Play:
                     self.settle()
             self.sock.room = None
             self.deliver()
-            self.link.abort(iwarp.Closed("the script is over"))
+            self.transport.abort(iwarp.Closed("the script is over"))
             self.settle()
         assert self.ends == 1
         assert all(work.done for work in self.works), "work is left hanging"
@@ -137,13 +142,13 @@ class Play:
 
     def deliver(self, held=0):
         for piece, straight in self.pieces(held):
-            if self.sock.end or not self.link.sock:
+            if self.sock.end or not self.transport.sock:
                 break
             if straight:
                 self.machine.receive_data(piece, self.runtime.time)
             else:
                 self.sock.incoming.append(piece)
-                self.link.pump(READABLE) if self.eager else self.link._read(self.sock)
+                self.transport.progress(READABLE) if self.eager else self.transport._read(self.sock)
             self.on_events()
         if self.requested and not self.machine.error:
             self.requested = False
@@ -162,7 +167,7 @@ class Play:
             if isinstance(event, rdmap.Requested):
                 self.requested = True
             elif isinstance(event, rdmap.FallBack):
-                self.link.release()
+                self.transport.release(fakes.Socket.close)
             elif isinstance(event, rdmap.Ended):
                 assert isinstance(event.error, iwarp.Error)
                 self.ends += 1
@@ -181,7 +186,7 @@ class Play:
         self.note(type(work), type(work.error), received, getattr(work, "original", None))
 
     def settle(self):
-        self.link.pump()
+        self.transport.progress()
         for segment in self.listener.segments(self.sock.sent):
             if segment.opcode in (wire.READ_REQUEST, wire.ATOMIC_REQUEST):
                 self.talker.asked.append(segment)
@@ -242,11 +247,11 @@ class Play:
         work = rdmap.Send(data, solicited=solicited, invalidate=REMOTE if invalidates else None)
         self.post(rdmap.Immediate(b"8 octets") if immediate else work)
 
-    def send_at_once(self):
-        choice = self.choices.number()
-        if choice & 0x80:  # the socket has drained, and the link has yet to hear of it
+    def drain(self):
+        """The socket has room again, and the transport has yet to hear of it."""
+        if self.choices.number() & 0x80:
             self.sock.room = None
-        self.note(self.link.send_at_once(stretched(b"ours", SIZES[choice % len(SIZES)])))
+        self.post(rdmap.Send(b"ours"))
 
     def write(self):
         self.post(rdmap.Write(self.data(), REMOTE))
@@ -272,7 +277,7 @@ class Play:
     def detach(self):
         if waiting := [work for work in self.works if not work.done]:
             work = self.choices.pick(waiting)
-            work._detach()
+            wqe_of(work).detach()
             work.context = ()
 
     def revoke(self):
@@ -290,16 +295,16 @@ class Play:
         self.machine.close()
 
     def hang_up(self):
-        if self.sock.end or not self.link.sock:
+        if self.sock.end or not self.transport.sock:
             return
         self.sock.end = self.choices.pick(["fin", "reset"])
         if self.sock.end == "reset" and (unread := self.choices.number() % 4):
             for _ in range(unread):
                 self.frame(self.talker.message(self.choices))
             self.sock.incoming += [piece for piece, _ in self.pieces()]
-            self.link._send_failed(self.sock, ConnectionResetError(errno.ECONNRESET, "reset"))
+            self.transport._drain(self.sock, ConnectionResetError(errno.ECONNRESET, "reset"))
         else:
-            self.link.pump(READABLE)
+            self.transport.progress(READABLE)
 
     def garble(self):
         """Octets that no CRC has been fixed up for."""
@@ -312,7 +317,7 @@ class Play:
         self.append(hostile.edit(self.choices, octets))
 
     ACTIONS = (
-        *(nothing, nothing, send, send_at_once, write, read, atomic, receive),
+        *(nothing, nothing, send, drain, write, read, atomic, receive),
         *(detach, revoke, wait, stall, close, hang_up, garble, spoil),
     )
 

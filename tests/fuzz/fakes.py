@@ -1,4 +1,4 @@
-"""A socket, a clock and STags for a `Link` that does the same thing each time it is run."""
+"""A socket, a clock and STags for a `Transport` that does the same thing each time it is run."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict, deque
 from types import SimpleNamespace
 
-from iwarp._endpoint import closing, link
+from iwarp._endpoint.transport import linger, transport
 from iwarp.ddp import _stags
 
 
@@ -85,11 +85,11 @@ class Runtime:
 
 @contextlib.contextmanager
 def repeatable(runtime):
-    """Puts the links on the runtime's clock, and draws STags in turn from an empty table."""
+    """Puts the transports on the runtime's clock, and draws STags in turn from an empty table."""
     numbers = itertools.count(0x01010101, 0x01000100)
     changes = [
-        (link, "now", lambda: runtime.time),
-        (closing, "now", lambda: runtime.time),
+        (transport, "now", lambda: runtime.time),
+        (linger, "now", lambda: runtime.time),
         (_stags, "os", SimpleNamespace(urandom=lambda size: (next(numbers) % 2**32).to_bytes(4))),
         (_stags.STAGS, "_owners", weakref.WeakValueDictionary()),
         (_stags.STAGS, "_retired", OrderedDict()),

@@ -103,8 +103,6 @@ def read(data, start, stop, phase, crc, skip, room):
     assert placed == outcome(_python.place, data, start, stop, phase, twins, skip)
     assert bytes(ours) == bytes(twins)
     both("gather", data, start, stop, phase, room)
-    header = bytes(data[start + 2 : start + 20])
-    both("unwrap", data, start, stop, header, int.from_bytes(header[10:14]), room, crc)
     for _ in range(8):
         scanned = both("scan", data, start, stop, phase, crc)
         if scanned in (None, ValueError):

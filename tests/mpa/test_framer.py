@@ -15,10 +15,8 @@ def test_mulpdu(vector):
     assert mulpdu_for(vector["emss"], markers=True) == vector["with_markers"]
 
 
-def records(framer, sizes, uncut=False, whole=False):
+def records(framer, sizes, uncut=False):
     for size in sizes:
-        if whole and framer.add_whole(wire.send(1), bytes(size)):
-            continue
         message = Outbound.untagged(0x43, 0, 0, 1, Source(bytes(size)))
         message.uncut = uncut
         while not message.frame(framer):
@@ -43,12 +41,11 @@ def trailers(record):
     ),
     st.sampled_from([536, 1398, 1448, 1460, 1461, 8949, 32768, 64776, 65464, 65483]),
     st.none() | st.integers(128, 1500) | st.integers(128, 64768),
-    st.booleans(),
 )
-def test_tcp_cannot_cut_a_trailer(sizes, emss, mulpdu, whole):
+def test_tcp_cannot_cut_a_trailer(sizes, emss, mulpdu):
     """The tolerance `whole-trailer`. A small MSS is steady, and a large one may grow."""
     total, framer = 0, Framer(crc=True, markers=False, emss=emss, mulpdu=mulpdu)
-    for record in records(framer, sizes, whole=whole):
+    for record in records(framer, sizes):
         assert record
         if len(record) > emss and emss < 16384:
             assert emss % 4 == 0

@@ -4,6 +4,7 @@ from collections import deque
 
 from iwarp import rdmap
 from iwarp.mpa import Offer
+from iwarp.rdmap._stream import Stream
 from tests import wire
 
 
@@ -14,7 +15,7 @@ class Posted(deque):
 
 class Machine:
     def __init__(self, **options):
-        self.conn = rdmap.Connection(**options)
+        self.conn = Stream(**options)
         self.now = 0.0
 
     def records(self):

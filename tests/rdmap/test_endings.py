@@ -95,29 +95,29 @@ def test_a_terminate_during_set_up_may_lack_its_crc(first, code, sender):
     assert (error.layer, error.etype, error.code, error.sender) == (2, 0, code, sender)
 
 
-def test_nudges_back_off_and_stop():
-    """The tolerance `nudge`"""
+def test_wake_ups_back_off_and_stop():
+    """The tolerance `wake-up-write`"""
     machine = initiator()
     machine.post(rdmap.Send(b"x"))
     assert len(machine.segments()) == 1  # it is not delayed
-    nudges = machine.run_until(1000)
-    assert [when for when, _ in nudges] == [0.002 * 2**n for n in range(12)]
-    assert all(segment.is_nudge and segment.stag for _, segment in nudges)
+    wake_ups = machine.run_until(1000)
+    assert [when for when, _ in wake_ups] == [0.002 * 2**n for n in range(12)]
+    assert all(segment.is_wake_up and segment.stag for _, segment in wake_ups)
 
 
-def test_nudges_end_with_the_responders_first_fpdu():
+def test_wake_ups_end_with_the_responders_first_fpdu():
     machine = initiator(wire.reply(data=wire.block(rtr="write")), offer={})
     assert (len(machine.segments()), len(machine.run_until(0.005))) == (1, 2)
     machine.feed(wire.send(1))
     assert machine.conn.deadline is None
 
 
-def test_a_nudge_never_splits_a_message():
+def test_a_wake_up_never_splits_a_message():
     machine = initiator(wire.reply(data=wire.block(0, 0)))
     machine.post(rdmap.Send(bytes(300_000)))
     assert machine.conn.data_to_send()
     machine.conn.tick(0.002)
-    assert not any(segment.is_nudge for segment in machine.segments())
+    assert not any(segment.is_wake_up for segment in machine.segments())
 
 
 def test_after_a_fallback_a_silent_initiator_still_lets_the_responder_speak():
@@ -140,12 +140,12 @@ def test_an_unanswered_initiator_closes_with_a_read():
     machine = closing()
     _, read = machine.segments()
     assert (read.read[2], machine.conn.finished_sending) == (0, False)
-    assert len(machine.run_until(0.002)) == 1  # the Read may need nudging too
+    assert len(machine.run_until(0.002)) == 1  # the Read may need a wake-up Write too
     machine.feed(read.response())
     assert machine.conn.finished_sending
 
 
-def test_with_ord_0_it_nudges_for_a_while_instead():
+def test_with_ord_0_it_sends_wake_up_writes_for_a_while_instead():
     machine = closing(wire.reply(data=wire.block(0, 0)))
     assert len(machine.segments()) == 1
     assert (len(machine.run_until(0.2)), machine.conn.finished_sending) == (7, False)
@@ -239,7 +239,7 @@ def test_a_large_first_message_waits_until_the_responder_is_reading(answered):
     large = machine.post(rdmap.Send(bytes(20_000)))
     small, probe = machine.segments()
     assert (small.msn, probe.read[2]) == (1, 0)
-    assert all(segment.is_nudge for _, segment in machine.run_until(2))
+    assert all(segment.is_wake_up for _, segment in machine.run_until(2))
     if answered:
         machine.feed(probe.response())
         machine.output()

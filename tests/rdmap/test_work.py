@@ -5,6 +5,7 @@ import pytest
 import iwarp
 from iwarp import rdmap
 from iwarp.mpa import Offer
+from iwarp.rdmap._work import wqe_of
 from tests import wire
 from tests.rdmap.harness import Machine, established
 
@@ -33,7 +34,7 @@ def test_only_work_that_has_not_begun_can_be_withdrawn():
     machine.conn.post(begun, report=False)
     machine.conn.data_to_send()
     machine.conn.post(waiting, report=False)
-    assert (machine.conn._withdraw(begun), machine.conn._withdraw(waiting)) == (False, True)
+    assert (machine.conn.withdraw(begun), machine.conn.withdraw(waiting)) == (False, True)
     machine.post(rdmap.Send(b"next"))
     assert [(each.msn, each.payload) for each in machine.segments()] == [
         (1, b"begun"),
@@ -51,8 +52,8 @@ def test_a_detached_send_goes_on_without_its_buffer(begun):
     send = machine.post(rdmap.Send(buffer))
     if begun:
         machine.conn.data_to_send()
-    assert send._half_sent == begun
-    send._detach()
+    assert wqe_of(send).half_sent == begun
+    wqe_of(send).detach()
     buffer.clear()
     assert b"".join(each.payload for each in machine.segments()) == payload
 
@@ -62,7 +63,7 @@ def test_a_detached_read_takes_the_rest_of_its_response_into_nothing():
     read = machine.post(rdmap.Read(REMOTE[:8], into=buffer))
     stag = machine.segments()[0].read[0]
     machine.feed(wire.tagged(wire.READ_RESPONSE, stag, 0, b"half", last=False))
-    read._detach()
+    wqe_of(read).detach()
     machine.feed(wire.tagged(wire.READ_RESPONSE, stag, 4, b"late"))
     assert (buffer, read.done, read.error) == (b"half\0\0\0\0", True, None)
     buffer.clear()
@@ -73,7 +74,8 @@ def test_a_batch_is_reported_in_order_even_if_it_is_flushed(closed):
     machine, works = established(), [rdmap.Send(b"one"), rdmap.Write(b"two", REMOTE)]
     if closed:
         machine.conn.close()
-    machine.conn._post_all(works)
+    for work in works:
+        machine.post(work)
     assert [each.payload for each in machine.segments()] == ([] if closed else [b"one", b"two"])
     assert machine.events() == works
     assert [work.error for work in works] == [machine.conn.error] * 2

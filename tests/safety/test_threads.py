@@ -230,7 +230,7 @@ def test_deregistration_waits_for_an_atomic_that_is_under_way():
         assert closer.is_alive()
         return 2**64 - 1
 
-    modify(region._grant, 0, operation)
+    modify(region._entry, 0, operation)
     closer.join()
     assert (buffer, region.valid) == (b"\xff" * 8, False)
 
@@ -247,7 +247,7 @@ def in_a_process(script):
 def test_a_signal_handler_may_deregister_the_region_that_it_interrupts_a_copy_to():
     script = """
 signal.signal(signal.SIGINT, lambda *_: region.close())
-with region._grant.lock:
+with region._entry.lock:
     signal.raise_signal(signal.SIGINT)
 print(region.valid)
 """
@@ -257,7 +257,7 @@ print(region.valid)
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 def test_a_forked_child_may_deregister_a_region_that_its_parent_was_copying_to():
     script = """
-copier = threading.Thread(target=region._grant.lock.acquire)
+copier = threading.Thread(target=region._entry.lock.acquire)
 copier.start()
 copier.join()
 if not os.fork():

@@ -1,0 +1,121 @@
+"""A waiting caller polls its own socket, which saves a thread switch on each message.
+
+The socket goes back to the service thread lazily, once no caller has waited on it for a while:
+handing it over after each call would cost more than the message does.
+"""
+
+from iwarp._blocking.waker import Waker
+from iwarp._endpoint.runtime.loop import READABLE
+from iwarp._endpoint.transport.transport import Transport
+
+_LEASE = 0.002  # an unused socket goes back after one to two of these
+
+
+class CallerPoller:
+    """Of the threads that wait on one connection, one leads: it polls for them all."""
+
+    __slots__ = (
+        "_busy_poll",
+        "_checking",
+        "_followers",
+        "_leader",
+        "_polled",
+        "_seen",
+        "_transport",
+        "_uses",
+        "armed",
+    )
+
+    def __init__(self, transport: Transport, busy_poll: float) -> None:
+        self._transport, self._busy_poll = transport, busy_poll
+        self._leader: Waker | None = None
+        self._followers: dict[Waker, None] = {}
+        self._polled = 0
+        self._uses = self._seen = 0
+        self._checking = False
+        # It waits on the transport for its leader, who may be polling for the wrong events.
+        self.armed = False
+        transport.waitq.waiters[self] = self._must_wake
+
+    def _must_wake(self) -> bool:
+        return self._transport.interest != self._polled
+
+    def wake(self) -> None:
+        if self._leader:
+            self._leader.wake()
+            self.armed = False
+
+    def sleep(self, waker: Waker, timeout: float) -> None:
+        """Sleeps once, and makes progress if the socket woke us.
+
+        Call `leave` when the wait is over.
+        """
+        transport = self._transport
+        with transport.waitq.lock:
+            fd, events = self._join(waker)
+        ready = waker.sleep(timeout, fd, events, self._busy_poll)
+        if self._leader is waker:
+            self.armed = False
+            if ready:
+                with transport.waitq.lock:
+                    transport.progress(ready)
+
+    def _join(self, waker: Waker) -> tuple[int, int]:
+        """Leads if nobody does, or else follows. Returns the descriptor and events to poll."""
+        transport = self._transport
+        if (leader := self._leader) and leader is not waker and leader.thread == waker.thread:
+            # It has been interrupted by a signal, and we are the handler.
+            self._followers[leader] = None
+            self._leader = None
+        if not self._leader and transport.sock and waker.can_poll:
+            self._leader = waker
+            if not transport.polled_by_caller:
+                transport.set_polled_by_caller(True)
+        if self._leader is not waker:
+            self._followers[waker] = None
+            return -1, 0
+        self._uses += 1
+        self._polled, self.armed = transport.interest, True
+        return (transport.sock.fileno(), transport.interest) if transport.sock else (-1, 0)
+
+    def leave(self, waker: Waker) -> None:
+        with self._transport.waitq.lock:
+            self._leave(waker)
+
+    def _leave(self, waker: Waker) -> None:
+        if self._leader is waker:
+            if not self._checking:
+                self._check_later()
+            self._leader = None  # last, so that an interrupted call can be repeated
+            self.armed = False
+        if followers := self._followers:
+            followers.pop(waker, None)
+            if followers and not self._leader:
+                next(iter(followers)).wake()
+
+    def poll_once(self, *, keep: bool) -> None:
+        """Takes in what has come, for a caller that polls and so keeps the GIL from others."""
+        transport = self._transport
+        if transport.waitq.is_reentrant_call():
+            return
+        with transport.waitq.lock:
+            if keep:
+                self._uses += 1
+                if not self._checking:
+                    self._check_later()
+                    transport.set_polled_by_caller(True)
+            transport.progress(READABLE)
+
+    def _check_later(self) -> None:
+        self._seen = self._uses
+        self._transport.loop.call_later(_LEASE, self._check)
+        self._checking = True
+
+    def _check(self) -> None:
+        if self._uses != self._seen:
+            self._check_later()
+            return
+        with self._transport.waitq.lock:
+            self._checking = False  # a leader in a long wait costs nothing, and `leave` resumes it
+            if not self._leader:
+                self._transport.set_polled_by_caller(False)

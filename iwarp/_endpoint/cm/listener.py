@@ -1,0 +1,166 @@
+"""A listener's requests, from their arrival until the application takes them."""
+
+import copy
+import socket
+from collections.abc import Awaitable, Mapping
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
+
+import iwarp._log as log
+import iwarp._sockets as sockets
+from iwarp._addresses import Address, show
+from iwarp._arguments import integer
+from iwarp._endpoint.cm.acceptor import Acceptor, Arrival
+from iwarp._endpoint.cm.rejects import LingeringRejects
+from iwarp._endpoint.cm.request import BaseRequest, ListenerShared, PendingRequest, pending_of
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.runtime.handler_queue import HANDLER_GRACE
+from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
+from iwarp._endpoint.runtime.wait_queue import WaitQueue
+from iwarp._errors import Closed, Error, QueueFull, Timeout
+from iwarp.mpa._negotiation import make_request
+
+R = TypeVar("R", bound=BaseRequest)
+
+BACKLOG, MAX_CONNECTIONS = 1024, 16384
+
+
+class ListenerSettings:
+    """The arguments of `listen`, which are checked before a port is bound."""
+
+    def __init__(self, backlog: int, max_connections: int, options: Mapping[str, Any]) -> None:
+        self.connections = Settings(options)
+        make_request(self.connections.offer)  # it refuses private data that is too long
+        self.backlog = integer("backlog", backlog, 1, 1 << 24)
+        self.max_connections = integer("max_connections", max_connections, 1, 1 << 62)
+
+
+class BaseListener(Generic[R]):
+    _request_type: type[R]
+
+    def __init__(self, loop: EventLoop, settings: ListenerSettings, sock: socket.socket) -> None:
+        """Takes a listening socket, or a connected one, which gives one request."""
+        self._loop, self._waitq, self._settings = loop, WaitQueue(), settings.connections
+        self._backlog, self._max_connections = settings.backlog, settings.max_connections
+        warnings = log.RateLimiter()
+        self._shared = ListenerShared(set(), warnings, LingeringRejects(loop, self._waitq))
+        self._acceptor = Acceptor(
+            loop, self._waitq, self._settings, self._backlog, warnings, self._arrived, self._failed
+        )
+        self._untaken: dict[PendingRequest, None] = {}  # oldest first
+        self._taken: set[PendingRequest] = set()  # and not yet answered
+        self._handling: set[object] = set()  # the channels whose REQUEST is with the handler
+        self._unhandled = 0  # REQUEST events that wait for the handler, even if they have timed out
+        self._closed = False
+        self._end: Error | None = None  # why no more requests will come
+        self._single = not sockets.is_listening(sock)
+        self._address = sockets.short(sock.getsockname())
+        with self._waitq.lock:
+            if self._single:
+                self._acceptor.add(sock, sockets.peer_of(sock))
+            else:
+                self._acceptor.listen(sock)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {show(self._address)}>"
+
+    @property
+    def address(self) -> Address:
+        """The host and port that it is bound to."""
+        return self._address
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def _arrived(self, arrival: Arrival) -> None:
+        request = PendingRequest(
+            self._loop, self._waitq, self._settings, arrival, self._shared, self._answered
+        )
+        if self._single:
+            self._end = Closed("the listener's socket has given its one request")
+        if max(len(self._untaken), self._unhandled) >= self._backlog:
+            request.auto_reject(QueueFull(f"rejected, as {self._backlog} requests are waiting"))
+            return
+        if len(self._shared.present) > (most := self._max_connections):
+            request.auto_reject(QueueFull(f"rejected, as max_connections is {most}"))
+            return
+        self._untaken[request] = None
+        if channel := request.channel:
+            channel.on_request = self._hand_over
+            self._unhandled += 1
+            shown, kind = self._request_type(request), EventKind.REQUEST
+            data, ird, ord = shown.private_data, shown.ird, shown.ord
+            channel.put(Event(kind=kind, request=shown, private_data=data, ird=ird, ord=ord))
+        self._waitq.notify()
+
+    def _failed(self, error: Error) -> None:
+        if self._single:
+            self._end = error
+            self._waitq.notify()
+
+    def _answered(self, request: PendingRequest) -> None:
+        self._untaken.pop(request, None)
+        self._taken.discard(request)
+
+    def _take(self, request: PendingRequest) -> PendingRequest:
+        del self._untaken[request]
+        self._taken.add(request)
+        return request
+
+    def _hand_over(self, event: Event) -> object:
+        request = pending_of(event.request)
+        with self._waitq.lock:
+            self._unhandled -= 1
+            if request not in self._untaken:  # it timed out, or the listener closed
+                return None
+            self._handling.add(channel := self._take(request).channel)
+        assert self._settings.on_event
+        with ExitStack() as guards:
+            guards.callback(self._handled, channel)
+            guards.enter_context(request.answering())
+            result = self._settings.on_event(event)
+            return _within(guards.pop_all(), result) if isinstance(result, Awaitable) else result
+
+    def _handled(self, channel: object) -> None:
+        with self._waitq.lock:
+            self._handling.discard(channel)
+            self._waitq.notify()
+
+    def _next_request(self, timeout: float | None) -> Steps[R]:
+        if self._settings.on_event:
+            raise ValueError("this listener's requests go to its on_event handler")
+        deadline = deadline_after(timeout)
+        if not (self._untaken or self._end):
+            yield (lambda: self._untaken or self._end), deadline
+        if self._untaken:
+            return self._request_type(self._take(next(iter(self._untaken))))
+        raise copy.copy(self._end) if self._end else Timeout("no request came in time")
+
+    def _close(self) -> Steps[None]:
+        self._closed, self._end = True, Closed("the listener is closed")
+        self._acceptor.close()
+        failed = [request for request in self._taken if request.failed]
+        for request in [*self._untaken, *failed]:
+            request.auto_reject(Closed("the request was rejected, as its listener closed"))
+        self._waitq.notify()
+        own, rejects = {self._loop.current_handler()}, self._shared.rejects
+
+        def settled() -> bool:
+            return self._handling <= own and not rejects.lingering
+
+        try:
+            if not settled():
+                yield settled, now() + HANDLER_GRACE
+        finally:
+            rejects.close()
+
+
+def is_inherited(listener: BaseListener[R]) -> bool:
+    return listener._waitq.inherited
+
+
+async def _within(guards: ExitStack, handling: Awaitable[object]) -> None:
+    with guards:
+        await handling

@@ -1,0 +1,189 @@
+"""A client's MPA Request, from its arrival until it is answered."""
+
+import copy
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+import iwarp._log as log
+import iwarp._sockets as sockets
+from iwarp._addresses import Address, show
+from iwarp._arguments import Buffer
+from iwarp._endpoint.cm.acceptor import Arrival
+from iwarp._endpoint.cm.rejects import LingeringRejects
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.queues.events import EventChannel
+from iwarp._endpoint.runtime.loop import EventLoop, Timer
+from iwarp._endpoint.runtime.wait_queue import WaitQueue
+from iwarp._errors import Error, Timeout
+from iwarp.mpa import Offer, StartupFrame
+from iwarp.mpa._negotiation import make_rejection, make_reply
+from iwarp.rdmap._tolerances import may_crash_siw
+
+# After an answer has failed, how long the application has to give another before we reject.
+_SECOND_CHANCE = 0.5
+
+
+class ListenerShared(NamedTuple):
+    """What a listener shares with its requests and connections. Only `rejects` needs its lock."""
+
+    present: set[object]  # a token for each client, from its Request until its socket is closed
+    warnings: log.RateLimiter
+    rejects: LingeringRejects
+
+
+class Accepted(NamedTuple):
+    """What a connection takes over from a request."""
+
+    sock: socket.socket
+    peer: Address
+    received: bytes
+    channel: EventChannel | None
+    warnings: log.RateLimiter
+    leave: Callable[[], None]  # frees its place among the listener's connections
+
+
+class PendingRequest:
+    """It is guarded by its listener's lock, and may outlive the listener."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        waitq: WaitQueue,
+        settings: Settings,
+        arrival: Arrival,
+        shared: ListenerShared,
+        on_answer: Callable[["PendingRequest"], None],
+    ) -> None:
+        self._loop, self._waitq, self.settings = loop, waitq, settings
+        self._sock, self.peer, self.frame, self._received = arrival
+        self._on_answer, self._warnings = on_answer, shared.warnings
+        self._rejects = shared.rejects
+        shared.present.add(token := object())
+        self._leave = partial(shared.present.discard, token)
+        self.channel = EventChannel(loop, settings.on_event) if settings.on_event else None
+        self._answer: Error | str | None = None
+        self._timer: Timer | None = None
+        self.failed = False
+        self._expire_in(timeout := settings.handshake_timeout, f"within {timeout:g} s")
+
+    def _expire_in(self, delay: float, when: str) -> None:
+        def expire() -> None:
+            with self._waitq.lock:
+                self.auto_reject(Timeout(f"the request was rejected, as it had no answer {when}"))
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay, expire) if delay < inf else None
+
+    def auto_reject(self, why: Error) -> None:
+        """Rejects, with no word from the application. Needs the lock."""
+        if self._answer is None:
+            self._warnings.warning("%s: %s", show(self.peer), why)
+            self._refuse(why, self._rejection(b"", None, None))
+
+    def _refuse(self, answer: Error | str, rejection: bytes) -> None:
+        self._claim(answer)
+        self._leave()
+        if isinstance(answer, Error):  # we may be overloaded, and have no reason to pass on
+            sockets.close_quietly(self._sock, rejection)
+        else:
+            self._rejects.add(self._sock, rejection)
+
+    def _pack(self, reply: StartupFrame) -> bytes:
+        if may_crash_siw(self.frame, reply):
+            text = "%s: a Reply with %d octets of private data crashes Linux siw, which this may be"
+            self._warnings.warning(text, show(self.peer), len(reply.private_data))
+        return reply.pack()
+
+    def _claim(self, answer: Error | str) -> None:
+        if isinstance(self._answer, Error):
+            raise copy.copy(self._answer)
+        if self._answer:
+            raise ValueError(f"the request has already been {self._answer}")
+        self._answer = answer
+        if self._timer:
+            self._timer.cancel()
+        self._on_answer(self)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """An answer that fails must not leave the peer waiting."""
+        try:
+            yield
+        except BaseException:
+            with self._waitq.lock:
+                if self._answer is None:
+                    self.failed = True
+                    self._expire_in(_SECOND_CHANCE, "after the first one failed")
+            raise
+
+    def claim_for_accept(self, settings: Settings, loop: EventLoop) -> Accepted:
+        if loop != self._loop:
+            raise ValueError("the request belongs to another front end or event loop")
+        self._pack(make_reply(self.frame, settings.offer)[0])  # an unfit offer raises here
+        with self._waitq.lock:
+            self._claim("accepted")
+        return Accepted(
+            self._sock, self.peer, self._received, self.channel, self._warnings, self._leave
+        )
+
+    def reject(self, private_data: Buffer, ird: int | None, ord: int | None) -> None:
+        with self.answering():
+            rejection = self._rejection(private_data, ird, ord)
+            with self._waitq.lock:
+                self._refuse("rejected", rejection)
+
+    def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> bytes:
+        ours = self.settings.offer
+        offer = Offer(
+            crc=ours.crc,
+            markers=ours.markers,
+            rtr=ours.rtr,
+            ird=ours.ird if ird is None else ird,
+            ord=ours.ord if ord is None else ord,
+            private_data=private_data,
+        )
+        return self._pack(make_rejection(self.frame, offer))
+
+
+class BaseRequest:
+    """What the application sees of a request, in either front end."""
+
+    def __init__(self, pending: PendingRequest) -> None:
+        self._pending = pending
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from {show(self._pending.peer)}>"
+
+    @property
+    def peer(self) -> Address:
+        return self._pending.peer
+
+    @property
+    def private_data(self) -> bytes:
+        return self._pending.frame.private_data
+
+    @property
+    def revision(self) -> int:
+        return self._pending.frame.revision
+
+    @property
+    def ird(self) -> int | None:
+        """The initiator's IRD, or None if its Request does not say, as in revision 1."""
+        enhanced = self._pending.frame.enhanced
+        return enhanced.ird if enhanced else None
+
+    @property
+    def ord(self) -> int | None:
+        enhanced = self._pending.frame.enhanced
+        return enhanced.ord if enhanced else None
+
+
+def pending_of(request: BaseRequest) -> PendingRequest:
+    if not isinstance(request, BaseRequest):
+        raise TypeError(f"expected a Request, not {type(request).__name__}")
+    return request._pending

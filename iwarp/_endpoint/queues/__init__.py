@@ -1,0 +1,1 @@
+"""Where results wait for the application: completions, receives, unread Sends and events."""

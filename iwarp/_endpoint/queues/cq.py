@@ -1,0 +1,215 @@
+"""Completions, and the queues on which posted work reports them."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from math import inf
+from typing import Any, Protocol
+
+from iwarp._arguments import integer
+from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.runtime.handler_queue import HandlerQueue
+from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
+from iwarp._endpoint.runtime.wakeup import WakeupFd
+from iwarp._errors import Closed, Error, QueueFull, Timeout
+
+MAX_DEPTH = 1 << 24
+
+
+class Op(StrEnum):
+    """The kind of work that completed."""
+
+    SEND = "send"
+    RECV = "recv"
+    WRITE = "write"
+    READ = "read"
+    IMMEDIATE = "immediate"
+    FETCH_ADD = "fetch_add"
+    CMP_SWAP = "cmp_swap"
+
+
+class Status(StrEnum):
+    """How work turned out."""
+
+    DONE = "done"
+    FLUSHED = "flushed"  # the connection ended first; the completion's `error` says how
+
+
+@dataclass(slots=True)
+class Completion:
+    """The one report of a posted work request, whose buffers are now the application's again."""
+
+    id: Any
+    op: Op
+    connection: Any  # None for a receive that was flushed from a shared queue
+    length: int = 0
+    error: Error | None = None
+    solicited: bool = False
+    invalidated: int | None = None  # the STag of ours that the received Send invalidated
+    immediate: bytes | None = None  # the 8 octets of received Immediate Data
+    original: int | None = None  # what the target of an atomic held before
+
+    @property
+    def status(self) -> Status:
+        return Status.FLUSHED if self.error else Status.DONE
+
+
+class Attached(Protocol):
+    """A connection that reports to a completion queue."""
+
+    poller: Any  # the blocking front end's way to its socket
+
+    def stall(self) -> RecvStall | None:
+        """Whether unread Sends hold up its work. It takes no lock."""
+
+
+class Completions(HandlerQueue[Completion]):
+    """Each work request reserves its place when it is posted, so the queue cannot overflow."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        depth: int,
+        handler: Callable[[Completion], object] | None,
+    ) -> None:
+        if handler is not None and not callable(handler):
+            raise TypeError("handler must be callable")
+        super().__init__(loop, handler)
+        self.depth = integer("depth", depth, 1, MAX_DEPTH)
+        self._attached: set[Attached] = set()
+        self.sole: Attached | None = None  # if just one connection reports here
+        self._end: Error | None = None  # of the connection whose own queue this is
+        self._reserved = 0
+        self._solicited = 0  # how many items are solicited or flushed
+        self._wakeup: WakeupFd | None = None
+
+    @property
+    def selected(self) -> bool:
+        """Someone may be asleep on its descriptor, and so counts on the service thread."""
+        return self._wakeup is not None
+
+    def attach(self, connection: Attached) -> None:
+        with self.waitq.lock:
+            self._attached.add(connection)
+            self._find_sole()
+
+    def detach(self, connection: Attached) -> None:
+        with self.waitq.lock:
+            self._attached.discard(connection)
+            self._find_sole()
+
+    def _find_sole(self) -> None:
+        self.sole = next(iter(self._attached)) if len(self._attached) == 1 else None
+
+    def reserve(self, count: int) -> None:
+        with self.waitq.lock:
+            if self.sealed:
+                raise Closed("the completion queue is closed")
+            if self._reserved + count > self.depth:
+                raise QueueFull(
+                    f"the completion queue is full: it is {self.depth} deep, and"
+                    f" {self._reserved} work requests are under way or not yet polled"
+                )
+            self._reserved += count
+
+    def push(self, completions: list[Completion], unsignalled: int) -> None:
+        """Adds completions, and frees the places that `unsignalled` work requests reserved."""
+        with self.waitq.lock:
+            self._reserved -= unsignalled
+            if completions and self._wakeup and not self.items:
+                self._wakeup.set()
+            for completion in completions:
+                self._solicited += completion.solicited or completion.error is not None
+                self._add(completion)
+            self.waitq.notify()
+
+    def pop(self) -> Completion:
+        completion = self.items.popleft()
+        self._reserved -= 1
+        self._solicited -= completion.solicited or completion.error is not None
+        if self._wakeup and not self.items:
+            self._wakeup.clear()
+        return completion
+
+    def _check_pollable(self) -> None:
+        if self.handler and not self.sealed:
+            raise ValueError("this queue's completions go to its handler")
+
+    def poll(self, limit: int | None) -> list[Completion]:
+        most = MAX_DEPTH if limit is None else integer("limit", limit, 0, 1 << 62)
+        with self.waitq.lock:
+            self._check_pollable()
+            return [self.pop() for _ in range(min(most, len(self.items)))]
+
+    def wait(self, timeout: float | None, solicited: bool) -> Steps[Completion]:
+        self._check_pollable()
+        deadline = deadline_after(timeout)
+
+        def ready() -> object:
+            return (self._solicited if solicited else self.items) or self.sealed or self._end
+
+        while not ready():
+            # One connection's trouble must not end a wait that serves others too.
+            watchful = deadline == inf and self.sole is not None
+            before = self._stall() if watchful else None
+            yield ready, now() + RecvStall.TIMEOUT if watchful else deadline
+            if not ready() and (not watchful or (before and self._stall() == before)):
+                why = f": {stall}" if (stall := self._stall()) else ""
+                raise Timeout(f"no {'solicited ' * solicited}completion came in time{why}")
+        if not self.items:
+            raise copy.copy(self._end) if self._end else Closed("the completion queue is closed")
+        return self.pop()
+
+    def _stall(self) -> RecvStall | None:
+        return next(filter(None, (each.stall() for each in self._attached)), None)
+
+    def end(self, error: Error) -> None:
+        """Its connection has ended, so unless others use it too, there is nothing to wait for."""
+        with self.waitq.lock:
+            if not self._attached:
+                self._end = error
+                self.waitq.notify()
+
+    def fileno(self) -> int:
+        with self.waitq.lock:
+            self._check_pollable()
+            if self.sealed:
+                raise ValueError("the completion queue is closed")
+            if not self._wakeup:
+                self._wakeup = WakeupFd()
+                if self.items:
+                    self._wakeup.set()
+            return self._wakeup.fileno()
+
+    def close(self) -> Steps[None]:
+        if self._wakeup:
+            self._wakeup.close()
+            self._wakeup = None
+        return (yield from self.seal(drain=False))
+
+
+class BaseCompletionQueue:
+    """The methods of a completion queue that never wait."""
+
+    _completions: Completions
+
+    @property
+    def depth(self) -> int:
+        return self._completions.depth
+
+    @property
+    def closed(self) -> bool:
+        return self._completions.sealed
+
+    def poll(self, limit: int | None = None) -> list[Completion]:
+        """Takes the completions that are there now, oldest first. It works after `close` too."""
+        return self._completions.poll(limit)
+
+    def fileno(self) -> int:
+        """A descriptor for `selectors`, readable for as long as there are completions."""
+        return self._completions.fileno()
+
+
+def completions_of(cq: BaseCompletionQueue) -> Completions:
+    return cq._completions

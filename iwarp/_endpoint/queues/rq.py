@@ -1,0 +1,132 @@
+"""Queues of posted receives: a connection's own, and one that connections share."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Self
+
+from iwarp._arguments import Buffers, integer
+from iwarp._endpoint.queues.cq import (
+    MAX_DEPTH,
+    BaseCompletionQueue,
+    Completion,
+    Completions,
+    Op,
+    completions_of,
+)
+from iwarp._errors import Closed, Error, QueueFull
+from iwarp.rdmap import Receive
+from iwarp.rdmap._work import complete
+
+
+def posted_receive(buffer: Buffers, id: Any) -> Receive:
+    receive = Receive(into=buffer)
+    receive.context = id
+    return receive
+
+
+def completion_of(receive: Receive, connection: object) -> Completion:
+    return Completion(
+        receive.context,
+        Op.RECV,
+        connection,
+        receive.length,
+        receive.error,
+        receive.solicited,
+        receive.invalidated,
+        receive.immediate,
+    )
+
+
+class ReceiveQueue:
+    """A Send takes the oldest. One that finds none gets Terminate 1/2/2."""
+
+    __slots__ = ("_posted", "depth")
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self._posted: deque[Receive] = deque()
+
+    def post(self, receives: Sequence[Receive], cq: Completions) -> None:
+        """Posts all of them, or raises and posts none."""
+        if len(self._posted) + len(receives) > self.depth:
+            raise QueueFull(f"the receive queue is full: it is {self.depth} deep")
+        cq.reserve(len(receives))
+        self._posted.extend(receives)
+
+    def take(self) -> Receive | None:
+        try:
+            return self._posted.popleft()  # atomic, so the sharers of a queue need no lock for it
+        except IndexError:
+            return None
+
+    def flush(self, error: Error, connection: object) -> list[Completion]:
+        flushed = []
+        while receive := self.take():
+            complete(receive, error)
+            flushed.append(completion_of(receive, connection))
+        return flushed
+
+
+class SharedReceives(ReceiveQueue):
+    """It belongs to no connection, so it has a lock of its own, and its own completion queue."""
+
+    __slots__ = ("_lock", "closed", "completions")
+
+    def __init__(self, depth: int, completions: Completions) -> None:
+        super().__init__(depth)
+        self.completions = completions
+        self.closed = False
+        self._lock = threading.Lock()
+
+    def post_shared(self, receives: Sequence[Receive]) -> None:
+        with self._lock:
+            if self.closed:
+                raise Closed("the shared receive queue is closed")
+            self.post(receives, self.completions)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            flushed = self.flush(Closed("the shared receive queue was closed"), None)
+        self.completions.push(flushed, 0)
+
+
+class SharedReceiveQueue:
+    """Receives that any connection made with `srq=` may use. They all complete on `cq`."""
+
+    def __init__(self, cq: BaseCompletionQueue, *, depth: int = 1024) -> None:
+        if not isinstance(cq, BaseCompletionQueue):
+            raise TypeError(f"cq must be a CompletionQueue, not {type(cq).__name__}")
+        self._cq = cq
+        self._queue = SharedReceives(integer("depth", depth, 1, MAX_DEPTH), completions_of(cq))
+
+    @property
+    def cq(self) -> Any:
+        return self._cq
+
+    @property
+    def depth(self) -> int:
+        return self._queue.depth
+
+    @property
+    def closed(self) -> bool:
+        return self._queue.closed
+
+    def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
+        """Offers a buffer, or a list of buffers to fill in turn, for one Send."""
+        self._queue.post_shared([posted_receive(buffer, id)])
+
+    def close(self) -> None:
+        """Flushes the receives that no Send has begun to use."""
+        self._queue.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def receives_of(srq: SharedReceiveQueue) -> SharedReceives:
+    return srq._queue

@@ -1,0 +1,39 @@
+"""What may not have reached the peer, and what the application has been told."""
+
+from iwarp._errors import Closed, Error, Terminated
+from iwarp.rdmap._work import SendWork, wqe_of
+
+
+class Delivery:
+    """`close` raises only for a loss that no call, completion or event has reported."""
+
+    __slots__ = ("_buffered", "_lost", "reported")
+
+    def __init__(self) -> None:
+        self._buffered: SendWork | None = None  # the last whose call returned before it was sent
+        self._lost: Error | None = None  # why the peer may lack something that we sent
+        self.reported: Error | None = None
+
+    def buffer(self, work: SendWork) -> None:
+        """Lets a Send or Write go on from a copy, so that its call can return."""
+        wqe_of(work).detach()
+        self._buffered = work
+
+    @property
+    def has_buffered_send(self) -> bool:
+        return bool(self._buffered and not self._buffered.done)
+
+    def lose(self, error: Error) -> None:
+        self._lost = error
+
+    def report(self, error: Error) -> None:
+        self.reported = error
+
+    def unreported_loss(self, ending: Error | None, reported: Error | None) -> Error | None:
+        """`ending` is how an established connection ended, and `reported` what was known of it."""
+        if not (ending or self._buffered):
+            return None
+        refusal = ending if isinstance(ending, Terminated) and ending.sender == "peer" else None
+        loss = refusal or self._lost or (self._buffered.error if self._buffered else None)
+        told = reported is loss or (reported and not isinstance(reported, Closed))
+        return None if told else loss

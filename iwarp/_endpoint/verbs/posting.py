@@ -1,0 +1,132 @@
+"""The `post_*` verbs, which a connection and a batch both have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from iwarp._arguments import Buffer, Buffers
+from iwarp._endpoint.queues.cq import Op
+from iwarp._endpoint.queues.rq import posted_receive
+from iwarp.ddp import RemoteBuffer
+from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
+from iwarp.rdmap._headers import ALL_ONES
+from iwarp.rdmap._work import SendWork
+
+
+class Posting:
+    """None of these waits. A list of buffers is gathered from, or scattered to, as one.
+
+    The buffers are the connection's until the completion, which carries `id`. Work that is not
+    `signalled` completes only if it is flushed; it is done once later work has completed. Work
+    with a `fence` starts only when all earlier Reads and atomics have been answered.
+    """
+
+    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+        raise NotImplementedError
+
+    def _post(self, work: SendWork, op: Op, id: Any, signalled: bool, fence: bool) -> None:
+        work.context, work.fence = (id, op, signalled), fence
+        self._submit((work,), ())
+
+    def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
+        """Offers a buffer for one Send or Immediate Data. Needs `receives="posted"`."""
+        self._submit((), (posted_receive(buffer, id),))
+
+    def post_send(
+        self,
+        data: Buffers,
+        *,
+        id: Any = None,
+        solicited: bool = False,
+        invalidate: RemoteBuffer | int | None = None,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        work = Send(data, solicited=solicited, invalidate=invalidate)
+        self._post(work, Op.SEND, id, signalled, fence)
+
+    def post_write(
+        self,
+        data: Buffers,
+        remote: RemoteBuffer,
+        *,
+        id: Any = None,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        self._post(Write(data, remote), Op.WRITE, id, signalled, fence)
+
+    def post_read(
+        self,
+        remote: RemoteBuffer,
+        into: Buffers,
+        *,
+        id: Any = None,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        if into is None:
+            raise TypeError("post_read() needs a buffer to read into")
+        self._post(Read(remote, into=into), Op.READ, id, signalled, fence)
+
+    def post_immediate(
+        self,
+        data: Buffer,
+        *,
+        id: Any = None,
+        solicited: bool = False,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        """Sends 8 octets of Immediate Data. After a Write, that is verbs' Write with immediate."""
+        self._post(Immediate(data, solicited=solicited), Op.IMMEDIATE, id, signalled, fence)
+
+    def post_fetch_add(
+        self,
+        remote: RemoteBuffer,
+        value: int,
+        *,
+        mask: int = 0,
+        id: Any = None,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        self._post(FetchAdd(remote, value, mask=mask), Op.FETCH_ADD, id, signalled, fence)
+
+    def post_cmp_swap(
+        self,
+        remote: RemoteBuffer,
+        compare: int,
+        swap: int,
+        *,
+        compare_mask: int = ALL_ONES,
+        swap_mask: int = ALL_ONES,
+        id: Any = None,
+        signalled: bool = True,
+        fence: bool = False,
+    ) -> None:
+        work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
+        self._post(work, Op.CMP_SWAP, id, signalled, fence)
+
+
+class Batch(Posting):
+    """Collects work, and posts all of it or none when its `with` block ends without an error."""
+
+    def __init__(self, submit: Callable[[Sequence[SendWork], Sequence[Receive]], None]) -> None:
+        self._submit_all = submit
+        self._work: tuple[list[SendWork], list[Receive]] | None = None
+
+    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+        if self._work is None:
+            raise ValueError("a batch takes work only inside its `with` block")
+        self._work[0].extend(sends)
+        if receives:
+            self._work[1].extend(receives)
+
+    def __enter__(self) -> Self:
+        self._work = self._work or ([], [])
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        work, self._work = self._work, None
+        if work and kind is None:
+            self._submit_all(*work)

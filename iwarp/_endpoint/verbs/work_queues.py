@@ -1,0 +1,109 @@
+"""One connection's posted work: let in by the queues' depths, and turned into completions."""
+
+from collections.abc import Sequence
+
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.queues.cq import Completion, Completions, completions_of
+from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.queues.rq import ReceiveQueue, completion_of, receives_of
+from iwarp._endpoint.transport.transport import Transport
+from iwarp._errors import Error, QueueFull
+from iwarp.rdmap import Receive
+from iwarp.rdmap._work import Atomic, SendWork
+
+
+class WorkQueues:
+    """Every method needs the connection's lock."""
+
+    def __init__(
+        self,
+        connection: object,
+        transport: Transport,
+        settings: Settings,
+        own_receives: ReceiveQueue | None,
+        cq: Completions,
+        poller: object,
+    ) -> None:
+        self._connection, self._transport, self._receives = connection, transport, own_receives
+        self._srq = receives_of(settings.srq) if settings.srq else None
+        self._depth, self.poller = settings.send_depth, poller
+        recv_cq = settings.srq.cq if settings.srq else settings.recv_cq
+        self._send_cq, self._recv_cq = cq, completions_of(recv_cq) if recv_cq else cq
+        self._sending = 0  # posted to the send queue, and not yet completed
+        self._sent: list[Completion] = []
+        self._received = self._sent if self._recv_cq is cq else []
+        self._unsignalled = 0
+        self._owns_cq = not settings.cq
+        for queue in (self._send_cq, self._recv_cq):
+            queue.attach(self)
+        if transport.protocol.ended:
+            self.flush()
+
+    def stall(self) -> RecvStall | None:
+        return self._transport.stall() if self._sending else None
+
+    def submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+        """Posts all of the work, or raises and posts none."""
+        self._transport.protocol.check(sends)
+        if self._sending + len(sends) > self._depth:
+            raise QueueFull(f"the send queue is full: it is {self._depth} deep")
+        if sends:
+            self._send_cq.reserve(len(sends))
+        if receives:
+            try:
+                self._post_receives(receives)
+            except (Error, ValueError):
+                self._send_cq.push([], len(sends))
+                raise
+        self._sending += len(sends)
+        if sends:
+            self._transport.post(sends, report=True)
+
+    def _post_receives(self, receives: Sequence[Receive]) -> None:
+        if self._srq:
+            self._srq.post_shared(receives)
+            return
+        if self._receives is None:
+            raise ValueError("post_recv() needs a connection with receives='posted'")
+        self._receives.post(receives, self._recv_cq)
+        if self._transport.protocol.ended:
+            self.flush()
+
+    def received(self, receive: Receive) -> None:
+        """Notes finished work for `publish`, as `sent` does."""
+        self._received.append(completion_of(receive, self._connection))
+
+    def sent(self, work: SendWork) -> None:
+        self._sending -= 1
+        id, op, signalled = work.context
+        if work.error:
+            self._transport.delivery.report(work.error)
+            self._sent.append(Completion(id, op, self._connection, 0, work.error))
+        elif not signalled:
+            self._unsignalled += 1
+        else:
+            self._sent.append(completion := Completion(id, op, self._connection, work.length))
+            if isinstance(work, Atomic):
+                completion.original = work.original
+
+    def publish(self) -> None:
+        if self._sent or self._unsignalled:
+            self._send_cq.push(self._sent, self._unsignalled)
+            self._sent.clear()
+            self._unsignalled = 0
+        if self._received:
+            self._recv_cq.push(self._received, 0)
+            self._received.clear()
+
+    def flush(self) -> None:
+        """Once the connection has ended, fails its own receives."""
+        error = self._transport.protocol.error
+        assert error
+        if self._receives and (flushed := self._receives.flush(error, self._connection)):
+            self._transport.delivery.report(error)
+            self._received += flushed
+        self.publish()
+        for queue in (self._send_cq, self._recv_cq):
+            queue.detach(self)
+        if self._owns_cq:
+            self._send_cq.end(error)

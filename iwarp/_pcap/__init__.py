@@ -1,0 +1,1 @@
+"""Recordings of a socket's traffic: `frames` makes the packets, and `writer` stores them."""

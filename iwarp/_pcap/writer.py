@@ -1,0 +1,201 @@
+"""The option `pcap`: an endpoint's own traffic, written down as it passes through its socket.
+
+The octets, their order and their times are real. The TCP and IP around them are made up, with
+one startup frame or FPDU in each packet, since only so does Wireshark decode them all.
+"""
+
+import os
+import socket
+import struct
+import threading
+import time
+from typing import Any
+
+import iwarp._log as log
+import iwarp._sockets as sockets
+from iwarp._addresses import Address
+from iwarp._pcap.frames import Transcript
+
+ETHERNET = 1
+
+_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 1 << 18, ETHERNET)  # nanoseconds
+_RECORD = struct.Struct("<IIII")
+
+_files: dict[str, "_File"] = {}
+_files_lock = threading.Lock()
+
+
+def _renew_locks() -> None:
+    """At a fork, another thread may have held them."""
+    global _files_lock
+    _files_lock = threading.Lock()
+    for file in _files.values():
+        file.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+def recording(option: object) -> "Recording | None":
+    """A process's first use of a path replaces the file, and its later ones add to it."""
+    if option is None or isinstance(option, Recording):
+        return option
+    if not isinstance(option, str | os.PathLike):
+        raise TypeError(f"pcap must be a path, not {type(option).__name__}")
+    path = os.path.abspath(option)
+    with _files_lock:
+        file = _files.get(path) or _File(path)
+        try:
+            if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+                raise OSError("it is not a regular file")
+            file.open(replace=path not in _files).close()
+        except OSError as error:
+            why = sockets.reason(error)
+            raise ValueError(f"cannot record to {os.fspath(option)}: {why}") from None
+        return _files.setdefault(path, file)
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.connections: set[frozenset[Address]] = set()
+
+    def write(self, frames: list[bytes], nanoseconds: int) -> None:
+        raise NotImplementedError
+
+    def remove(self, ends: frozenset[Address]) -> None:
+        self.connections.discard(ends)
+
+    def tap(
+        self, sock: socket.socket, peer: Address, *, initiator: bool, received: bytes = b""
+    ) -> socket.socket:
+        """Returns the socket to use in place of `sock`. `received` has already been read."""
+        local = sockets.short(sock.getsockname())
+        if not (local[1] and peer[1]):  # the caller's own socket need not be TCP
+            ends = [("127.0.0.1", 7471), ("127.0.0.1", 49152 + sock.fileno() % 16384)]
+            local, peer = ends[initiator], ends[not initiator]
+        key = frozenset([local, peer])
+        with self.lock:
+            # Its listener may record it already, or the other end, if that is in this process.
+            if key in self.connections:
+                return sock
+            self.connections.add(key)
+        tapped = sock if isinstance(sock, _TappedSocket) else _TappedSocket(sock)
+        tapped.taps.append(tap := _Tap(self, key, Transcript(local, peer)))
+        tap.write(tap.transcript.open(outward=initiator))
+        tap.write(tap.transcript.data(received, outward=False))
+        return tapped
+
+
+class _File(Recording):
+    """It is open only while it has connections, and unbuffered, so that a crash loses nothing."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+        self._file: Any = None
+        self._failed = False
+
+    def open(self, *, replace: bool = False) -> Any:
+        def opener(path: str, flags: int) -> int:
+            return os.open(path, flags | os.O_TRUNC * replace, 0o600)  # it holds the payloads
+
+        file = open(self._path, "ab", buffering=0, opener=opener)  # noqa: SIM115
+        try:
+            if not file.tell():
+                file.write(_FILE_HEADER)
+                self._failed = False
+        except OSError:
+            file.close()
+            raise
+        return file
+
+    def write(self, frames: list[bytes], nanoseconds: int) -> None:
+        when = divmod(nanoseconds, 10**9)
+        rest = b"".join(_RECORD.pack(*when, len(frame), len(frame)) + frame for frame in frames)
+        try:
+            while rest and not self._failed:
+                self._file = self._file or self.open()
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:  # a full disk is no reason to end a connection
+            self._failed = True
+            log.faults.error("stopped recording to %s: %s", self._path, sockets.reason(error))
+
+    def remove(self, ends: frozenset[Address]) -> None:
+        super().remove(ends)
+        if self._file and not self.connections:
+            self._file.close()
+            self._file = None
+
+
+class _Tap:
+    def __init__(
+        self, recording: Recording, key: frozenset[Address], transcript: Transcript
+    ) -> None:
+        self._recording, self._key, self.transcript = recording, key, transcript
+
+    def write(self, frames: list[bytes]) -> None:
+        if frames:
+            with self._recording.lock:
+                self._recording.write(frames, time.time_ns())
+
+    def close(self) -> None:
+        with self._recording.lock:
+            self._recording.remove(self._key)
+
+
+class _TappedSocket(socket.socket):
+    """So a connection that is not recorded pays nothing, not even an `if`."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock.family, sock.type, sock.proto, sock.detach())
+        self.setblocking(False)
+        self.taps: list[_Tap] = []
+
+    def _passed(self, data: bytes, *, outward: bool) -> None:
+        for tap in self.taps:
+            tap.write(tap.transcript.data(data, outward=outward))
+
+    def _ended(self, *, outward: bool, reset: bool) -> None:
+        for tap in self.taps:
+            tap.write(tap.transcript.end(outward=outward, reset=reset))
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        try:
+            count = super().send(data, flags)
+        except ConnectionError:
+            for tap in self.taps:  # what came before the reset is still to be read
+                tap.transcript.was_reset = True
+            raise
+        self._passed(bytes(data[:count]), outward=True)
+        return count
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        try:
+            count = super().recv_into(buffer, nbytes, flags)
+        except ConnectionError:
+            self._ended(outward=False, reset=True)
+            raise
+        if count:
+            self._passed(bytes(buffer[:count]), outward=False)
+        else:
+            self._ended(outward=False, reset=False)
+        return count
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        buffer = memoryview(bytearray(size))
+        return bytes(buffer[: self.recv_into(buffer, size, flags)])
+
+    def shutdown(self, how: int, /) -> None:
+        super().shutdown(how)
+        self._ended(outward=True, reset=False)
+
+    def close(self) -> None:
+        if self.taps:
+            linger = self.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8)
+            half = len(linger) // 2
+            self._ended(outward=True, reset=any(linger[:half]) and not any(linger[half:]))
+        while self.taps:
+            self.taps.pop().close()
+        super().close()

@@ -1,0 +1,220 @@
+"""The socket calls that differ between systems, or that need a reason."""
+
+import errno
+import os
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from iwarp._addresses import Address, show
+from iwarp._arguments import integer
+from iwarp._errors import ListenError
+from iwarp._forks import close_in_children
+from iwarp.mpa._framer import DEFAULT_EMSS
+
+if sys.platform == "linux":  # now, since a later import would fail for want of a descriptor
+    import fcntl
+    import termios
+
+AddressInfo: TypeAlias = tuple[socket.AddressFamily, socket.SocketKind, int, str, Any]
+Resolution: TypeAlias = Sequence[AddressInfo] | OSError
+
+LINUX = sys.platform == "linux"
+# MSG_EOR keeps TCP from putting the next record into the same segment.
+SEND_FLAGS = int(socket.MSG_EOR | socket.MSG_NOSIGNAL) if LINUX else 0
+
+# For each family, Linux's option that reads a route's MTU, and the size of IP and TCP headers.
+_ROUTE_MTU = {
+    socket.AF_INET: (socket.IPPROTO_IP, 14, 40),
+    socket.AF_INET6: (socket.IPPROTO_IPV6, 24, 60),
+}
+_LARGEST_CLAMP = 32767
+_PROBES = 5
+MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this
+_NOT_HERE = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
+
+
+def checked_address(host: str, port: int, *, lowest_port: int) -> Address:
+    if not isinstance(host, str):
+        hint = "; pass a socket as sock=" if isinstance(host, socket.socket) else ""
+        raise TypeError(f"host must be a string, not {type(host).__name__}{hint}")
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{host!r} is not a host name") from None
+    if "\0" in host:
+        raise ValueError(f"{host!r} is not a host name")
+    return host, integer("port", port, lowest_port, 65535)
+
+
+def checked_target(
+    host: str | None, port: int | None, sock: socket.socket | None, *, lowest_port: int
+) -> Address | socket.socket:
+    if sock is None:
+        if host is None or (port is None and isinstance(host, str)):
+            raise TypeError("give a host and a port, or sock")
+        return checked_address(host, port or 0, lowest_port=lowest_port)
+    if host is not None or port is not None:
+        raise TypeError("give a host and a port, or sock, but not both")
+    if not isinstance(sock, socket.socket):
+        raise TypeError(f"sock must be a socket, not {type(sock).__name__}")
+    if sock.fileno() < 0 or sock.type != socket.SOCK_STREAM:
+        raise ValueError("sock must be an open stream socket")
+    if hasattr(sock, "getpeercert"):
+        raise ValueError("sock must be a plain socket: iWARP runs directly on TCP, not on TLS")
+    return sock
+
+
+def listen_target(
+    host: str | None, port: int | None, sock: socket.socket | None
+) -> Address | socket.socket:
+    if sock is None:
+        host, port = "127.0.0.1" if host is None else host, port or 0
+    return checked_target(host, port, sock, lowest_port=0)
+
+
+def peer_of(sock: socket.socket) -> Address:
+    try:
+        return short(sock.getpeername())
+    except OSError:
+        raise ValueError("sock is not connected") from None
+
+
+def short(address: Any) -> Address:
+    """A socket address as a host and a port, whatever its family."""
+    return (address[0], address[1]) if isinstance(address, tuple) else (str(address), 0)
+
+
+def reason(error: OSError) -> str:
+    text = error.strerror or str(error)
+    return text[:1].lower() + text[1:]
+
+
+def numeric(host: str, port: int) -> Sequence[AddressInfo] | None:
+    """Resolves an address that needs no name server."""
+    try:
+        flags = socket.AI_NUMERICHOST | socket.AI_PASSIVE
+        return socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=flags)
+    except socket.gaierror:
+        return None
+
+
+def look_up(host: str, port: int) -> Resolution:
+    try:
+        return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        return error
+
+
+def listening(address: Address, resolved: Resolution) -> socket.socket:
+    """Listens on the first of a name's addresses that this machine has."""
+    error = resolved if isinstance(resolved, OSError) else OSError("no address")
+    for family, _, _, _, where in () if isinstance(resolved, OSError) else resolved:
+        try:
+            dual = where[0] == "::" and socket.has_dualstack_ipv6()
+            backlog = socket.SOMAXCONN
+            sock = socket.create_server(where, family=family, backlog=backlog, dualstack_ipv6=dual)
+            return close_in_children(sock)
+        except OSError as failure:
+            error = OSError(failure.errno, os.strerror(failure.errno or 0))
+            if failure.errno not in _NOT_HERE:
+                break
+    refusal = ListenError(f"cannot listen on {show(address)}: {reason(error)}")
+    refusal.errno = error.errno
+    raise refusal
+
+
+def is_listening(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except (AttributeError, OSError):  # macOS will not say, so go by whether it has a peer
+        try:
+            return not sock.getpeername()
+        except OSError:
+            return True
+
+
+def stop_listening(sock: socket.socket) -> None:
+    """Frees the port now, even if a forked child still has the descriptor."""
+    try:
+        sock.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        pass
+    sock.close()
+
+
+def prepare(sock: socket.socket) -> None:
+    close_in_children(sock).setblocking(False)
+    _set(sock, socket.IPPROTO_TCP, "TCP_NODELAY", 1)  # RFC 5044 section 5.1
+
+
+def keep_alive(sock: socket.socket, timeout: int) -> None:
+    """Has TCP give up on a peer after so many seconds of silence, the later ones spent probing."""
+    interval = max(1, timeout // (2 * _PROBES))
+    probes = min(_PROBES, (timeout - 1) // interval)
+    idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"  # as on macOS
+    _set(sock, socket.IPPROTO_TCP, idle, timeout - probes * interval)
+    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPINTVL", interval)
+    _set(sock, socket.IPPROTO_TCP, "TCP_KEEPCNT", probes)
+    # No probe is sent while data is unacknowledged, so that needs a bound of its own.
+    _set(sock, socket.IPPROTO_TCP, "TCP_USER_TIMEOUT", timeout * 1000)
+    _set(sock, socket.SOL_SOCKET, "SO_KEEPALIVE", 1)
+
+
+def _set(sock: socket.socket, level: int, name: str, value: int) -> None:
+    try:
+        sock.setsockopt(level, getattr(socket, name), value)
+    except (AttributeError, OSError):
+        pass  # not every system has every option, and the caller's own socket need not be TCP
+
+
+def round_mss(sock: socket.socket, address: Any) -> None:
+    """Before connecting, makes the MSS a multiple of 4, so that FPDUs can go in large records."""
+    if not LINUX or sock.family not in _ROUTE_MTU:
+        return
+    level, option, headers = _ROUTE_MTU[sock.family]
+    try:
+        with socket.socket(sock.family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # looks the route up, and sends nothing
+            mss = probe.getsockopt(level, option) - headers
+        if mss % 4 and mss <= _LARGEST_CLAMP:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mss - mss % 4)
+    except OSError:
+        pass  # then records are smaller: slower, and as correct
+
+
+def emss(sock: socket.socket) -> int:
+    try:
+        return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) or DEFAULT_EMSS
+    except (AttributeError, OSError):
+        return DEFAULT_EMSS
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """What TCP has taken from us and the peer's TCP has not, a FIN included; 0 if unknown."""
+    if not LINUX or sock.family not in _ROUTE_MTU:
+        return 0
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def reset(sock: socket.socket) -> None:
+    try:
+        linger = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+    except OSError:
+        pass  # it is dead already
+    sock.close()
+
+
+def close_quietly(sock: socket.socket, final_data: bytes = b"") -> None:
+    """Closes with a FIN. Unread input would turn that into a reset, so it is read first."""
+    try:
+        if final_data:
+            sock.send(final_data, SEND_FLAGS)
+        sock.shutdown(socket.SHUT_WR)
+        sock.recv(1 << 16)
+    except OSError:
+        pass
+    sock.close()

@@ -1,0 +1,40 @@
+"""What the stages that follow MPA tell the stages that explain it."""
+
+from typing import NamedTuple, Protocol
+
+from iwarp._arguments import Octets
+from iwarp.capture._records import Sender, Stamp
+from iwarp.capture._rules import Rule
+from iwarp.mpa import StartupFrame
+from iwarp.mpa._deframer import Run
+
+
+class Sighting(NamedTuple):
+    """A run of FPDUs, which is valid only during the call that it is passed to."""
+
+    run: Run
+    data: Octets
+    start: int
+    phase: int | None
+    first: Stamp
+    last: Stamp
+    summed: bool = False  # its CRCs were checked, and are good
+    damaged: bool = False
+    present: int | None = None  # if the capture cut it, the octets of payload that are there
+
+
+class Observer(Protocol):
+    """Is told what happens on one iWARP connection, in order."""
+
+    def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None: ...
+
+    def fpdus(self, sender: Sender, seen: Sighting) -> None: ...
+
+    def report(self, sender: Sender, stamp: Stamp, rule: Rule, text: str) -> None: ...
+
+    def lost(self, sender: Sender, octets: int | None) -> None:
+        """FPDUs of the sender's may have gone unseen, in that many octets if that is known."""
+
+    def ended(self, sender: Sender, stamp: Stamp, *, reset: bool) -> None: ...
+
+    def finish(self) -> None: ...
