@@ -1,8 +1,6 @@
 /* iwarp.accel._native: checks arguments and calls the loops. _python.py documents each function. */
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
+/* Newer headers make Py_RETURN_NONE and "#" formats into code that fails on 3.11: use neither. */
 #include <Python.h>
-#include <string.h>
 
 #include "framing.h"
 
@@ -17,7 +15,7 @@
             PyEval_RestoreThread(thread);                                                       \
     } while (0)
 
-static const struct crc_kernel *kernel;
+static const struct crc_kernel *_Atomic kernel;
 
 /* ---- Arguments. Each function returns false with an exception set. ---- */
 
@@ -98,8 +96,7 @@ static PyObject *summed(PyObject *data, PyObject *value)
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
         return NULL;
-    const struct crc_kernel *const chosen = kernel; /* only the GIL keeps `use` from changing it */
-    UNLOCKED_IF(view.len >= LARGE, crc = ~chosen->sum(~crc, view.buf, (size_t)view.len));
+    UNLOCKED_IF(view.len >= LARGE, crc = ~kernel->sum(~crc, view.buf, (size_t)view.len));
     PyBuffer_Release(&view);
     return PyLong_FromUnsignedLong(crc);
 }
@@ -168,10 +165,10 @@ static PyObject *py_scan(PyObject *self, PyObject *const *args, Py_ssize_t count
         UNLOCKED_IF(wire.size >= LARGE, run_extend(&run, wire.data, wire.size, wire.phase, crc));
     PyBuffer_Release(&wire.view);
     if (fault == INCOMPLETE)
-        Py_RETURN_NONE;
-    return Py_BuildValue("iny#nn", (int)fault, (Py_ssize_t)(wire.start + run.wire_size), run.header,
-                         (Py_ssize_t)run.header_size, (Py_ssize_t)run.payload_size,
-                         (Py_ssize_t)run.count);
+        return Py_NewRef(Py_None);
+    return Py_BuildValue("inNnn", (int)fault, (Py_ssize_t)(wire.start + run.wire_size),
+                         PyBytes_FromStringAndSize((char *)run.header, (Py_ssize_t)run.header_size),
+                         (Py_ssize_t)run.payload_size, (Py_ssize_t)run.count);
 }
 
 static size_t placed(const struct wire *wire, size_t skip, void *out, size_t room)
@@ -270,7 +267,7 @@ static PyObject *py_use(PyObject *self, PyObject *name)
     for (const struct crc_kernel *each = crc_kernels; each->name; each++)
         if (!PyUnicode_CompareWithASCIIString(name, each->name) && each->usable()) {
             kernel = each;
-            Py_RETURN_NONE;
+            return Py_NewRef(Py_None);
         }
     return PyErr_Format(PyExc_ValueError, "this CPU has no CRC kernel %R", name);
 }
@@ -290,15 +287,23 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
+static PyModuleDef_Slot slots[] = {
+#ifdef Py_mod_gil
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
+
 static struct PyModuleDef module = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "iwarp.accel._native",
-    .m_size = -1,
     .m_methods = methods,
+    .m_slots = slots,
 };
 
 PyMODINIT_FUNC PyInit__native(void)
 {
-    kernel = crc_init();
-    return PyModule_Create(&module);
+    if (!kernel) /* a second import must not refill tables that are in use */
+        kernel = crc_init();
+    return PyModuleDef_Init(&module);
 }

@@ -8,13 +8,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 NAME = "iwarp.accel._native"
+FLAGS = "-g", "-shared", "-fPIC", "-pthread"
+if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+    FLAGS += ("-DPy_LIMITED_API=0x030B0000",)  # as in setup.py
 
 
 def build(folder, compiler, *flags):
     library = Path(folder) / "_native.abi3.so"
     sources = sorted((ROOT / "accel").glob("*.c"))
     include = f"-I{sysconfig.get_path('include')}"
-    command = [compiler, "-g", "-shared", "-fPIC", *flags, include, *sources, "-o", library]
+    command = [compiler, *FLAGS, *flags, include, *sources, "-o", library]
     subprocess.run(command, check=True)
     return library
 
@@ -24,6 +27,7 @@ def load(library):
     assert "iwarp" not in sys.modules
     spec = importlib.util.spec_from_file_location(NAME, library)
     sys.modules[NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[NAME])
 
 
 def assert_in_use(library):
