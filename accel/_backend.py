@@ -32,9 +32,9 @@ def _choose(wanted: str) -> str:
 BACKEND = _choose(os.environ.get("IWARP_ACCEL", "").strip().lower())
 
 if BACKEND == "python":
-    from iwarp.accel import _python as _chosen
+    import iwarp.accel._python as _chosen
 else:
-    from iwarp.accel import _native as _chosen  # type: ignore[no-redef]
+    import iwarp.accel._native as _chosen  # type: ignore[no-redef]
 
 crc32c, frame, scan = _chosen.crc32c, _chosen.frame, _chosen.scan
 place, gather = _chosen.place, _chosen.gather

@@ -3,7 +3,7 @@
 #include <string.h>
 
 enum { CRC_SIZE = 4, MARKER_SIZE = 4, STRETCH = MARKER_INTERVAL - MARKER_SIZE };
-enum { T_FLAG = 0x80, L_FLAG = 0x40, MSN_FIELD = 10 };
+enum { T_FLAG = 0x80, L_FLAG = 0x40 };
 
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -220,18 +220,6 @@ void run_extend(struct run *run, const uint8_t *data, size_t size, int phase,
         run->payload_size += next.payload_size;
         run->count++;
     }
-}
-
-bool is_predicted(struct run *fpdu, const uint8_t *data, size_t size, const uint8_t *header,
-                  uint32_t msn, const struct crc_kernel *crc)
-{
-    uint8_t expected[UNTAGGED_HEADER];
-    memcpy(expected, header, sizeof expected);
-    put16(expected + MSN_FIELD, msn >> 16);
-    put16(expected + MSN_FIELD + 2, msn);
-    return measure(fpdu, data, size, NO_MARKERS) && fpdu->header_size == UNTAGGED_HEADER &&
-           !memcmp(data + LENGTH_SIZE, expected, sizeof expected) &&
-           verify(data, fpdu->wire_size, NO_MARKERS, crc) == SOUND;
 }
 
 size_t place(const uint8_t *data, size_t size, int phase, size_t skip, uint8_t *out, size_t room)

@@ -1,6 +1,6 @@
 /* The loops that run for each FPDU (RFC 5044 section 4).
  *
- * They know the layout of an FPDU, and where a DDP header keeps its flags, MSN and offset
+ * They know the layout of an FPDU, and where a DDP header keeps its flags and offset
  * (RFC 5041 section 4). What a header may say is for Python to judge.
  */
 #ifndef IWARP_FRAMING_H
@@ -44,11 +44,6 @@ bool run_is_open(const struct run *run);
 /* Adds the sound FPDUs that follow and continue the run. Takes the arguments of run_begin. */
 void run_extend(struct run *run, const uint8_t *data, size_t size, int phase,
                 const struct crc_kernel *crc);
-
-/* Whether the first FPDU of a stream with no markers is whole, is sound, and has this untagged
- * header with this MSN. If so, `fpdu` gives its sizes. */
-bool is_predicted(struct run *fpdu, const uint8_t *data, size_t size, const uint8_t *header,
-                  uint32_t msn, const struct crc_kernel *crc);
 
 /* Copies the payload of whole FPDUs, less its first `skip` octets, until `out` is full.
  * Returns the number of octets copied. Stays in bounds whatever `data` holds. */

@@ -213,39 +213,6 @@ static PyObject *py_gather(PyObject *self, PyObject *const *args, Py_ssize_t cou
     return result;
 }
 
-static PyObject *py_unwrap(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    const struct crc_kernel *crc;
-    struct wire wire;
-    struct run fpdu;
-    char *header;
-    Py_ssize_t header_size;
-    size_t limit, done = 0, length = 0;
-    if (!arity(count, 7) || PyBytes_AsStringAndSize(args[3], &header, &header_size) ||
-        !require(header_size == UNTAGGED_HEADER, PyExc_ValueError, "not an untagged header"))
-        return NULL;
-    uint32_t msn = (uint32_t)PyLong_AsUnsignedLongMask(args[4]);
-    PyObject *const where[] = {args[0], args[1], args[2], Py_None};
-    if (PyErr_Occurred() || !as_size(args[5], &limit) || !as_crc(args[6], &crc) ||
-        !as_wire(where, &wire))
-        return NULL;
-
-    PyObject *payloads = PyList_New(0);
-    while (payloads &&
-           is_predicted(&fpdu, wire.data + done, wire.size - done, (uint8_t *)header, msn++, crc) &&
-           fpdu.payload_size <= limit) {
-        const char *start = (const char *)wire.data + done + LENGTH_SIZE + UNTAGGED_HEADER;
-        PyObject *payload = PyBytes_FromStringAndSize(start, (Py_ssize_t)fpdu.payload_size);
-        if (!payload || PyList_Append(payloads, payload))
-            Py_CLEAR(payloads);
-        Py_XDECREF(payload);
-        done += fpdu.wire_size;
-        length += fpdu.payload_size;
-    }
-    PyBuffer_Release(&wire.view);
-    return Py_BuildValue("nNn", (Py_ssize_t)(wire.start + done), payloads, (Py_ssize_t)length);
-}
-
 static PyObject *py_kernels(PyObject *self, PyObject *unused)
 {
     PyObject *names = PyList_New(0);
@@ -281,7 +248,6 @@ static PyMethodDef methods[] = {
     {"scan", FAST(py_scan), METH_FASTCALL, NULL},
     {"place", FAST(py_place), METH_FASTCALL, NULL},
     {"gather", FAST(py_gather), METH_FASTCALL, NULL},
-    {"unwrap", FAST(py_unwrap), METH_FASTCALL, NULL},
     {"kernels", py_kernels, METH_NOARGS, "The CRC kernels that this CPU can run, fastest first."},
     {"use", py_use, METH_O, "Makes every function use the named CRC kernel."},
     {NULL, NULL, 0, NULL},

@@ -15,7 +15,7 @@ from scapy.utils import RawPcapReader
 from iwarp.capture import _boundaries, _startup
 from iwarp.capture._esp import Decryptor
 from iwarp.capture._exchange import Exchange
-from iwarp.capture._framing import Sighting
+from iwarp.capture._observer import Sighting
 from iwarp.capture._packets import RAW_IP, Unwrapper
 from iwarp.capture._reassembler import Reassembler
 from iwarp.capture._records import PEER, Sender, Stamp
