@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection as Pipe
 from time import perf_counter
@@ -12,6 +12,9 @@ from typing import Any
 
 MIB = 1 << 20
 SECONDS = 0.6  # of each measurement
+DEPTH = 16  # requests under way in a pipeline
+# Connections in a measurement. Each holds a port in TIME_WAIT for a minute, and there are 28,000.
+VISITS = 400
 
 Address = tuple[str, int]
 Announce = Callable[[Address], None]
@@ -21,8 +24,8 @@ def payload(size: int) -> bytes:
     return random.Random(size).randbytes(size)
 
 
-def check(received: bytes | bytearray) -> None:
-    if received != payload(len(received)):
+def check(received: bytes | bytearray, size: int | None = None) -> None:
+    if received != payload(len(received) if size is None else size):
         raise AssertionError("the data arrived changed")
 
 
@@ -45,6 +48,25 @@ def median_time(step: Callable[[], object]) -> float:
     while (started := perf_counter()) < end:
         step()
         times.append(perf_counter() - started)
+    return statistics.median(times) * 1e6
+
+
+async def median_awaited(step: Callable[[], Awaitable[object]]) -> float:
+    times, end = [], perf_counter() + SECONDS
+    while (started := perf_counter()) < end:
+        await step()
+        times.append(perf_counter() - started)
+    return statistics.median(times) * 1e6
+
+
+def median_visit(visit: Callable[[], bytes]) -> float:
+    """In microseconds. A visit returns the answer that it was given."""
+    times = []
+    for _ in range(VISITS):
+        started = perf_counter()
+        answer = visit()
+        times.append(perf_counter() - started)
+        check(answer, 64)
     return statistics.median(times) * 1e6
 
 

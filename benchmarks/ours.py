@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 import iwarp
 from benchmarks.harness import (
+    DEPTH,
     MIB,
     SECONDS,
+    VISITS,
     Address,
     Announce,
     check,
+    median_awaited,
     median_time,
+    median_visit,
     payload,
     repeat,
 )
@@ -48,6 +52,21 @@ def target(announce: Announce, op: str, size: int, busy: bool = False, **options
     check(memory)
 
 
+def _posted_read(
+    conn: iwarp.Connection, remote: iwarp.RemoteBuffer, sink: bytearray, depth: int
+) -> Callable[[], None]:
+    """A step that posts one Read and waits for the oldest of the `depth` then under way."""
+
+    def read() -> None:
+        conn.post_read(remote, sink)
+        if error := conn.cq.wait().error:
+            raise error
+
+    for _ in range(depth - 1):
+        conn.post_read(remote, sink)
+    return read
+
+
 def stream(address: Address, op: str, size: int, busy: bool = False, **options: Any) -> float:
     """Octets a second."""
     data, sink = payload(size), bytearray(size)
@@ -57,15 +76,7 @@ def stream(address: Address, op: str, size: int, busy: bool = False, **options: 
             return size * repeat(lambda: conn.write(data, remote), conn.flush)
         if op == "send":
             return size * repeat(lambda: conn.send(data), lambda: (conn.send(b""), conn.recv()))
-
-        def read() -> None:
-            conn.post_read(remote, sink)
-            if error := conn.cq.wait().error:
-                raise error
-
-        for _ in range(_READS_AT_ONCE - 1):
-            conn.post_read(remote, sink)
-        rate = size * repeat(read)
+        rate = size * repeat(_posted_read(conn, remote, sink, _READS_AT_ONCE))
     check(sink)
     return rate
 
@@ -80,6 +91,26 @@ def one_at_a_time(address: Address, op: str, size: int, busy: bool = False) -> f
         time = median_time(lambda: conn.read(remote, sink))
     check(sink)
     return time
+
+
+def posted(address: Address, op: str, size: int) -> float:
+    """Microseconds from posting a Read to its completion."""
+    sink = bytearray(size)
+    with iwarp.connect(*address) as conn:
+        remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
+        time = median_time(_posted_read(conn, remote, sink, 1))
+    check(sink)
+    return time
+
+
+def pipeline(address: Address, op: str, size: int) -> float:
+    """Reads a second."""
+    sink = bytearray(size)
+    with iwarp.connect(*address) as conn:
+        remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
+        rate = repeat(_posted_read(conn, remote, sink, DEPTH))
+    check(sink)
+    return rate
 
 
 def echo(announce: Announce, **options: Any) -> None:
@@ -117,18 +148,21 @@ def batches(address: Address, op: str, size: int) -> float:
 def doorman(announce: Announce) -> None:
     with iwarp.listen() as listener:
         announce(listener.address)
-        for request in listener:
-            with request.accept() as conn:
-                list(conn)
-            if request.private_data:
-                return
+        for _ in range(VISITS):
+            with listener.next_request(60).accept() as conn:
+                for message in conn:
+                    conn.send(message.data)
 
 
 def visitor(address: Address) -> float:
-    """Connections a second, each set up and closed in order."""
-    rate = repeat(lambda: iwarp.connect(*address).close())
-    iwarp.connect(*address, private_data=b"last").close()
-    return rate
+    data = payload(64)
+
+    def visit() -> bytes:
+        with iwarp.connect(*address) as conn:
+            conn.send(data)
+            return conn.recv().data
+
+    return median_visit(visit)
 
 
 def asyncio_target(announce: Announce, op: str) -> None:
@@ -172,5 +206,32 @@ def asyncio_stream(address: Address, op: str) -> float:
             rate = MIB * count / (perf_counter() - started)
         check(sink if op == "read" else data)
         return rate
+
+    return asyncio.run(main())
+
+
+def asyncio_echo(announce: Announce) -> None:
+    async def main() -> None:
+        async with aio.listen() as listener:
+            announce(listener.address)
+            async with (await listener.next_request(60)).accept() as conn:
+                async for message in conn:
+                    await conn.send(message.data)
+
+    asyncio.run(main())
+
+
+def asyncio_ping(address: Address) -> float:
+    async def main() -> float:
+        data = payload(64)
+        async with aio.connect(*address) as conn:
+
+            async def exchange() -> bytes:
+                await conn.send(data)
+                return (await conn.recv()).data
+
+            time = await median_awaited(exchange)
+            check(await exchange(), 64)
+        return time
 
     return asyncio.run(main())

@@ -13,7 +13,7 @@ from unittest import mock
 
 import iwarp
 from benchmarks import checksum, ours, plain, tools
-from benchmarks.harness import MIB, measure
+from benchmarks.harness import DEPTH, MIB, measure
 
 Trial = Callable[[], float]
 OPS = "write", "read", "send"
@@ -85,10 +85,28 @@ def _rows() -> list[Row]:
             "64-octet Read, target busy",
             "us",
             partial(small, ours.one_at_a_time, op="read", busy=True),
-            {},
+            ping,
+        ),
+        Row("64-octet post_read and cq.wait", "us", partial(small, ours.posted, op="read"), ping),
+        Row(
+            "64-octet Send and answer, asyncio",
+            "us",
+            partial(measure, ours.asyncio_echo, ours.asyncio_ping),
+            {"asyncio": partial(measure, plain.asyncio_echo, plain.asyncio_ping)},
         ),
         Row("64-octet Sends in batches", "k/s", batches, {"UCX tag": tools.ucx_message_rate}),
-        Row("Connections", "k/s", partial(measure, ours.doorman, ours.visitor), {}),
+        Row(
+            f"4 KiB Reads at depth {DEPTH}",
+            "k/s",
+            partial(measure, ours.target, ours.pipeline, op="read", size=4096),
+            {"socket": partial(measure, plain.store, plain.pipeline, size=4096)},
+        ),
+        Row(
+            "Connect, one exchange, close",
+            "us",
+            partial(measure, ours.doorman, ours.visitor),
+            {"socket": partial(measure, plain.doorman, plain.visitor)},
+        ),
         Row("16 KiB Write, Python twin", "MB/s", _twin, {}),
     ]
 
