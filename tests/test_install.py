@@ -20,7 +20,12 @@ from tests.programs import require
 
 ROOT = Path(__file__).parent.parent
 NOBODY = 65534
-VERSIONS = ["3.11", "3.12", "3.13"]
+# The wheel must serve each Python that has a GIL. A git URL is built as an sdist is.
+CASES = [
+    *((version, "wheel") for version in ("3.11", "3.12", "3.13", "3.14")),
+    *((version, "sdist") for version in ("3.11", "3.12", "3.13", "3.14", "3.14t")),
+    *((version, "git") for version in ("3.11", "3.14t")),
+]
 
 
 def call(*command, **options):
@@ -50,12 +55,16 @@ def sources(outside):
 
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for each in [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]:
-        question = "import sys, venv; print(sys.base_prefix)"
+    fetched = Path.home().glob(f".cache/iwarp/pythons/{version}/bin/python")  # by .ci/pythons
+    others = shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")
+    # A free-threaded build also goes by the name without the t.
+    question = f"import sys, venv; assert ('t' in sys.abiflags) == {'t' in version}"
+    question += "; print(sys.base_prefix)"
+    for each in [*fetched, *others]:
         asked = each and subprocess.run([each, "-c", question], capture_output=True, text=True)
         if asked and asked.returncode == 0:
             return Path(asked.stdout.strip())
-    pytest.skip(f"Python {version} is not installed")
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Python {version} is not installed")
 
 
 @cache
@@ -104,12 +113,11 @@ class Environment:
         return done.stderr
 
 
-@pytest.mark.parametrize("kind", ["sdist", "wheel", "git"])
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(("version", "kind"), CASES)
 def test_the_demo_runs_on_the_extension(outside, sources, version, kind):
     environment = Environment(outside, version)
     environment.install(sources[kind])
-    assert environment.demo() == ""
+    assert environment.demo() == ""  # an extension that turned the GIL on would have warned
     assert "(backend: c-" in environment.iwarp("--version").stdout
 
 
