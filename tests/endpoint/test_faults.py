@@ -223,7 +223,7 @@ def test_a_forked_child_hides_neither_its_parents_reset_nor_its_death(api):
             one, other = [iwarp.connect(*address, rtr="write") for _ in range(2)]
             assert parent.stdout.readline() == "closed quietly\n"
             other.flush(20)
-            other.flush(20)  # a nudge may follow the first, and unread it would draw a reset
+            other.flush(20)  # a wake-up Write may follow the first, and unread would draw a reset
             one.send(b"reset me")
             with pytest.raises(iwarp.ConnectionLost):
                 one.recv(20)

@@ -1,4 +1,4 @@
-"""Plain Sends of one FPDU take a short path. Nothing but their speed may show it."""
+"""Sends of one FPDU: their order, their checks, and a socket that takes them slowly."""
 
 import errno
 import signal
@@ -29,7 +29,7 @@ def test_small_sends_are_counted(rig):
 
 
 @pytest.mark.parametrize("piece", [1, 7, 29, 1000])
-def test_predicted_and_other_messages_keep_their_order(rig, piece):
+def test_plain_and_other_messages_keep_their_order(rig, piece):
     conn, peer = rig.against_model()
     stream = wire.stream(
         [
