@@ -1,11 +1,11 @@
 """Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
 
 import os
-import threading
 from enum import Flag, auto
 from typing import Self
 
 from iwarp._arguments import Buffer, integer, octets
+from iwarp._locks import RLock
 from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
 from iwarp.ddp._stags import STAGS
 
@@ -54,7 +54,7 @@ class StagEntry:
         self.offset, self.end = offset, offset + len(view)
         self.rights = rights
         self.stream = stream  # the only one that may use it, or None for all in the domain
-        self.lock = threading.RLock()  # a signal handler may close it in the middle of a copy
+        self.lock = RLock()  # a signal handler may close it in the middle of a copy
         self.parent: StagEntry | None = None
         self.windows: set[StagEntry] = set()
         self.stag = STAGS.allocate(self)
@@ -62,7 +62,9 @@ class StagEntry:
 
     def revoke(self) -> None:
         with self.lock:
-            self.view = None
+            view, self.view = self.view, None
+            if view is not None:  # with no GIL, dropping another thread's object may not free it
+                view.release()
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
                 STAGS.retire(self.stag)  # first, or for a moment it would seem another domain's
@@ -84,7 +86,7 @@ def _renew_locks() -> None:
     """A thread that was copying when the process forked is not there to release its lock."""
     STAGS.renew_locks()
     for entry in STAGS.owners():
-        entry.lock = threading.RLock()
+        entry.lock = RLock()
 
 
 if hasattr(os, "register_at_fork"):

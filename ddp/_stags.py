@@ -6,6 +6,8 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
+from iwarp._locks import RLock
+
 _QUARANTINE = 16384  # so many STags must retire after one before it can be drawn again
 
 
@@ -22,7 +24,7 @@ class StagTable:
         self.renew_locks()
 
     def renew_locks(self) -> None:
-        self.lock = threading.RLock()  # it also guards which regions each domain and region has
+        self.lock = RLock()  # it also guards which regions each domain and region has
         # One for all STags, since two may cover the same memory (RFC 7306 section 5.3).
         self.atomic_lock = threading.Lock()
 

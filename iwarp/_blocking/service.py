@@ -14,6 +14,7 @@ import iwarp._sockets as sockets
 from iwarp._blocking.handlers import HandlerPool
 from iwarp._endpoint.runtime.loop import READABLE, HandlerSource, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
+from iwarp._locks import RLock
 from iwarp._sockets import Resolution
 
 _LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
@@ -39,7 +40,7 @@ class Service:
         self._sees_changes = hasattr(self._selector, "fileno")
         self._wakeup = WakeupFd()
         self._selector.register(self._wakeup, READABLE, lambda events: self._wakeup.clear())
-        self._lock = threading.RLock()  # a signal handler may close something else in between
+        self._lock = RLock()  # a signal handler may close something else in between
         self._timers: list[tuple[float, int, _Timer]] = []
         self._weed_at = _FEW_TIMERS
         # Watched since this turn began. An event for one may be that of a closed socket which had

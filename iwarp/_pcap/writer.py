@@ -14,6 +14,7 @@ from typing import Any
 import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._addresses import Address
+from iwarp._locks import RLock
 from iwarp._pcap.frames import Transcript
 
 ETHERNET = 1
@@ -30,7 +31,7 @@ def _renew_locks() -> None:
     global _files_lock
     _files_lock = threading.Lock()
     for file in _files.values():
-        file.lock = threading.RLock()
+        file.lock = RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -58,7 +59,7 @@ def recording(option: object) -> "Recording | None":
 
 class Recording:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.connections: set[frozenset[Address]] = set()
 
     def write(self, frames: list[bytes], nanoseconds: int) -> None:

@@ -1,7 +1,6 @@
 """The lock and the waiters of a connection, a listener or a queue."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,6 +8,7 @@ from typing import Any, Protocol
 
 from iwarp._endpoint.runtime.loop import Condition
 from iwarp._errors import Error
+from iwarp._locks import RLock
 
 
 class Waker(Protocol):
@@ -25,7 +25,7 @@ class WaitQueue:
     __slots__ = ("__weakref__", "is_reentrant_call", "lock", "waiters")
 
     def __init__(self) -> None:
-        lock: Any = threading.RLock()  # never entered twice; but only this kind knows its owner
+        lock: Any = RLock()  # never entered twice; but only this kind knows its owner
         self.lock: AbstractContextManager[object] = lock
         # True in a signal handler that has interrupted work on this very object.
         self.is_reentrant_call: Callable[[], bool] = lock._is_owned
