@@ -59,6 +59,7 @@ def test_no_call_keeps_a_reference_a_pin_or_memory(name):
         return refused
 
     assert 0 < call_all() < len(every)
+    gc.collect()  # or what it takes to clear up after earlier tests would be counted
     references = list(map(sys.getrefcount, objects))
     tracemalloc.start()
     try:
