@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import mmap
 import threading
 import time
 from contextlib import suppress
@@ -96,8 +97,10 @@ def _listen(arguments: argparse.Namespace, timeout: float) -> int:
             server = threading.Thread(target=_serve, args=(id, request, output, timeout))
             server.daemon = True
             try:
+                # Stacks must not take the last addresses, or the interpreter itself would die.
+                mmap.mmap(-1, 16 << 20).close()
                 server.start()
-            except RuntimeError:
+            except (OSError, RuntimeError):
                 complain(f"{show(request.peer)}: rejected, as no more threads can be started")
                 with suppress(iwarp.Error):
                     request.reject()

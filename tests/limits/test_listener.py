@@ -228,6 +228,7 @@ def test_iwarp_ping_outlives_a_lack_of_threads(stack, tmp_path):
         peer.reset()
     wait_until(lambda: len(os.listdir(f"/proc/{server.process.pid}/task")) < 5)
     assert commands.iwarp("ping", "{}:{}".format(*server.address)).returncode == 0
+    assert [line for line in server.log if "out of memory" in line] == []
 
 
 def test_iwarp_ping_drops_a_client_that_never_begins(stack, tmp_path):
