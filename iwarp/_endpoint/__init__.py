@@ -4,7 +4,7 @@
     queue_pair   one connection's parts, from set-up to close
     verbs/       work on its way in: the calls that wait, and `post_*`
     cm/          connecting, listening and accepting
-    transport/   the socket, the state machine and the fast path
+    transport/   the socket, joined to the state machine
     options      what the application chose
     queues/      results on their way out
     runtime/     locks, waiting and handlers

@@ -1,1 +1,1 @@
-"""A connection's socket, and the two ways in which its octets move: Python's and the fast path."""
+"""A connection's socket, joined to its state machine."""
