@@ -6,8 +6,6 @@ from typing import NamedTuple
 from iwarp._causes import Cause, Violation
 
 T_FLAG, L_FLAG, VERSION = 0x80, 0x40, 1
-# The control fields of a message that is one segment.
-WHOLE_TAGGED, WHOLE_UNTAGGED = T_FLAG | L_FLAG | VERSION, L_FLAG | VERSION
 TAGGED = struct.Struct(">BBIQ")
 UNTAGGED = struct.Struct(">BBIIII")
 

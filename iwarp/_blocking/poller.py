@@ -80,18 +80,15 @@ class CallerPoller:
 
     def leave(self, waker: Waker) -> None:
         with self._transport.waitq.lock:
-            self._leave(waker)
-
-    def _leave(self, waker: Waker) -> None:
-        if self._leader is waker:
-            if not self._checking:
-                self._check_later()
-            self._leader = None  # last, so that an interrupted call can be repeated
-            self.armed = False
-        if followers := self._followers:
-            followers.pop(waker, None)
-            if followers and not self._leader:
-                next(iter(followers)).wake()
+            if self._leader is waker:
+                if not self._checking:
+                    self._check_later()
+                self._leader = None  # last, so that an interrupted call can be repeated
+                self.armed = False
+            if followers := self._followers:
+                followers.pop(waker, None)
+                if followers and not self._leader:
+                    next(iter(followers)).wake()
 
     def poll_once(self, *, keep: bool) -> None:
         """Takes in what has come, for a caller that polls and so keeps the GIL from others."""

@@ -44,15 +44,11 @@ async def run(waitq: WaitQueue, steps: Steps[T]) -> T:
         raise
 
 
-def turn_is_over() -> bool:
+async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
     """For calls that may be made in a loop and never have to wait, which would starve others."""
     global _unbroken
     _unbroken = (_unbroken + 1) % _CALLS_IN_A_TURN
-    return not _unbroken
-
-
-async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
-    if turn_is_over():
+    if not _unbroken:
         await asyncio.sleep(0)
     return await run(waitq, steps)
 
