@@ -8,16 +8,17 @@ from setuptools import Extension, setup
 
 # One wheel serves 3.11 and later, but a free-threaded CPython has no limited API.
 LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
-THREADS = ["-pthread"] if sys.platform == "linux" else []
+LINUX = sys.platform == "linux"  # the fast path needs epoll
+FLAGS = ["-pthread", "-fvisibility=hidden"] if LINUX else []
 
 native = Extension(
     "iwarp.accel._native",
-    sources=sorted(glob("accel/*.c")),
-    depends=sorted(glob("accel/*.h")),
+    sources=sorted(glob("accel/*.c") + glob("accel/fast_path/*.c") * LINUX),
+    depends=sorted(glob("accel/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED else [],
     py_limited_api=LIMITED,
-    extra_compile_args=THREADS,
-    extra_link_args=THREADS,
+    extra_compile_args=FLAGS,
+    extra_link_args=FLAGS,
     optional=True,
 )
 setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED else {})

@@ -36,5 +36,6 @@ if BACKEND == "python":
 else:
     import iwarp.accel._native as _chosen  # type: ignore[no-redef]
 
+FAST_PATH = hasattr(_chosen, "FastPath")
 crc32c, frame, scan = _chosen.crc32c, _chosen.frame, _chosen.scan
 place, gather = _chosen.place, _chosen.gather

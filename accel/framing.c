@@ -3,9 +3,6 @@
 #include <string.h>
 
 enum { CRC_SIZE = 4, MARKER_SIZE = 4, STRETCH = MARKER_INTERVAL - MARKER_SIZE };
-enum { T_FLAG = 0x80, L_FLAG = 0x40 };
-
-static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 static size_t get16(const uint8_t *at) { return (size_t)at[0] << 8 | at[1]; }
 
@@ -30,7 +27,7 @@ static size_t marked_size(size_t plain, int phase)
     return plain + MARKER_SIZE * ((plain - gap(phase) + STRETCH - 1) / STRETCH);
 }
 
-static int phase_after(int phase, size_t size)
+int phase_after(int phase, size_t size)
 {
     return phase == NO_MARKERS ? phase : (int)(((size_t)phase + size) % MARKER_INTERVAL);
 }
@@ -91,6 +88,12 @@ size_t framed_size(const struct message *message, int phase)
                        phase);
 }
 
+static void put_crc(uint8_t *at, uint32_t sum)
+{
+    for (size_t octet = 0; octet < CRC_SIZE; octet++) /* the one little-endian field */
+        at[octet] = (uint8_t)(sum >> 8 * octet);
+}
+
 /* `head` is the length field and the header. Returns the size of the FPDU. */
 static size_t frame_one(const uint8_t *head, size_t head_size, const uint8_t *payload, size_t size,
                         int phase, const struct crc_kernel *crc, uint8_t *out)
@@ -115,8 +118,7 @@ static size_t frame_one(const uint8_t *head, size_t head_size, const uint8_t *pa
         if (crc)
             sum = ~crc->sum(~sum, out, summed);
     }
-    for (size_t octet = 0; octet < CRC_SIZE; octet++) /* the one little-endian field */
-        out[summed + octet] = (uint8_t)(sum >> 8 * octet);
+    put_crc(out + summed, sum);
     return summed + CRC_SIZE;
 }
 
@@ -140,6 +142,16 @@ void frame(const struct message *message, int phase, const struct crc_kernel *cr
         phase = phase_after(phase, written);
         advance(header, message->header_size, size);
     }
+}
+
+void frame_ends(const struct message *fpdu, const struct crc_kernel *crc, uint8_t *out)
+{
+    const size_t head = LENGTH_SIZE + fpdu->header_size, pad = -(head + fpdu->size) & 3;
+    put16(out, fpdu->header_size + fpdu->size);
+    memcpy(out + LENGTH_SIZE, fpdu->header, fpdu->header_size);
+    memset(out + head, 0, pad);
+    const uint32_t sum = crc ? crc->sum(crc->sum(~0u, out, head), fpdu->payload, fpdu->size) : 0;
+    put_crc(out + head + pad, crc ? ~crc->sum(sum, out + head, pad) : 0);
 }
 
 /* ---- Receiving ---- */

@@ -9,6 +9,7 @@
 #include "crc32c.h"
 
 enum { LENGTH_SIZE = 2, TAGGED_HEADER = 14, UNTAGGED_HEADER = 18, MAX_ULPDU = 0xFFFF };
+enum { T_FLAG = 0x80, L_FLAG = 0x40 };
 
 /* A phase is a position in the stream modulo 512, a multiple of 4; or else NO_MARKERS. */
 enum { MARKER_INTERVAL = 512, NO_MARKERS = -1 };
@@ -32,10 +33,15 @@ struct run {
     size_t wire_size, payload_size, count;
 };
 
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+int phase_after(int phase, size_t size);
+
 /* A null `crc` means that CRCs are off. */
 
 size_t framed_size(const struct message *message, int phase);
 void frame(const struct message *message, int phase, const struct crc_kernel *crc, uint8_t *out);
+/* Writes what goes before one FPDU's payload, then what goes after it. There are no markers. */
+void frame_ends(const struct message *fpdu, const struct crc_kernel *crc, uint8_t *out);
 
 /* Checks the first FPDU. Unless that is INCOMPLETE, `run` describes it. */
 enum fault run_begin(struct run *run, const uint8_t *data, size_t size, int phase,

@@ -1,6 +1,5 @@
 /* iwarp.accel._native: checks arguments and calls the loops. _python.py documents each function. */
-/* Newer headers make Py_RETURN_NONE and "#" formats into code that fails on 3.11: use neither. */
-#include <Python.h>
+#include "module.h"
 
 #include "framing.h"
 
@@ -15,16 +14,9 @@
             PyEval_RestoreThread(thread);                                                       \
     } while (0)
 
-static const struct crc_kernel *_Atomic kernel;
+const struct crc_kernel *_Atomic kernel;
 
 /* ---- Arguments. Each function returns false with an exception set. ---- */
-
-static bool require(bool condition, PyObject *error, const char *text)
-{
-    if (!condition)
-        PyErr_SetString(error, text);
-    return condition;
-}
 
 static bool arity(Py_ssize_t given, Py_ssize_t wanted)
 {
@@ -254,6 +246,9 @@ static PyMethodDef methods[] = {
 };
 
 static PyModuleDef_Slot slots[] = {
+#ifdef __linux__
+    {Py_mod_exec, fast_path_exec},
+#endif
 #ifdef Py_mod_gil
     {Py_mod_gil, Py_MOD_GIL_NOT_USED},
 #endif

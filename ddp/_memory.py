@@ -2,12 +2,16 @@
 
 import os
 from enum import Flag, auto
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._locks import RLock
+from iwarp.accel._backend import FAST_PATH
 from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
 from iwarp.ddp._stags import STAGS
+
+if TYPE_CHECKING or FAST_PATH:
+    from iwarp.accel import _native
 
 
 class Rights(Flag):
@@ -20,15 +24,22 @@ class Rights(Flag):
         return cls(bool(read) | bool(write) << 1 | bool(atomic) << 2)
 
 
+def identity(domain: object, stream: object) -> tuple[int, int]:
+    """How the fast path knows a domain and a stream. Whatever uses the numbers keeps both alive."""
+    return id(domain), 0 if stream is None else id(stream)
+
+
 class StagEntry:
     """What one STag opens to peers. `view` is None once that is revoked.
 
     Whoever touches `view` holds `lock`, and holds it only to copy, never to wait for a peer. So
-    revocation is both prompt and final (RFC 5040 section 8.1.1, rule 6).
+    revocation is both prompt and final (RFC 5040 section 8.1.1, rule 6). The fast path has a
+    table of its own, with the same entries and the same promise.
     """
 
     __slots__ = (
         "__weakref__",
+        "_installed",
         "domain",
         "end",
         "lock",
@@ -58,10 +69,29 @@ class StagEntry:
         self.parent: StagEntry | None = None
         self.windows: set[StagEntry] = set()
         self.stag = STAGS.allocate(self)
+        self._installed: object = None
+        if FAST_PATH:
+            owner = identity(domain, stream)
+            self._installed = _native.register(*owner, self.stag, rights.value, offset, view)
         domain[self.stag] = self
+
+    @classmethod
+    def withdrawn(cls, stag: int) -> Self:
+        """Stands for one that has been revoked and forgotten, to a Read that is still owed."""
+        entry = cls.__new__(cls)
+        entry.stag, entry.offset, entry.view, entry.lock = stag, 0, None, RLock()
+        return entry
+
+    def is_valid(self) -> bool:
+        """If a peer has invalidated it through the fast path, this also completes that."""
+        if self.view is not None and FAST_PATH and not _native.is_valid(self._installed):
+            self.revoke()
+        return self.view is not None
 
     def revoke(self) -> None:
         with self.lock:
+            if FAST_PATH:
+                _native.deregister(self._installed)
             view, self.view = self.view, None
             if view is not None:  # with no GIL, dropping another thread's object may not free it
                 view.release()
@@ -160,7 +190,7 @@ class MemoryRegion:
     @property
     def valid(self) -> bool:
         """False once the region is closed, or either side has invalidated it."""
-        return self._entry.view is not None
+        return self._entry.is_valid()
 
     def window(
         self,
@@ -223,7 +253,7 @@ def open_window(
     if region._pd is not pd or whole.stream not in (None, stream):
         raise ValueError("the region belongs to another protection domain or connection")
     with STAGS.lock:
-        if (view := whole.view) is None or pd.closed:
+        if not whole.is_valid() or (view := whole.view) is None or pd.closed:
             raise ValueError("the region is closed or invalidated")
         entry = StagEntry(
             whole.domain, view[start : start + length], whole.offset + start, rights, stream

@@ -23,6 +23,11 @@ class Source:
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
         framer.add(header, self.data if stop - start == self.length else self._part(start, stop))
 
+    @property
+    def whole(self) -> Octets | None:
+        """All of the message, if it is in one buffer."""
+        return self.data if len(self.data) == self.length else None
+
     def _part(self, start: int, stop: int) -> Octets:
         skipped = self.length - len(self.data)
         return memoryview(self.data)[start - skipped : stop - skipped]
@@ -42,6 +47,7 @@ class Gather(Source):
     def __init__(self, views: list[memoryview]) -> None:
         self._views = views
         *self._starts, self.length = accumulate(map(len, views), initial=0)
+        self.data = views[0] if views else b""
 
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
         framer.add(header, self._part(start, stop))

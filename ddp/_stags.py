@@ -11,8 +11,19 @@ from iwarp._locks import RLock
 _QUARANTINE = 16384  # so many STags must retire after one before it can be drawn again
 
 
+_drawn: list[int] = []  # ahead of need, since a system call for each would slow every Read
+
+
 def random_stag() -> int:
-    return int.from_bytes(os.urandom(4)) or 1  # Chelsio adapters refuse STag 0
+    while True:
+        try:
+            return _drawn.pop() or 1  # Chelsio adapters refuse STag 0
+        except IndexError:
+            _drawn.extend(memoryview(os.urandom(1024)).cast("I"))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drawn.clear)
 
 
 class StagTable:

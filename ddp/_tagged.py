@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from iwarp._causes import Cause, Violation
-from iwarp.ddp._memory import ProtectionDomain, Rights, StagEntry, entries_of
+from iwarp.ddp._memory import ProtectionDomain, Rights, StagEntry, entries_of, identity
 from iwarp.ddp._remote import MAX_OFFSET
 from iwarp.ddp._stags import STAGS
 from iwarp.mpa._deframer import Run
@@ -45,8 +45,17 @@ class TaggedBuffers:
     def __init__(self, pd: ProtectionDomain) -> None:
         self._entries = entries_of(pd)
 
-    def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
+    @property
+    def identity(self) -> tuple[int, int]:
+        return identity(self._entries, self)
+
+    def find(self, stag: int) -> StagEntry | None:
+        """The domain's entry, if it is valid."""
         entry = self._entries.get(stag)
+        return entry if entry and entry.is_valid() else None
+
+    def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
+        entry = self.find(stag)
         if entry is None and stag not in STAGS:
             cause, fault = access.invalid, "which is not registered, or no longer valid"
         elif entry is None or entry.stream not in (None, self):
@@ -74,7 +83,7 @@ class TaggedBuffers:
 
     def check_invalidation(self, stag: int) -> StagEntry:
         """A peer may invalidate only what is open to it alone (RFC 5040 section 8.1.1, rule 7)."""
-        entry = self._entries.get(stag)
+        entry = self.find(stag)
         if entry is None or not entry.rights or entry.stream not in (None, self):
             fault = "which is not valid on this connection"
         elif entry.stream is None:

@@ -20,7 +20,7 @@ def close_in_children(sock: socket.socket) -> socket.socket:
 def _let_go() -> None:
     for sock in _ours:
         with suppress(OSError):
-            socket.socket.close(sock)  # and not a subclass's, which may record the close
+            os.close(sock.detach())  # `close` may be put off, or recorded by a subclass
 
 
 if hasattr(os, "register_at_fork"):

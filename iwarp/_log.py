@@ -1,11 +1,11 @@
 """The loggers, all beneath "iwarp"."""
 
 import logging
-from logging import INFO, WARNING
+from logging import DEBUG, INFO, WARNING
 from math import inf
 from time import monotonic as now
 
-__all__ = ["INFO", "WARNING", "RateLimiter", "connections", "faults"]
+__all__ = ["DEBUG", "INFO", "WARNING", "RateLimiter", "connections", "faults"]
 
 # Whatever is logged here also reaches the application as a result or an error, so stay quiet.
 connections = logging.getLogger("iwarp.connection")

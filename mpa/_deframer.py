@@ -71,18 +71,18 @@ def _wanted(head: Octets, phase: int | None) -> int:
 class Deframer:
     """Works in place on what it is fed, and keeps only an unfinished FPDU."""
 
-    __slots__ = ("_crc", "_phase", "unfinished")
+    __slots__ = ("_crc", "phase", "unfinished")
 
     def __init__(self, *, crc: bool, markers: bool) -> None:
         self._crc = crc
-        self._phase = 0 if markers else None
+        self.phase = 0 if markers else None
         self.unfinished = bytearray()
 
     def feed(self, data: Octets) -> Iterator[Run]:
         """Yields the runs that `data` completes. Each is valid until the next is asked for."""
         start = 0
         if partial := self.unfinished:
-            while missing := _wanted(partial, self._phase) - len(partial):
+            while missing := _wanted(partial, self.phase) - len(partial):
                 if start == len(data):
                     return
                 piece = data[start : start + missing]
@@ -91,14 +91,14 @@ class Deframer:
             self.unfinished = bytearray()
             yield from self.feed(partial)
         while start < len(data):
-            scanned = scan(data, start, len(data), self._phase, self._crc)
+            scanned = scan(data, start, len(data), self.phase, self._crc)
             if scanned is None:
                 self.unfinished += data[start:]
                 return
-            run = Run(data, start, self._phase, scanned)
+            run = Run(data, start, self.phase, scanned)
             if scanned[0]:
                 raise BadFpdu(scanned[0], bytes(data[start : run.stop]))
-            if self._phase is not None:
-                self._phase = (self._phase + run.stop - start) % 512
+            if self.phase is not None:
+                self.phase = (self.phase + run.stop - start) % 512
             start = run.stop
             yield run

@@ -48,25 +48,25 @@ class Framer:
 
     __slots__ = (
         "_cap",
-        "_crc",
         "_emss",
         "_full_size",
         "_limit",
         "_max_record",
-        "_phase",
         "_pieces",
         "_size",
         "_span",
         "_stride",
         "_strided",
         "_whole_trailers",
+        "crc",
         "fpdus",
         "mulpdu",
+        "phase",
     )
 
     def __init__(self, *, crc: bool, markers: bool, emss: int, mulpdu: int | None = None) -> None:
-        self._crc = crc
-        self._phase = 0 if markers else None
+        self.crc = crc
+        self.phase = 0 if markers else None
         self._whole_trailers = crc and not markers  # a peer that asks for markers is not siw
         self._cap = mulpdu or MAX_MULPDU
         self._pieces: list[bytes] = []
@@ -77,12 +77,23 @@ class Framer:
     def set_emss(self, emss: int) -> None:
         """Follows TCP's segment size. To be called between records."""
         self._emss = emss
-        self.mulpdu = min(self._cap, mulpdu_for(emss, markers=self._phase is not None))
+        self.mulpdu = min(self._cap, mulpdu_for(emss, markers=self.phase is not None))
         self._full_size = fpdu_size(self.mulpdu, None)
         self._span = _safe_span(emss, self._full_size)
         cuts_are_safe = emss % 4 == 0 and emss < _UNSTEADY_EMSS
         self._max_record = _LARGEST_RECORD if cuts_are_safe or not self._whole_trailers else emss
         self._limit = self._max_record
+
+    def limits(self, *, uncut_requests: bool) -> tuple[int, ...]:
+        """The rules of `fit` as numbers, for the fast path.
+
+        They are the MULPDU and the MSS, and then the longest record: of full FPDUs alone, of any
+        with no pad, of some with a pad, and of some with a Read Request.
+        """
+        longest, one_segment = self._max_record, min(self._max_record, self._emss)
+        padded = one_segment if self._whole_trailers else longest
+        asking = one_segment if uncut_requests else longest
+        return self.mulpdu, self._emss, self._span, longest, padded, asking
 
     def fit(self, header_size: int, left: int, uncut: bool) -> int | None:
         """How many of a message's remaining payload octets go in this record, if any FPDU does.
@@ -120,11 +131,11 @@ class Framer:
 
     def add(self, header: bytes, payload: Octets) -> None:
         """Frames what `fit` allowed. `header` is the first segment's, with the last one's L."""
-        fpdus = frame(header, payload, self.mulpdu - len(header), self._phase, self._crc)
+        fpdus = frame(header, payload, self.mulpdu - len(header), self.phase, self.crc)
         self._pieces.append(fpdus)
         self._size += len(fpdus)
-        if self._phase is not None:
-            self._phase = (self._phase + len(fpdus)) % 512
+        if self.phase is not None:
+            self.phase = (self.phase + len(fpdus)) % 512
 
     def take(self) -> list[Octets]:
         """The record, or the several that hold one stretch of a long message: the last first."""

@@ -59,11 +59,11 @@ class Receiver:
         "_report",
         "_responses",
         "_send_queue",
-        "_writing",
         "arriving",
         "draining",
         "queues",
         "rtr",
+        "writing",
     )
 
     def __init__(
@@ -84,7 +84,7 @@ class Receiver:
         names = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
         self.queues = [UntaggedQueue(name) for name in names]
         self.arriving: Receive | None = None  # taken for the Send that is arriving
-        self._writing = False
+        self.writing = False
         self.draining = False  # we are closing, so a Send that finds no receive is dropped
         self.rtr: Rtr | None = None  # what the first FPDU must be, until it has come
 
@@ -92,7 +92,7 @@ class Receiver:
     def inside_message(self) -> bool:
         reads = self._send_queue.outstanding
         responding = bool(reads and isinstance(reads[0], Read) and wqe_of(reads[0]).sink.length)
-        return self._writing or responding or any(queue.sink for queue in self.queues)
+        return self.writing or responding or any(queue.sink for queue in self.queues)
 
     def flush(self, error: Error) -> None:
         """Fails the receive of a Send that will now never be whole."""
@@ -137,7 +137,7 @@ class Receiver:
             else:
                 if run.length:  # an empty segment's STag is not to be checked (RFC 5041 5.2)
                     self._buffers.place(run, stag, offset)
-                self._writing = not last
+                self.writing = not last
         else:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
             operation = check_operation(header[1], queue)

@@ -24,7 +24,7 @@ from iwarp.rdmap._headers import (
 class Response:
     """One that is owed. It remembers its request's last segment, which a Terminate may quote."""
 
-    __slots__ = ("_ddp_header", "_segment_length", "entry", "request")
+    __slots__ = ("entry", "quoted", "request")
 
     def __init__(
         self,
@@ -35,10 +35,10 @@ class Response:
     ) -> None:
         self.request = request
         self.entry = entry  # None for an empty Read
-        self._ddp_header, self._segment_length = header, len(header) + size
+        self.quoted = header, len(header) + size
 
     def blame(self, violation: Violation, done: int) -> None:
-        violation.ddp_header, violation.segment_length = self._ddp_header, self._segment_length
+        violation.ddp_header, violation.segment_length = self.quoted
         if isinstance(self.request, ReadRequest):
             violation.rdma_header = self.request.after(done).pack()
 
@@ -46,11 +46,11 @@ class Response:
 class ResponseQueue:
     """The inbound Read Request queue, IRD deep (RFC 5040 section 6.1)."""
 
-    __slots__ = ("_buffers", "_empty", "_ird", "_limit", "_msn", "accepting", "owed")
+    __slots__ = ("_buffers", "_empty", "_ird", "_msn", "accepting", "limit", "owed")
 
     def __init__(self, buffers: TaggedBuffers, ird: int) -> None:
         self._buffers = buffers
-        self._ird, self._limit = ird, _tolerances.inbound_read_limit(ird)
+        self._ird, self.limit = ird, _tolerances.inbound_read_limit(ird)
         self._empty = 0  # how many of those owed are empty Reads
         self._msn = Msn()  # of Atomic Responses
         self.owed: deque[Response] = deque()
@@ -62,7 +62,7 @@ class ResponseQueue:
         if request.length:  # an empty Read's source is not to be checked (section 5.2.1)
             source = request.source_stag, request.source_offset, request.length
             entry = self._buffers.check(READ, *source)
-        self._add(Response(request, entry, header, size))
+        self.add(Response(request, entry, header, size))
 
     def add_atomic(self, request: AtomicRequest, header: bytes, size: int) -> None:
         self._check_depth(empty=False)
@@ -73,16 +73,16 @@ class ResponseQueue:
         if request.offset % 8:  # RFC 7306 section 8.2
             detail = f"the peer's atomic operation at {request.offset:#x} is not 64-bit aligned"
             raise Violation(Cause.STREAM_CATASTROPHIC, detail)
-        self._add(Response(request, entry, header, size))
+        self.add(Response(request, entry, header, size))
 
     def _check_depth(self, *, empty: bool) -> None:
         free = min(self._empty + empty, _tolerances.FREE_EMPTY_READS)
-        if len(self.owed) - free >= self._limit:
+        if len(self.owed) - free >= self.limit:
             # No code is assigned; each request takes a buffer of queue 1 (section 5.2.1).
             detail = f"the peer has more Reads and atomics outstanding than our IRD of {self._ird}"
             raise Violation(Cause.NO_BUFFER, detail)
 
-    def _add(self, response: Response) -> None:
+    def add(self, response: Response) -> None:
         if self.accepting:
             self.owed.append(response)
             self._empty += response.entry is None
@@ -105,6 +105,10 @@ class ResponseQueue:
     def finish(self) -> None:
         self._empty -= self.owed.popleft().entry is None
 
-    def clear(self) -> None:
+    def forget(self) -> None:
         self.owed.clear()
+        self._empty = 0
+
+    def clear(self) -> None:
+        self.forget()
         self.accepting = False

@@ -10,21 +10,21 @@ from iwarp.rdmap._work import ReadOrAtomic, SendWork, Work, complete, wqe_of
 
 class SendQueue:
     __slots__ = (
-        "_internal",
         "_report",
-        "_unreported",
         "gate",
+        "internal",
         "msns",
         "ord",
         "outstanding",
+        "unreported",
         "waiting",
     )
 
     def __init__(self, report: Callable[[Work], None]) -> None:
         self._report = report
         self.waiting: deque[SendWork] = deque()
-        self._unreported: deque[SendWork] = deque()
-        self._internal: list[SendWork] = []  # the protocol's own goes first, whatever ORD is
+        self.unreported: deque[SendWork] = deque()
+        self.internal: list[SendWork] = []  # the protocol's own goes first, whatever ORD is
         self.msns = Msn(), Msn()  # of queues 0 and 1
         self.ord = 0
         self.gate: Callable[[SendWork], bool] | None = None  # may hold work back, and post its own
@@ -32,26 +32,26 @@ class SendQueue:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self.waiting or self._internal)
+        return bool(self.waiting or self.internal)
 
     def post(self, work: SendWork, report: bool) -> None:
         self.waiting.append(work)
         if report:
-            self._unreported.append(work)
+            self.unreported.append(work)
 
     def post_flushed(self, work: SendWork, report: bool, error: Error) -> None:
         if report:
-            self._unreported.append(work)
+            self.unreported.append(work)
         self.finish(work, error)
 
     def post_internal(self, work: SendWork) -> None:
         wqe_of(work).internal = True
-        self._internal.append(work)
+        self.internal.append(work)
 
     def begin(self) -> SendWork | None:
         """Takes the next work, if ORD and its fence let it start, and gives it its message."""
-        if self._internal:
-            work = self._internal.pop(0)
+        if self.internal:
+            work = self.internal.pop(0)
         elif not self.waiting:
             return None
         else:
@@ -61,7 +61,7 @@ class SendQueue:
             ):
                 return None
             if self.gate and not self.gate(work):
-                return self.begin() if self._internal else None
+                return self.begin() if self.internal else None
             self.waiting.popleft()
         wqe = wqe_of(work)
         wqe.begin(0 if wqe.queue is None else self.msns[wqe.queue].take())
@@ -81,7 +81,7 @@ class SendQueue:
         self._report_done()
 
     def _report_done(self) -> None:
-        unreported = self._unreported
+        unreported = self.unreported
         while unreported and unreported[0].done:
             self._report(unreported.popleft())
 
@@ -96,7 +96,7 @@ class SendQueue:
     def flush(self, error: Error) -> None:
         """Fails all that is waiting to start or to be answered."""
         flushed = [*self.outstanding, *self.waiting]
-        for queue in (self.outstanding, self.waiting, self._internal):
+        for queue in (self.outstanding, self.waiting, self.internal):
             queue.clear()
         for work in flushed:
             self.finish(work, error)

@@ -17,17 +17,17 @@ from iwarp.rdmap._work import ReadOrAtomic, SendWork, wqe_of
 class Sender:
     __slots__ = (
         "_counters",
-        "_framed",
-        "_opcode",
         "_queue",
-        "_records",
-        "_responded",
         "_responses",
-        "_work",
+        "framed",
         "framer",
         "held",
         "message",
+        "opcode",
+        "records",
+        "responded",
         "unsent",
+        "work",
         "work_end",
     )
 
@@ -43,12 +43,12 @@ class Sender:
         self._responses = responses
         self._counters = counters
         self.message: Outbound | None = None  # the one being framed
-        self._opcode = 0  # its opcode
-        self._work: SendWork | None = None  # its work, unless it is a response or a Terminate
-        self._responded = False  # the last message was a response, so work has the next turn
-        self._framed: list[SendWork] = []  # those that end in the unsent record
+        self.opcode = 0  # its opcode
+        self.work: SendWork | None = None  # its work, unless it is a response or a Terminate
+        self.responded = False  # the last message was a response, so work has the next turn
+        self.framed: list[SendWork] = []  # those that end in the unsent record
         self.unsent: Octets = b""  # what TCP has yet to take of the record
-        self._records: list[Octets] = []  # framed already, and to follow it
+        self.records: list[Octets] = []  # framed already, and to follow it
         self.held = False  # no FPDU may be sent yet
         self.work_end = 0  # where in the stream the application's last Send or Write ended
 
@@ -62,7 +62,7 @@ class Sender:
         return not (self.message or self.unsent or self._responses.owed or self._queue.has_waiting)
 
     def give_work_the_turn(self) -> None:
-        self._responded = True
+        self.responded = True
 
     def build_record(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""
@@ -74,30 +74,30 @@ class Sender:
             self._responses.owed[0].blame(violation, self.message.done if self.message else 0)
             raise
         finally:
-            self._records = framer.take()
-            self.unsent = self._records.pop()
+            self.records = framer.take()
+            self.unsent = self.records.pop()
             self._counters.fpdus = framer.fpdus
 
     def _begin(self) -> Outbound | None:
         owed = self._responses.owed
-        work = self._work = self._queue.begin() if self._responded or not owed else None
+        work = self.work = self._queue.begin() if self.responded or not owed else None
         if work:
             wqe = wqe_of(work)
-            self._opcode, self.message = wqe.opcode, wqe.message
+            self.opcode, self.message = wqe.opcode, wqe.message
         elif owed:
-            self._opcode, self.message = self._responses.begin()
-        self._responded = not work
+            self.opcode, self.message = self._responses.begin()
+        self.responded = not work
         return self.message
 
     def _finish(self) -> None:
-        self._counters.messages[self._opcode] += 1
-        if work := self._work:
+        self._counters.messages[self.opcode] += 1
+        if work := self.work:
             wqe_of(work).framed()
             if not isinstance(work, ReadOrAtomic):
-                self._framed.append(work)
-        elif self._opcode != Opcode.TERMINATE:
+                self.framed.append(work)
+        elif self.opcode != Opcode.TERMINATE:
             self._responses.finish()
-        self.message = self._work = None
+        self.message = self.work = None
 
     def sent(self, count: int) -> None:
         """A Send or Write is done once TCP has taken it all (RFC 5041 section 5.4)."""
@@ -105,11 +105,11 @@ class Sender:
         if count < len(self.unsent):
             self.unsent = memoryview(self.unsent)[count:]
             return
-        if self._records:
-            self.unsent = self._records.pop()
+        if self.records:
+            self.unsent = self.records.pop()
             return
         self.unsent = b""
-        if framed := self._framed:
+        if framed := self.framed:
             for work in framed:
                 if not wqe_of(work).internal:
                     self.work_end = self._counters.octets
@@ -118,14 +118,14 @@ class Sender:
 
     def stop(self, error: Error, terminate: Terminate | None) -> None:
         """Fails all work. Only a Terminate is still sent, behind the rest of the record."""
-        for work in [*self._framed, self._work] if self._work else self._framed:
+        for work in [*self.framed, self.work] if self.work else self.framed:
             self._queue.finish(work, error)
-        self._framed.clear()
+        self.framed.clear()
         self._responses.clear()
-        self.message = self._work = None
+        self.message = self.work = None
         if terminate is None:
-            self.unsent, self._records = b"", []
+            self.unsent, self.records = b"", []
             return
-        self.held, self._opcode = False, Opcode.TERMINATE
+        self.held, self.opcode = False, Opcode.TERMINATE
         control, source = VERSION_BITS | Opcode.TERMINATE, Source(terminate.pack())
         self.message = Outbound.untagged(control, 0, TERMINATE_QUEUE, 1, source)

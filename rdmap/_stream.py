@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from iwarp._causes import Cause
 from iwarp._errors import Error
 from iwarp.rdmap._connection import Connection
+from iwarp.rdmap._handover import Handover
 from iwarp.rdmap._headers import Opcode
 from iwarp.rdmap._rtr import InitiatorRtr
 from iwarp.rdmap._terminate import Terminate
@@ -23,6 +24,27 @@ class Stream(Connection):
         withdrawn = self._queue.withdraw(work)
         self._advance_close()
         return withdrawn
+
+    def handover(self) -> Handover | None:
+        """The way to its state, while that may be the fast path's."""
+        if self.error or not self._deframer or self._startup.unsent or self.events:
+            return None
+        if (phase := self._rtr_phase) and not (
+            isinstance(phase, InitiatorRtr) and phase.deadline is None and not self._queue.gate
+        ):
+            return None
+        incoming = self._buffers, self._deframer, self._receiver, self._responses
+        return Handover(*incoming, self._queue, self._sender, self._sent, self._received)
+
+    def resume(self, unread: bytes) -> None:
+        """Goes on from the fast path, which has counted these octets but not executed them."""
+        if self._rtr_phase and self._received.fpdus:
+            self._first_fpdu_came()
+        self._receive_fpdus(unread)
+
+    def invalidated(self, stag: int) -> None:
+        """Lets go of a region that the peer has invalidated through the fast path."""
+        self._buffers.find(stag)
 
     def fail(self, error: Error) -> None:
         """Ends the connection for a fault of our own, and tells the peer so with a Terminate."""

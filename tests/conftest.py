@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -12,6 +13,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also install into clean environments")
+    parser.addoption("--no-fast-path", action="store_true", help="leave all FPDUs to Python")
     add = parser.getgroup("siw", "tests against Linux siw").addoption
     add("--siw", action="store_true", help="run them in an emulated guest")
     add("--siw-ssh", metavar="COMMAND", help="run them on a real machine: 'ssh root@HOST'")
@@ -26,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("--no-fast-path"):
+        importlib.import_module("iwarp._endpoint.transport.fast_path").ENABLED = False
     config.addinivalue_line("markers", "matrix(group, row, role=): a case of the siw matrix")
     if config.getoption("--siw") and config.getoption("--siw-ssh"):
         raise pytest.UsageError("give --siw or --siw-ssh, not both")

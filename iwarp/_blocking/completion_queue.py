@@ -9,6 +9,7 @@ from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
 from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
+from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
 
 
@@ -44,8 +45,15 @@ class CompletionQueue(BaseCompletionQueue):
 
         With `solicited`, first waits until the queue holds one that is solicited or flushed.
         """
-        completions = self._completions
-        return run(completions.waitq, completions.wait(timeout, solicited), self._poller())
+        completions, deadline = self._completions, deadline_after(timeout)
+        waitq = completions.waitq
+        if not (solicited or completions.handler or waitq.is_reentrant_call()):
+            if not (completions.items or completions.sealed) and (sole := completions.sole):
+                sole.poller.wait_briefly(deadline)
+            with waitq.lock:
+                if completions.items:
+                    return completions.pop()
+        return run(waitq, completions.wait(deadline, solicited), self._poller())
 
     def close(self) -> None:
         """Refuses new work and wakes waiters. The handler is not called again."""

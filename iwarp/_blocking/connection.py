@@ -4,7 +4,8 @@ import atexit
 import socket
 import weakref
 from collections.abc import Iterator
-from typing import Self, TypeVar, Unpack, cast, overload
+from math import inf
+from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 from iwarp._arguments import Buffer, Buffers, octets
 from iwarp._blocking.completion_queue import CompletionQueue
@@ -17,11 +18,12 @@ from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.options import Options, Settings, SetupOptions
 from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
 from iwarp._endpoint.queues.inbox import Message
-from iwarp._endpoint.runtime.loop import now
+from iwarp._endpoint.runtime.loop import deadline_after, now
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
+from iwarp.rdmap._entries import COLLECTS, Entry, flush_entry, read_entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import Flush, SendWork
 
@@ -81,6 +83,23 @@ class Connection(BaseConnection):
     def _perform(self, work: W, timeout: float | None) -> W:
         return run(self._waitq, self._calls.perform(work, timeout), self._poller)
 
+    def _call(self, entry: Entry | None, timeout: float | None) -> Any:
+        """Has the fast path do the work. Returns its length or its data, or None if it will not."""
+        if entry is None or self._waitq.is_reentrant_call():
+            return None
+        expected, deadline = entry[0], inf if timeout is None else deadline_after(timeout)
+        try:
+            if (result := self._fast.native.call(entry, deadline)) is not False:
+                return result
+            collects, entry = entry[1] & COLLECTS, None
+            work = run(self._waitq, self._calls.resume(expected, deadline), self._poller)
+            return cast(Read, work).data if collects else work.length
+        except BaseException:
+            del entry  # or the traceback would keep the buffer pinned
+            with self._waitq.lock:
+                self._calls.abandon(expected)
+            raise
+
     def send(
         self,
         data: Buffers,
@@ -90,7 +109,11 @@ class Connection(BaseConnection):
         timeout: float | None = None,
     ) -> None:
         """Sends one message, and returns when `data` may be reused."""
-        self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+        if (
+            not self._fast.lent
+            or self._call(send_entry([], 0, data, solicited, invalidate), timeout) is None
+        ):
+            self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
     def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
@@ -101,13 +124,27 @@ class Connection(BaseConnection):
 
     def recv(self, timeout: float | None = None) -> Message:
         """The peer's next message. After the last one, raises what ended the connection."""
-        return run(self._waitq, self._calls.recv(timeout), self._poller)
+        fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
+        if (
+            fast.lent
+            and not self._waitq.is_reentrant_call()
+            and (entry := fast.native.take(deadline))
+        ):
+            return fast.message(entry)
+        return run(self._waitq, self._calls.recv(deadline), self._poller)
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Puts the next message at the start of `buffer`, and returns its length."""
         with octets(buffer, writable=True) as view:
+            fast, deadline = self._fast, deadline_after(timeout)
+            if (
+                fast.lent
+                and not self._waitq.is_reentrant_call()
+                and (entry := fast.native.take(deadline, view))
+            ):
+                return fast.length(entry)
             try:
-                return run(self._waitq, self._calls.recv_into(view, timeout), self._poller)
+                return run(self._waitq, self._calls.recv_into(view, deadline), self._poller)
             except BaseException:  # Ctrl-C may have come just as the buffer was being taken back
                 with self._waitq.lock:
                     self._calls.take_back(view)
@@ -115,7 +152,8 @@ class Connection(BaseConnection):
 
     def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
         """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
-        self._perform(Write(data, remote), timeout)
+        if not self._fast.lent or self._call(write_entry([], 0, data, remote), timeout) is None:
+            self._perform(Write(data, remote), timeout)
 
     @overload
     def read(
@@ -127,13 +165,18 @@ class Connection(BaseConnection):
         self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
     ) -> bytes | int:
         """Reads all of `remote`. Returns the octets; or with `into`, fills that and counts them."""
+        if self._fast.reads:
+            result: bytes | int | None = self._call(read_entry([], 0, remote, into), timeout)
+            if result is not None:
+                return result
         work = Read(remote, into=into)
         self._perform(work, timeout)
         return work.data if into is None else work.length
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until the peer has placed every earlier Write and Send, by an empty Read."""
-        self._perform(Flush(), timeout)
+        if not self._fast.reads or self._call(flush_entry([]), timeout) is None:
+            self._perform(Flush(), timeout)
 
     def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None

@@ -5,7 +5,7 @@ handing it over after each call would cost more than the message does.
 """
 
 from iwarp._blocking.waker import Waker
-from iwarp._endpoint.runtime.loop import READABLE
+from iwarp._endpoint.runtime.loop import READABLE, now
 from iwarp._endpoint.transport.transport import Transport
 
 _LEASE = 0.002  # an unused socket goes back after one to two of these
@@ -53,6 +53,13 @@ class CallerPoller:
         transport = self._transport
         with transport.waitq.lock:
             fd, events = self._join(waker)
+            in_c = self._leader is waker and transport.fast.lent
+        if in_c:
+            transport.fast.native.wait(waker.fileno(), now() + timeout)
+            waker.armed = False
+            with transport.waitq.lock:
+                transport.progress()
+            return
         ready = waker.sleep(timeout, fd, events, self._busy_poll)
         if self._leader is waker:
             self.armed = False
@@ -69,11 +76,13 @@ class CallerPoller:
             self._leader = None
         if not self._leader and transport.sock and waker.can_poll:
             self._leader = waker
-            if not transport.polled_by_caller:
-                transport.set_polled_by_caller(True)
         if self._leader is not waker:
             self._followers[waker] = None
             return -1, 0
+        if transport.fast.lent:  # which has a lease of its own, and wakes the leader itself
+            return -1, 0
+        if not transport.polled_by_caller:
+            transport.set_polled_by_caller(True)
         self._uses += 1
         self._polled, self.armed = transport.interest, True
         return (transport.sock.fileno(), transport.interest) if transport.sock else (-1, 0)
@@ -81,7 +90,7 @@ class CallerPoller:
     def leave(self, waker: Waker) -> None:
         with self._transport.waitq.lock:
             if self._leader is waker:
-                if not self._checking:
+                if self._transport.polled_by_caller and not self._checking:
                     self._check_later()
                 self._leader = None  # last, so that an interrupted call can be repeated
                 self.armed = False
@@ -96,12 +105,22 @@ class CallerPoller:
         if transport.waitq.is_reentrant_call():
             return
         with transport.waitq.lock:
-            if keep:
+            if keep and transport.fast.lent:
+                transport.fast.native.wait(-1, 0)
+            elif keep:
                 self._uses += 1
                 if not self._checking:
                     self._check_later()
                     transport.set_polled_by_caller(True)
             transport.progress(READABLE)
+
+    def wait_briefly(self, deadline: float) -> None:
+        """A quicker way to wait than `sleep`, for what is about to come."""
+        transport = self._transport
+        if transport.fast.lent and not transport.waitq.is_reentrant_call():
+            transport.fast.native.wait(-1, deadline)
+            with transport.waitq.lock:
+                transport.progress()
 
     def _check_later(self) -> None:
         self._seen = self._uses

@@ -1,4 +1,4 @@
-"""The one thread that serves every connection which no caller is driving."""
+"""The one thread that does Python's part for every connection on which no caller is waiting."""
 
 import heapq
 import itertools
@@ -12,6 +12,7 @@ from math import inf
 import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._blocking.handlers import HandlerPool
+from iwarp._blocking.progress_thread import ProgressThread
 from iwarp._endpoint.runtime.loop import READABLE, HandlerSource, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
 from iwarp._locks import RLock
@@ -49,6 +50,7 @@ class Service:
         self._sequence = itertools.count()
         self._asleep_until = -inf
         self._handlers = HandlerPool()
+        self._progress: ProgressThread | None = None
         threading.Thread(target=self._run, name="iwarp-service", daemon=True).start()
 
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
@@ -64,6 +66,14 @@ class Service:
                 selector.unregister(fd)
         if not self._sees_changes:
             self._wakeup.set()
+
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
+        with self._lock:
+            if not self._progress:
+                self._progress = ProgressThread()
+                self._selector.register(self._progress, READABLE, self._progress.deliver)
+            self._progress.delegate(fd, on_news)
+        return True
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> _Timer:
         timer, when = _Timer(callback), now() + delay

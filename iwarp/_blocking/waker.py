@@ -24,6 +24,10 @@ class Waker:
         self.armed = False
         self._event.set()
 
+    def fileno(self) -> int:
+        """The descriptor that `wake` makes readable, if it has one."""
+        return -1
+
     def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
         """Returns those of `events` that are ready on `fd`. Spins for `busy` seconds first."""
         self._event.wait(min(timeout, _LONGEST_SLEEP))
@@ -47,6 +51,9 @@ class PollingWaker(Waker):
         except BaseException:  # Ctrl-C in this thread must not leave another asleep
             self._wakeup.set()
             raise
+
+    def fileno(self) -> int:
+        return self._wakeup.fileno()
 
     def sleep(self, timeout: float, fd: int = -1, events: int = 0, busy: float = 0) -> int:
         if fd != self._fd or events != self._events:

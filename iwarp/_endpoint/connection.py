@@ -20,8 +20,8 @@ from iwarp._errors import Error
 from iwarp.ddp import MemoryRegion, ProtectionDomain
 from iwarp.mpa import Negotiated
 from iwarp.mpa._negotiation import make_request
-from iwarp.rdmap import Receive
 from iwarp.rdmap._counters import Counters
+from iwarp.rdmap._entries import Entry
 from iwarp.rdmap._work import SendWork
 
 
@@ -29,7 +29,7 @@ class BaseConnection(Posting):
     def __init__(self, loop: EventLoop, options: Mapping[str, Any]) -> None:
         self._qp = QueuePair(self, loop, Settings(options), self._make_cq, self._make_poller)
         self._transport, self._waitq = self._qp.transport, self._qp.transport.waitq
-        self._calls = self._qp.calls
+        self._calls, self._fast = self._qp.calls, self._transport.fast
 
     @staticmethod
     def _make_cq(depth: int) -> BaseCompletionQueue:
@@ -122,7 +122,7 @@ class BaseConnection(Posting):
 
     def batch(self) -> Batch:
         """For `with conn.batch() as batch:`, whose work shares system calls and TCP segments."""
-        return Batch(self._submit)
+        return Batch(self._submit, self._fast)
 
     def disconnect(self, *, abrupt: bool = False) -> None:
         """Begins an orderly end, and does not wait for it. If `abrupt`, resets TCP at once."""
@@ -132,7 +132,7 @@ class BaseConnection(Posting):
         with self._waitq.lock:
             self._qp.disconnect(abrupt=abrupt)
 
-    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
         if self._waitq.is_reentrant_call():
             raise interrupted()
         with self._waitq.lock:

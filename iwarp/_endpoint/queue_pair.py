@@ -4,6 +4,7 @@ import copy
 import socket
 from collections.abc import Callable
 from math import inf
+from typing import Any
 
 import iwarp._log as log
 import iwarp._sockets as sockets
@@ -17,6 +18,7 @@ from iwarp._endpoint.queues.events import Event, EventChannel, EventKind
 from iwarp._endpoint.queues.inbox import Inbox
 from iwarp._endpoint.queues.rq import ReceiveQueue, receives_of
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
+from iwarp._endpoint.transport.fast_path import FastPath
 from iwarp._endpoint.transport.linger import Linger
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._endpoint.verbs.calls import Calls
@@ -67,7 +69,9 @@ class QueuePair:
         elif settings.receives == "auto":
             receives = self._inbox = Inbox(settings.max_message, settings.max_unread)
         self.protocol = Stream(pd=settings.pd, receives=receives, mulpdu=settings.mulpdu)
-        self.transport = Transport(self.protocol, loop, self._inbox, self)
+        posted = receives.posted if isinstance(receives, ReceiveQueue) else None
+        fast = FastPath(self.protocol, loop, self._inbox, posted, settings.busy_poll)
+        self.transport = Transport(self.protocol, loop, self._inbox, self, fast)
         self.poller = make_poller(self.transport, settings)
         self.calls = Calls(self.transport, self._inbox)
         self.channel: EventChannel | None = None
@@ -143,13 +147,13 @@ class QueuePair:
     def _initiate(self, sock: socket.socket) -> None:
         if self.settings.pcap and self.peer:
             sock = self.settings.pcap.tap(sock, self.peer, initiator=True)
-        self._attach(sock)
+        self._attach(sock, given=not self._connected_to)
         offer, timeout = self.settings.offer, self.settings.handshake_timeout
         self.protocol.initiate(offer, now(), timeout=timeout, may_retry=bool(self._connected_to))
         self.transport.progress()
 
-    def _attach(self, sock: socket.socket) -> None:
-        self.transport.attach(sock)
+    def _attach(self, sock: socket.socket, *, given: bool = False) -> None:
+        self.transport.attach(sock, given=given)
         if self.settings.keepalive:
             sockets.keep_alive(sock, self.settings.keepalive)
         self.local = sockets.short(sock.getsockname())
@@ -179,9 +183,11 @@ class QueuePair:
     # Events
 
     def on_events(self) -> None:
-        pending = self.protocol.events
+        pending: Any = self.protocol.events
         while pending:
-            if isinstance(event := pending.popleft(), SendWork):
+            if isinstance(event := pending.popleft(), tuple):
+                (self._queues or self.queues()).done(event)
+            elif isinstance(event, SendWork):
                 (self._queues or self.queues()).sent(event)
             else:
                 self._on_event(event)
@@ -218,6 +224,10 @@ class QueuePair:
     def _on_ended(self, error: Error) -> None:
         orderly = isinstance(error, Closed)
         self._log(log.INFO if orderly else log.WARNING, "ended: %s", error)
+        if carried := self.transport.fast.fpdus:
+            counters = self.protocol.counters
+            fpdus = counters.fpdus_sent + counters.fpdus_received
+            self._log(log.DEBUG, "the fast path carried %d of %d FPDUs", carried, fpdus)
         if self._connector:
             self._connector.cancel()
             self._connector = None
@@ -269,9 +279,9 @@ class QueuePair:
     def close(self, timeout: float | None) -> Steps[None]:
         transport, linger, deadline = self.transport, self._lingering(), deadline_after(timeout)
         first, reported, self.closed = not self.closed, transport.delivery.reported, True
+        self.disconnect(abrupt=False)
         if self._inbox:
             self._inbox.clear()
-        self.disconnect(abrupt=False)
         try:
             linger.leave_to_caller(timeout is not None)
             if transport.sock:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
+from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
 from iwarp.aio._loop import AsyncioLoop
 from iwarp.aio._wait import run, run_fairly
@@ -19,7 +20,9 @@ class CompletionQueue(BaseCompletionQueue):
 
     async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
         completions = self._completions
-        return await run_fairly(completions.waitq, completions.wait(timeout, solicited))
+        return await run_fairly(
+            completions.waitq, completions.wait(deadline_after(timeout), solicited)
+        )
 
     async def close(self) -> None:
         if not self._completions.waitq.inherited:

@@ -1,6 +1,8 @@
 """The asyncio Connection. Each method is documented in the blocking one."""
 
+import asyncio
 import socket
+from math import inf
 from typing import Self, TypeVar, Unpack, cast, overload
 
 from iwarp._arguments import Buffer, Buffers, octets
@@ -9,12 +11,14 @@ from iwarp._endpoint.connection import BaseConnection
 from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
 from iwarp._endpoint.queues.inbox import Message
+from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed, Error
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._loop import AsyncioLoop
-from iwarp.aio._wait import Opening, run, run_fairly
+from iwarp.aio._wait import Opening, must_yield, run, run_fairly
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
+from iwarp.rdmap._entries import Entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import Flush, SendWork
 
@@ -66,6 +70,24 @@ class Connection(BaseConnection):
     async def _perform(self, work: W, timeout: float | None) -> W:
         return await run_fairly(self._waitq, self._calls.perform(work, timeout))
 
+    async def _call(self, entry: Entry | None, timeout: float | None) -> bool:
+        """Has the fast path do a Send or Write. Returns False if it will not."""
+        if entry is None:
+            return False
+        expected, deadline = entry[0], inf if timeout is None else deadline_after(timeout)
+        try:
+            if must_yield():
+                await asyncio.sleep(0)
+            result, entry = self._fast.native.call(entry, 0), None
+            if result is False:
+                await run(self._waitq, self._calls.resume(expected, deadline))
+            return result is not None
+        except BaseException:
+            del entry  # or the traceback would keep the buffer pinned
+            with self._waitq.lock:
+                self._calls.abandon(expected)
+            raise
+
     async def send(
         self,
         data: Buffers,
@@ -74,7 +96,11 @@ class Connection(BaseConnection):
         invalidate: RemoteBuffer | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+        if not (
+            self._fast.lent
+            and await self._call(send_entry([], 0, data, solicited, invalidate), timeout)
+        ):
+            await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
     async def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
@@ -82,16 +108,19 @@ class Connection(BaseConnection):
         await self._perform(Immediate(data, solicited=solicited), timeout)
 
     async def recv(self, timeout: float | None = None) -> Message:
-        return await run_fairly(self._waitq, self._calls.recv(timeout))
+        return await run_fairly(self._waitq, self._calls.recv(deadline_after(timeout)))
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         with octets(buffer, writable=True) as view:
-            return await run_fairly(self._waitq, self._calls.recv_into(view, timeout))
+            return await run_fairly(
+                self._waitq, self._calls.recv_into(view, deadline_after(timeout))
+            )
 
     async def write(
         self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None
     ) -> None:
-        await self._perform(Write(data, remote), timeout)
+        if not (self._fast.lent and await self._call(write_entry([], 0, data, remote), timeout)):
+            await self._perform(Write(data, remote), timeout)
 
     @overload
     async def read(

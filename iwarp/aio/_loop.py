@@ -36,6 +36,9 @@ class AsyncioLoop:
         else:
             loop.remove_writer(fd)
 
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
+        return False
+
     def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self.loop.call_later(delay, callback)
 

@@ -44,11 +44,15 @@ async def run(waitq: WaitQueue, steps: Steps[T]) -> T:
         raise
 
 
-async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
+def must_yield() -> bool:
     """For calls that may be made in a loop and never have to wait, which would starve others."""
     global _unbroken
     _unbroken = (_unbroken + 1) % _CALLS_IN_A_TURN
-    if not _unbroken:
+    return not _unbroken
+
+
+async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
+    if must_yield():
         await asyncio.sleep(0)
     return await run(waitq, steps)
 

@@ -14,6 +14,7 @@ from tests.peer import wait_until
 
 pytestmark = pytest.mark.parametrize("api", ["blocking"], indirect=True)
 
+SLEEPS = "poll.poll", "FastPath.wait"
 REMOTE = iwarp.RemoteBuffer(1, 0, 1)
 
 
@@ -22,7 +23,7 @@ def interrupt(call, point, before_sleep):
     points = itertools.count()
 
     def profile(frame, event, function):
-        if event == "c_call" and function.__qualname__ == "poll.poll" and before_sleep:
+        if event == "c_call" and function.__qualname__ in SLEEPS and before_sleep:
             before_sleep.pop()()
         elif event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt

@@ -9,6 +9,7 @@ import time
 import pytest
 
 import iwarp
+from iwarp._endpoint.transport import fast_path
 from tests import wire
 from tests.peer import wait_until
 
@@ -173,7 +174,7 @@ def test_a_recv_outlasts_a_signal_handler_that_waits_too(rig):
 
     previous = signal.signal(signal.SIGUSR1, handler)
     try:
-        rig.later(lambda: wait_until(lambda: conn._poller.armed) and interrupt())
+        rig.later(lambda: wait_until(lambda: conn._poller._leader) and interrupt())
         assert conn.recv().data == b"read by the service thread"
     finally:
         signal.signal(signal.SIGUSR1, previous)
@@ -182,6 +183,7 @@ def test_a_recv_outlasts_a_signal_handler_that_waits_too(rig):
 @pytest.mark.parametrize("api", ["blocking"], indirect=True)
 @pytest.mark.parametrize(("busy_poll", "sleeps"), [(0, True), (0.001, True), (60, False)])
 def test_busy_polling_lasts_only_as_long_as_was_asked(rig, monkeypatch, busy_poll, sleeps):
+    monkeypatch.setattr(fast_path, "ENABLED", False)  # test_fast_path.py has its counterpart
     conn, peer = rig.against_model(busy_poll=busy_poll)
     real, waits = iwarp._blocking.waker.select.poll, []
 

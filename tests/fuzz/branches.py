@@ -44,7 +44,7 @@ def of_c():
         for report in reports.splitlines()
         for file in json.loads(report)["files"]
     }
-    for source in sorted((builds.ROOT / "accel").glob("*.c")):
+    for source in sorted((builds.ROOT / "accel").rglob("*.c")):
         counts = [
             each["count"] for line in files[source.name]["lines"] for each in line["branches"]
         ]

@@ -15,7 +15,7 @@ if not sysconfig.get_config_var("Py_GIL_DISABLED"):
 
 def build(folder, compiler, *flags):
     library = Path(folder) / "_native.abi3.so"
-    sources = sorted((ROOT / "accel").glob("*.c"))
+    sources = sorted((ROOT / "accel").rglob("*.c"))
     include = f"-I{sysconfig.get_path('include')}"
     command = [compiler, *FLAGS, *flags, include, *sources, "-o", library]
     subprocess.run(command, check=True)

@@ -12,6 +12,7 @@ import iwarp
 from iwarp import rdmap
 from iwarp._endpoint.queues.inbox import Inbox
 from iwarp._endpoint.runtime.loop import READABLE
+from iwarp._endpoint.transport.fast_path import FastPath
 from iwarp._endpoint.transport.linger import Linger
 from iwarp._endpoint.transport.transport import Transport
 from iwarp.mpa import Offer
@@ -48,7 +49,8 @@ class Play:
         self.receives = Posted() if posted else self.inbox
         mulpdu = choices.pick([None, 128, 131])
         self.machine = Stream(receives=self.receives, mulpdu=mulpdu)
-        self.transport = Transport(self.machine, self.runtime, self.inbox, self)
+        fast = FastPath(self.machine, self.runtime, self.inbox, None, 0)
+        self.transport = Transport(self.machine, self.runtime, self.inbox, self, fast)
         self.linger = Linger(self.transport)
         self.on_ending, self.on_release = self.linger.advance, self.linger.stop
         self.transport.attach(self.sock)

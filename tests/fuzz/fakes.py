@@ -92,6 +92,7 @@ def repeatable(runtime):
         (linger, "now", lambda: runtime.time),
         (_stags, "os", SimpleNamespace(urandom=lambda size: (next(numbers) % 2**32).to_bytes(4))),
         (_stags.STAGS, "_owners", weakref.WeakValueDictionary()),
+        (_stags, "_drawn", []),
         (_stags.STAGS, "_retired", OrderedDict()),
     ]
     originals = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from iwarp._arguments import integer
 from iwarp._endpoint.queues.inbox import RecvStall
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
-from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
+from iwarp._endpoint.runtime.loop import EventLoop, Steps, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 
@@ -142,9 +142,8 @@ class Completions(HandlerQueue[Completion]):
             self._check_pollable()
             return [self.pop() for _ in range(min(most, len(self.items)))]
 
-    def wait(self, timeout: float | None, solicited: bool) -> Steps[Completion]:
+    def wait(self, deadline: float, solicited: bool) -> Steps[Completion]:
         self._check_pollable()
-        deadline = deadline_after(timeout)
 
         def ready() -> object:
             return (self._solicited if solicited else self.items) or self.sealed or self._end

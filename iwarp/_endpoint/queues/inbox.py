@@ -40,10 +40,10 @@ class RecvStall:
 class Inbox:
     """A caller of `recv_into` lends its buffer while it waits, to save the message a copy."""
 
-    __slots__ = ("_arriving", "_borrower", "_loan", "_max_unread", "held", "max_message", "unread")
+    __slots__ = ("_arriving", "_borrower", "_loan", "held", "max_message", "max_unread", "unread")
 
     def __init__(self, max_message: int, max_unread: int) -> None:
-        self.max_message, self._max_unread = max_message, max_unread
+        self.max_message, self.max_unread = max_message, max_unread
         self.unread: deque[Receive] = deque()
         self.held = 0
         self._arriving: Receive | None = None
@@ -52,11 +52,19 @@ class Inbox:
 
     @property
     def full(self) -> bool:
-        return self.held >= self._max_unread
+        return self.held >= self.max_unread
 
-    def take(self) -> Receive:
+    @property
+    def is_filling_loan(self) -> bool:
+        return self._borrower is not None and self._borrower is self._arriving
+
+    def forget_arriving(self) -> None:
+        """The fast path goes on with that Send."""
+        self._arriving = None
+
+    def take(self, *, lending: bool = True) -> Receive:
         receive = self._arriving = Receive(limit=self.max_message)
-        if self._loan is not None:
+        if lending and self._loan is not None:
             self._pass_loan_on()
         return receive
 

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from iwarp._arguments import Buffers, integer
 from iwarp._endpoint.queues.cq import (
@@ -15,19 +15,22 @@ from iwarp._endpoint.queues.cq import (
     completions_of,
 )
 from iwarp._errors import Closed, Error, QueueFull
+from iwarp.accel._backend import FAST_PATH
 from iwarp.rdmap import Receive
+from iwarp.rdmap._entries import Entry, receive_entry, receive_of
 from iwarp.rdmap._work import complete
 
+if TYPE_CHECKING or FAST_PATH:
+    from iwarp.accel import _native
 
-def posted_receive(buffer: Buffers, id: Any) -> Receive:
-    receive = Receive(into=buffer)
-    receive.context = id
-    return receive
+
+def posted_receive(buffer: Buffers, id: Any) -> Entry:
+    return receive_entry((id, Op.RECV, True), buffer)
 
 
 def completion_of(receive: Receive, connection: object) -> Completion:
     return Completion(
-        receive.context,
+        receive.context[0],
         Op.RECV,
         connection,
         receive.length,
@@ -41,24 +44,25 @@ def completion_of(receive: Receive, connection: object) -> Completion:
 class ReceiveQueue:
     """A Send takes the oldest. One that finds none gets Terminate 1/2/2."""
 
-    __slots__ = ("_posted", "depth")
+    __slots__ = ("depth", "posted")
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self._posted: deque[Receive] = deque()
+        self.posted: _native.FastPath | deque[Entry] = _native.FastPath() if FAST_PATH else deque()
 
-    def post(self, receives: Sequence[Receive], cq: Completions) -> None:
+    def post(self, receives: Sequence[Entry], cq: Completions) -> None:
         """Posts all of them, or raises and posts none."""
-        if len(self._posted) + len(receives) > self.depth:
+        if len(self.posted) + len(receives) > self.depth:
             raise QueueFull(f"the receive queue is full: it is {self.depth} deep")
         cq.reserve(len(receives))
-        self._posted.extend(receives)
+        self.posted.extend(receives)
 
     def take(self) -> Receive | None:
         try:
-            return self._posted.popleft()  # atomic, so the sharers of a queue need no lock for it
+            entry = self.posted.popleft()  # atomic, so the sharers of a queue need no lock for it
         except IndexError:
             return None
+        return receive_of(entry)
 
     def flush(self, error: Error, connection: object) -> list[Completion]:
         flushed = []
@@ -79,7 +83,7 @@ class SharedReceives(ReceiveQueue):
         self.closed = False
         self._lock = threading.Lock()
 
-    def post_shared(self, receives: Sequence[Receive]) -> None:
+    def post_shared(self, receives: Sequence[Entry]) -> None:
         with self._lock:
             if self.closed:
                 raise Closed("the shared receive queue is closed")

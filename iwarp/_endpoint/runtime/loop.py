@@ -45,6 +45,12 @@ class EventLoop(Protocol):
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
         """Calls back whenever any of `events` is ready. With none, forgets the socket."""
 
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
+        """Prepares for the progress thread to serve a socket, or with None forgets it.
+
+        Returns False if this loop has no such thread.
+        """
+
     def call_later(self, delay: float, callback: Callable[[], None]) -> Timer: ...
 
     def resolve(self, host: str, port: int, callback: Callable[[Resolution], None]) -> None: ...

@@ -11,9 +11,11 @@ from iwarp._endpoint.queues.inbox import Inbox, RecvStall
 from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, EventLoop, Timer, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._endpoint.transport.delivery import Delivery
+from iwarp._endpoint.transport.fast_path import BLOCKED, MISSED, FastPath
 from iwarp._errors import ConnectionLost, Error
 from iwarp._sockets import SEND_FLAGS
 from iwarp.rdmap._counters import Counters
+from iwarp.rdmap._entries import Entry, work_of
 from iwarp.rdmap._stream import Stream
 from iwarp.rdmap._work import SendWork
 
@@ -44,9 +46,10 @@ class Transport:
     """Only it writes its fields. Its methods need the lock, except those that the loop calls."""
 
     def __init__(
-        self, protocol: Stream, loop: EventLoop, inbox: Inbox | None, owner: Owner
+        self, protocol: Stream, loop: EventLoop, inbox: Inbox | None, owner: Owner, fast: FastPath
     ) -> None:
         self.protocol, self.loop, self._inbox, self._owner = protocol, loop, inbox, owner
+        self.fast = fast
         self.waitq = WaitQueue()
         self.delivery = Delivery()
         self.sock: socket.socket | None = None
@@ -54,19 +57,24 @@ class Transport:
         self.paused = False  # nothing is read, so that TCP pushes back
         self.eof = self.sent_fin = False
         self.polled_by_caller = False  # and so not by the event loop
+        self._file: socket.SocketIO | None = None
         self._watched = 0
         self._probing = False
         self._until_mss, self._mss_interval = 0, _MSS_INTERVALS[0]
         self._deadline: float | None = None
         self._timer: Timer | None = None
 
-    def attach(self, sock: socket.socket) -> None:
+    def attach(self, sock: socket.socket, *, given: bool = False) -> None:
+        """`given` says that the application made the socket, and so might close it."""
         sockets.prepare(sock)
+        if given:  # an open file puts that off, or C could use a descriptor that is another's
+            self._file = sock.makefile("rb", 0)
         self.sock, self.eof = sock, False
         self._read_mss(sock)
 
     @property
     def counters(self) -> Counters:
+        self.fast.update_counters()
         return self.protocol.counters
 
     def stall(self) -> RecvStall | None:
@@ -76,26 +84,63 @@ class Transport:
         counters = self.protocol.counters
         return RecvStall(len(self._inbox.unread), counters.bytes_sent, counters.bytes_received)
 
-    def post(self, works: Sequence[SendWork], *, report: bool) -> None:
+    def post(self, works: Sequence[SendWork | Entry], *, report: bool) -> None:
         """Queues work that `Stream.check` has passed, and sends what can be sent."""
         try:
-            for work in works:
-                self.protocol.post(work, report=report)
+            if not (entries := self.fast.lent and self.fast.entries(works, report)):
+                self.reclaim()
+                for work in works:
+                    self.protocol.post(
+                        work_of(work) if isinstance(work, tuple) else work, report=report
+                    )
         except BaseException as cause:
             self.abort_on_exception(cause)
             raise
-        self.progress()
+        self.progress(0, entries or ())
 
-    def progress(self, events: int = 0) -> None:
+    def progress(self, events: int = 0, new: Sequence[Entry] = ()) -> None:
         """Reads if `events` says to, sends what can be sent, and reports what has happened."""
         try:
-            self._set_interest(self._advance(events))
-            if (deadline := self.protocol.deadline) != self._deadline:
-                self._set_timer(deadline)
+            fast = self.fast
+            if fast.lent and not (status := fast.progress(events & READABLE, new)) & MISSED:
+                if self.protocol.events:
+                    self._owner.on_events()
+                if (interest := READABLE | WRITABLE * (status & BLOCKED)) != self.interest:
+                    self._set_interest(interest)
+            else:
+                self.reclaim()
+                self._advance_in_python(events)
             self.waitq.notify()
         except BaseException as cause:
             self.abort_on_exception(cause)
             raise
+
+    def reclaim(self) -> None:
+        """Takes the state back from the fast path. Whoever calls this then calls `progress`."""
+        if not (self.fast.lent and (sock := self.sock)):
+            return
+        try:
+            unread, eof, read_error, send_error = self.fast.reclaim()
+            self._read_mss(sock)
+            self.protocol.resume(unread)
+            if send_error:
+                self._drain(sock, send_error)
+            elif read_error:
+                self._lost(sock, read_error)
+            elif eof:
+                self.eof = True
+                self.protocol.receive_eof()
+        except BaseException as cause:
+            self.abort_on_exception(cause)
+            raise
+
+    def _advance_in_python(self, events: int) -> None:
+        interest = self._advance(events)
+        if self.sock and not self.paused:
+            self.fast.lend(self.sock, self._on_news)
+        self._set_interest(interest)
+        if (deadline := self.protocol.deadline) != self._deadline:
+            self._set_timer(deadline)
 
     def _advance(self, events: int) -> int:
         """Returns the events to wait for next."""
@@ -177,6 +222,7 @@ class Transport:
 
     def close(self) -> None:
         """Begins an orderly close."""
+        self.reclaim()
         self.protocol.close()
         self.progress()
 
@@ -189,6 +235,8 @@ class Transport:
         """The stream's state is unknown after an exception here, such as Ctrl-C, so end it."""
         error = ConnectionLost(f"the connection was broken off by {type(cause).__name__}")
         if isinstance(cause, MemoryError):  # raised between FPDUs, so a Terminate can still follow
+            if self.fast.lent:
+                self.fast.reclaim()
             self.protocol.fail(error)
             self.progress()
         else:
@@ -204,9 +252,13 @@ class Transport:
 
     def release(self, close: Callable[[socket.socket], None]) -> None:
         if sock := self.sock:
+            if self.fast.lent:
+                self.fast.reclaim()
             self._set_interest(0)
             self.sock = None
             self._owner.on_release()
+            if self._file:
+                self._file.close()
             close(sock)
 
     def undelivered(self, sock: socket.socket) -> int:
@@ -262,7 +314,8 @@ class Transport:
 
     def _set_interest(self, interest: int) -> None:
         if self.sock:
-            self.interest, wanted = interest, 0 if self.polled_by_caller else interest
+            self.interest = interest
+            wanted = 0 if self.polled_by_caller or self.fast.served else interest
             if wanted != self._watched:
                 self._watched = -1  # unknown, should the call be interrupted
                 self.loop.watch(self.sock, wanted, self._on_ready)
@@ -272,6 +325,10 @@ class Transport:
         if not self.polled_by_caller:
             with self.waitq.lock:
                 self.progress(events)
+
+    def _on_news(self) -> None:
+        with self.waitq.lock:
+            self.progress()
 
     def _set_timer(self, deadline: float | None) -> None:
         if self._timer:
@@ -284,5 +341,6 @@ class Transport:
         with self.waitq.lock:
             self._set_timer(None)
             self.progress(READABLE)  # what is awaited may have come while this process was held up
+            self.reclaim()
             self.protocol.tick(now())
             self.progress()

@@ -2,13 +2,14 @@
 
 import copy
 from math import inf
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from iwarp._endpoint.queues.inbox import Inbox, Message, RecvStall
 from iwarp._endpoint.runtime.loop import Steps, deadline_after, now
 from iwarp._endpoint.transport.linger import HOLDING
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Error, Timeout
+from iwarp.rdmap._entries import Entry
 from iwarp.rdmap._work import ReadOrAtomic, SendWork, wqe_of
 
 W = TypeVar("W", bound=SendWork)
@@ -38,18 +39,42 @@ class Calls:
             if not (work.done or self._hold(work)):
                 yield from self._wait_for(work, deadline)
         except BaseException:
-            # If cancelled, the message goes whole or not at all, and the buffers are given back.
-            if not (work.done or self._withdraw(work)):
-                wqe_of(work).detach()
+            self._cancel(work)
             raise
         if work.error:
             raise self._failure(work.error)
         return work
 
-    def _withdraw(self, work: SendWork) -> bool:
-        if withdrawn := self._protocol.withdraw(work):
+    def resume(self, expected: list[SendWork], deadline: float) -> Steps[SendWork]:
+        """Waits for work that the fast path has taken, and will put in `expected`.
+
+        After any exception, even one that comes before this begins, call `abandon`.
+        """
+        self._transport.progress()
+        if not expected:
+            yield (lambda: expected), deadline
+        if not expected:
+            self._transport.reclaim()
+            self._transport.progress()
+        yield from self._wait_for(work := expected[0], deadline)
+        if work.error:
+            raise self._failure(work.error)
+        return work
+
+    def abandon(self, expected: list[SendWork]) -> None:
+        if not expected:
+            self._transport.reclaim()
+            self._transport.progress()
+        if expected:
+            self._cancel(expected[0])
+
+    def _cancel(self, work: SendWork) -> None:
+        """The message goes whole or not at all, and the buffers are given back."""
+        if not work.done:
+            self._transport.reclaim()
+            if not (work.done or self._protocol.withdraw(work)):
+                wqe_of(work).detach()
             self._transport.progress()  # what waited behind it may now go
-        return withdrawn
 
     def _hold(self, work: SendWork) -> bool:
         held = self._held + work.length + 512
@@ -72,7 +97,12 @@ class Calls:
             if transport.stall() == before:
                 break
         if not work.done:
-            self._time_out(work)
+            transport.reclaim()
+            try:
+                if not work.done:
+                    self._time_out(work)
+            finally:
+                transport.progress()
 
     def _time_out(self, work: SendWork) -> None:
         name, answered = type(work).__name__, isinstance(work, ReadOrAtomic)
@@ -81,7 +111,7 @@ class Calls:
             why = str(stall)
         elif self._protocol.holding:
             why = HOLDING
-        if self._withdraw(work):
+        if self._protocol.withdraw(work):
             raise Timeout(f"the {name} timed out before it began: {why}")
         if answered:
             wqe_of(work).detach()
@@ -95,29 +125,48 @@ class Calls:
 
     # Receiving
 
-    def recv(self, timeout: float | None) -> Steps[Message]:
-        inbox, deadline = self._checked_inbox(), deadline_after(timeout)
-        if not self._has_news():
-            yield self._has_news, deadline
-        if not inbox.unread:
-            raise self._nothing_came()
+    def recv(self, deadline: float) -> Steps[Message]:
+        inbox, fast, late = self._checked_inbox(), self._transport.fast, False
+        while not inbox.unread:
+            if entry := self._take():
+                return fast.message(entry)
+            late = yield from self._wait_for_send(deadline, late)
         message = inbox.pop()
         self._resume(inbox)
         return message
 
-    def recv_into(self, view: memoryview, timeout: float | None) -> Steps[int]:
-        inbox, deadline = self._checked_inbox(), deadline_after(timeout)
+    def recv_into(self, view: memoryview, deadline: float) -> Steps[int]:
+        inbox, late = self._checked_inbox(), False
         try:
-            if not self._has_news():
+            while not inbox.unread:
+                if entry := self._take(view):
+                    return self._transport.fast.length(entry)
+                if entry is False:  # the inbox says what is wrong
+                    self._transport.reclaim()
+                    self._transport.progress()
+                    continue
                 inbox.lend(view)
-                yield self._has_news, deadline
-            if not inbox.unread:
-                raise self._nothing_came()
+                late = yield from self._wait_for_send(deadline, late)
             length = inbox.pop_into(view)
         finally:
             inbox.take_back(view)
         self._resume(inbox)
         return length
+
+    def _wait_for_send(self, deadline: float, late: bool) -> Steps[bool]:
+        if error := self._protocol.error:
+            raise self._failure(error)
+        if late:
+            raise Timeout("no Send came in time")
+        yield self._has_news, deadline
+        return now() >= deadline
+
+    def _take(self, *into: memoryview) -> Entry | Literal[False] | None:
+        fast = self._transport.fast
+        entry = fast.native.take(0, *into) if fast.lent else None
+        if entry is None:
+            fast.has_unread = False
+        return entry
 
     def take_back(self, view: memoryview) -> None:
         if self._inbox:
@@ -129,12 +178,10 @@ class Calls:
         return self._inbox
 
     def _has_news(self) -> object:
-        return (self._inbox and self._inbox.unread) or self._protocol.error
-
-    def _nothing_came(self) -> Error:
-        error = self._protocol.error
-        return self._failure(error) if error else Timeout("no Send came in time")
+        inbox = self._inbox
+        return self._transport.fast.has_unread or (inbox and inbox.unread) or self._protocol.error
 
     def _resume(self, inbox: Inbox) -> None:
-        if self._transport.paused and not inbox.full:
+        """The fast path, too, must know how much the inbox holds."""
+        if self._transport.fast.lent or (self._transport.paused and not inbox.full):
             self._transport.progress()

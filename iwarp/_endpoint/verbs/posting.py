@@ -6,10 +6,15 @@ from typing import Any, Self
 from iwarp._arguments import Buffer, Buffers
 from iwarp._endpoint.queues.cq import Op
 from iwarp._endpoint.queues.rq import posted_receive
+from iwarp._endpoint.transport.fast_path import FastPath
 from iwarp.ddp import RemoteBuffer
-from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
+from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
+from iwarp.rdmap._entries import FENCED, ORDERED, Entry, read_entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import SendWork
+
+_IN_ORDER, _FENCED = ORDERED, ORDERED | FENCED
+_SEND, _WRITE, _READ = Op.SEND, Op.WRITE, Op.READ  # an enum's members are slow to fetch
 
 
 class Posting:
@@ -20,11 +25,13 @@ class Posting:
     with a `fence` starts only when all earlier Reads and atomics have been answered.
     """
 
-    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+    _fast: FastPath
+
+    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
         raise NotImplementedError
 
-    def _post(self, work: SendWork, op: Op, id: Any, signalled: bool, fence: bool) -> None:
-        work.context, work.fence = (id, op, signalled), fence
+    def _post(self, work: SendWork, context: tuple[Any, Op, bool], fence: bool) -> None:
+        work.context, work.fence = context, fence
         self._submit((work,), ())
 
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
@@ -41,8 +48,11 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        work = Send(data, solicited=solicited, invalidate=invalidate)
-        self._post(work, Op.SEND, id, signalled, fence)
+        context, flags = (id, _SEND, signalled), _FENCED if fence else _IN_ORDER
+        if self._fast.lent and (entry := send_entry(context, flags, data, solicited, invalidate)):
+            self._submit((entry,), ())
+        else:
+            self._post(Send(data, solicited=solicited, invalidate=invalidate), context, fence)
 
     def post_write(
         self,
@@ -53,7 +63,11 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        self._post(Write(data, remote), Op.WRITE, id, signalled, fence)
+        context, flags = (id, _WRITE, signalled), _FENCED if fence else _IN_ORDER
+        if self._fast.lent and (entry := write_entry(context, flags, data, remote)):
+            self._submit((entry,), ())
+        else:
+            self._post(Write(data, remote), context, fence)
 
     def post_read(
         self,
@@ -66,7 +80,11 @@ class Posting:
     ) -> None:
         if into is None:
             raise TypeError("post_read() needs a buffer to read into")
-        self._post(Read(remote, into=into), Op.READ, id, signalled, fence)
+        context, flags = (id, _READ, signalled), _FENCED if fence else _IN_ORDER
+        if self._fast.reads and (entry := read_entry(context, flags, remote, into)):
+            self._submit((entry,), ())
+        else:
+            self._post(Read(remote, into=into), context, fence)
 
     def post_immediate(
         self,
@@ -78,7 +96,7 @@ class Posting:
         fence: bool = False,
     ) -> None:
         """Sends 8 octets of Immediate Data. After a Write, that is verbs' Write with immediate."""
-        self._post(Immediate(data, solicited=solicited), Op.IMMEDIATE, id, signalled, fence)
+        self._post(Immediate(data, solicited=solicited), (id, Op.IMMEDIATE, signalled), fence)
 
     def post_fetch_add(
         self,
@@ -90,7 +108,7 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        self._post(FetchAdd(remote, value, mask=mask), Op.FETCH_ADD, id, signalled, fence)
+        self._post(FetchAdd(remote, value, mask=mask), (id, Op.FETCH_ADD, signalled), fence)
 
     def post_cmp_swap(
         self,
@@ -105,17 +123,19 @@ class Posting:
         fence: bool = False,
     ) -> None:
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
-        self._post(work, Op.CMP_SWAP, id, signalled, fence)
+        self._post(work, (id, Op.CMP_SWAP, signalled), fence)
 
 
 class Batch(Posting):
     """Collects work, and posts all of it or none when its `with` block ends without an error."""
 
-    def __init__(self, submit: Callable[[Sequence[SendWork], Sequence[Receive]], None]) -> None:
-        self._submit_all = submit
-        self._work: tuple[list[SendWork], list[Receive]] | None = None
+    def __init__(
+        self, submit: Callable[[Sequence[SendWork | Entry], Sequence[Entry]], None], fast: FastPath
+    ) -> None:
+        self._submit_all, self._fast = submit, fast
+        self._work: tuple[list[SendWork | Entry], list[Entry]] | None = None
 
-    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
         if self._work is None:
             raise ValueError("a batch takes work only inside its `with` block")
         self._work[0].extend(sends)

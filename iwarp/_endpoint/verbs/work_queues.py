@@ -9,6 +9,7 @@ from iwarp._endpoint.queues.rq import ReceiveQueue, completion_of, receives_of
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Error, QueueFull
 from iwarp.rdmap import Receive
+from iwarp.rdmap._entries import INVALIDATES, SOLICITS, UNDER_WAY, Entry
 from iwarp.rdmap._work import Atomic, SendWork
 
 
@@ -42,9 +43,10 @@ class WorkQueues:
     def stall(self) -> RecvStall | None:
         return self._transport.stall() if self._sending else None
 
-    def submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+    def submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
         """Posts all of the work, or raises and posts none."""
-        self._transport.protocol.check(sends)
+        if not self._transport.fast.reads:  # or else it is open, and any work will do
+            self._transport.protocol.check([each for each in sends if isinstance(each, SendWork)])
         if self._sending + len(sends) > self._depth:
             raise QueueFull(f"the send queue is full: it is {self._depth} deep")
         if sends:
@@ -59,7 +61,7 @@ class WorkQueues:
         if sends:
             self._transport.post(sends, report=True)
 
-    def _post_receives(self, receives: Sequence[Receive]) -> None:
+    def _post_receives(self, receives: Sequence[Entry]) -> None:
         if self._srq:
             self._srq.post_shared(receives)
             return
@@ -85,6 +87,20 @@ class WorkQueues:
             self._sent.append(completion := Completion(id, op, self._connection, work.length))
             if isinstance(work, Atomic):
                 completion.original = work.original
+
+    def done(self, entry: Entry) -> None:
+        """As `sent` or `received`, for what the fast path has both begun and finished."""
+        (id, op, signalled), flags, opcode, _, length, stag, _, _, _, received, _ = entry
+        if flags & UNDER_WAY:
+            invalidated = stag if INVALIDATES[opcode] else None
+            details = None, SOLICITS[opcode], invalidated
+            self._received.append(Completion(id, op, self._connection, received, *details))
+            return
+        self._sending -= 1
+        if signalled:
+            self._sent.append(Completion(id, op, self._connection, length))
+        else:
+            self._unsignalled += 1
 
     def publish(self) -> None:
         if self._sent or self._unsignalled:
