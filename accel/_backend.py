@@ -3,6 +3,7 @@
 import importlib
 import os
 import warnings
+from typing import TYPE_CHECKING
 
 
 def _choose(wanted: str) -> str:
@@ -31,11 +32,13 @@ def _choose(wanted: str) -> str:
 
 BACKEND = _choose(os.environ.get("IWARP_ACCEL", "").strip().lower())
 
-if BACKEND == "python":
-    import iwarp.accel._python as _chosen
+if TYPE_CHECKING or BACKEND != "python":
+    import iwarp.accel._native as native
 else:
-    import iwarp.accel._native as _chosen  # type: ignore[no-redef]
+    import iwarp.accel._python as native
 
-FAST_PATH = hasattr(_chosen, "FastPath")
-crc32c, frame, scan = _chosen.crc32c, _chosen.frame, _chosen.scan
-place, gather = _chosen.place, _chosen.gather
+FAST_PATH = hasattr(native, "FastPath")  # it has no twin, and only Linux has it
+crc32c, frame, scan = native.crc32c, native.frame, native.scan
+place, gather = native.place, native.gather
+
+__all__ = ["BACKEND", "FAST_PATH", "crc32c", "frame", "gather", "native", "place", "scan"]

@@ -23,8 +23,8 @@ def deregister(region: object, /) -> None:
 def is_valid(region: object, /) -> bool:
     """False once it is deregistered, or a peer has invalidated it."""
 
-def start_thread(report_fd: int, /) -> None:
-    """Starts the progress thread, which writes each descriptor that has news to `report_fd`."""
+def start_thread() -> None:
+    """Starts the progress thread, unless it is running."""
 
 class FastPath:
     """A queue pair. One that is never lent can be a queue of posted receives for others.

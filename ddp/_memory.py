@@ -2,16 +2,13 @@
 
 import os
 from enum import Flag, auto
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._locks import RLock
-from iwarp.accel._backend import FAST_PATH
+from iwarp.accel._backend import FAST_PATH, native
 from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
 from iwarp.ddp._stags import STAGS
-
-if TYPE_CHECKING or FAST_PATH:
-    from iwarp.accel import _native
 
 
 class Rights(Flag):
@@ -72,7 +69,7 @@ class StagEntry:
         self._installed: object = None
         if FAST_PATH:
             owner = identity(domain, stream)
-            self._installed = _native.register(*owner, self.stag, rights.value, offset, view)
+            self._installed = native.register(*owner, self.stag, rights.value, offset, view)
         domain[self.stag] = self
 
     @classmethod
@@ -84,14 +81,14 @@ class StagEntry:
 
     def is_valid(self) -> bool:
         """If a peer has invalidated it through the fast path, this also completes that."""
-        if self.view is not None and FAST_PATH and not _native.is_valid(self._installed):
+        if self.view is not None and FAST_PATH and not native.is_valid(self._installed):
             self.revoke()
         return self.view is not None
 
     def revoke(self) -> None:
         with self.lock:
             if FAST_PATH:
-                _native.deregister(self._installed)
+                native.deregister(self._installed)
             view, self.view = self.view, None
             if view is not None:  # with no GIL, dropping another thread's object may not free it
                 view.release()

@@ -55,8 +55,8 @@ class TaggedBuffers:
         return entry if entry and entry.is_valid() else None
 
     def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
-        entry = self.find(stag)
-        if entry is None and stag not in STAGS:
+        entry = self._entries.get(stag)
+        if not (entry.is_valid() if entry else stag in STAGS):
             cause, fault = access.invalid, "which is not registered, or no longer valid"
         elif entry is None or entry.stream not in (None, self):
             cause, fault = access.foreign, "which belongs to another connection or domain"

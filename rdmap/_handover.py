@@ -54,7 +54,7 @@ _FIXED = 16  # so many come first, which the fast path only reads
 class Terms(NamedTuple):
     """What the endpoint adds to the protocol's numbers."""
 
-    served: bool  # by the progress thread, when no caller is waiting
+    report_fd: int  # where the progress thread tells of news, or -1 if it is not to serve
     busy_poll: int  # in microseconds
     max_message: int
     max_unread: int  # 0 if receives are posted, or there are none

@@ -391,12 +391,9 @@ static PyObject *py_is_valid(PyObject *module, PyObject *capsule)
 
 /* ---- The module ---- */
 
-static PyObject *py_start_thread(PyObject *module, PyObject *args)
+static PyObject *py_start_thread(PyObject *module, PyObject *unused)
 {
-    int fd;
-    if (!PyArg_ParseTuple(args, "i", &fd))
-        return NULL;
-    return (errno = thread_start(fd)) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+    return (errno = thread_start()) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
 static void after_fork(void) { generation++, table_after_fork(), thread_after_fork(); }
@@ -410,7 +407,7 @@ int fast_path_exec(PyObject *module)
                                     METHOD(numbers, NOARGS), METHOD(wait, VARARGS), METHOD(call, VARARGS),
                                     METHOD(take, VARARGS), METHOD(extend, O), METHOD(popleft, NOARGS), {0}};
     static PyMethodDef functions[] = {METHOD(register, VARARGS), METHOD(deregister, O),
-                                      METHOD(is_valid, O), METHOD(start_thread, VARARGS), {0}};
+                                      METHOD(is_valid, O), METHOD(start_thread, NOARGS), {0}};
     PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_dealloc, py_dealloc}, {Py_sq_length, py_length}, {0}};
     PyType_Spec spec = {"iwarp.accel._native.FastPath", sizeof(FastPath), 0, Py_TPFLAGS_DEFAULT, slots};
     PyObject *type = PyType_FromSpec(&spec);

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "qp.h"
 
@@ -132,12 +133,12 @@ void qp_unlock(struct qp *qp, bool tells)
     thread_watch(qp);
     if (qp->polled && (qp->news || !qp->lent || (has_output(qp) && !(qp->polled & POLLOUT))))
         eventfd_write(qp->wake_fd, 1);
-    const int fd = qp->fd;
-    tells = tells && qp->n.served && qp->news && !qp->polled && !qp->reported;
+    const int fd = qp->fd, report_fd = (int)qp->n.report_fd;
+    tells = tells && report_fd >= 0 && qp->news && !qp->polled && !qp->reported;
     qp->reported |= tells;
     pthread_mutex_unlock(&qp->lock);
-    if (tells)
-        thread_report(fd);
+    while (tells && write(report_fd, &fd, sizeof fd) < 0 && errno == EINTR)
+        ;
 }
 
 /* A blocking read saves a system call on each message, but no other thread can end it. */

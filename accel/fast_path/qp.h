@@ -42,7 +42,7 @@ struct region {
 };
 
 struct numbers {
-    int64_t domain, stream, served, busy_poll, max_message, max_unread, held;
+    int64_t domain, stream, report_fd, busy_poll, max_message, max_unread, held;
     int64_t crc, ord, ird, mulpdu, emss, span, max_record, max_padded, max_uncut;
     int64_t read_error, send_error, phase_in, phase_out, msn_in[2], msn_out[2];
     int64_t writing, responded, work_end;
@@ -118,6 +118,6 @@ int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline);
 void qp_lock(struct qp *qp), qp_unlock(struct qp *qp, bool tells);
 
 /* thread.c */
-int thread_start(int report_fd);
+int thread_start(void);
 void thread_watch(struct qp *qp), thread_lease(struct qp *qp), thread_forget(struct qp *qp);
-void thread_report(int fd), thread_after_fork(void);
+void thread_after_fork(void);

@@ -16,26 +16,20 @@
 enum { LEASE_NS = 2000000, BATCH = 64 }; /* an unused socket comes back after one or two leases */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after a queue pair's */
-static int epoll = -1, timer = -1, reports = -1;
+static int epoll = -1, timer = -1;
+static bool started;
 static struct qp *leases;
 static _Atomic unsigned forgotten; /* events fetched before this changed may name freed memory */
 
 void thread_watch(struct qp *qp)
 {
-    const bool watched = qp->n.served && qp->lent && !qp->missed && !qp->parked;
+    const bool watched = qp->n.report_fd >= 0 && qp->lent && !qp->missed && !qp->parked;
     struct epoll_event event = {watched ? EPOLLIN | EPOLLOUT * has_output(qp) : 0, {qp}};
     const int change = !watched ? EPOLL_CTL_DEL : qp->armed ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
     if (event.events != qp->armed && epoll_ctl(epoll, change, qp->fd, &event) && watched)
         qp->n.read_error = errno, miss(qp), thread_watch(qp);
     else
         qp->armed = event.events;
-}
-
-/* Tells Python which descriptor has news. */
-void thread_report(int fd)
-{
-    while (write(reports, &fd, sizeof fd) < 0 && errno == EINTR)
-        ;
 }
 
 static void set_timer(long interval)
@@ -45,7 +39,7 @@ static void set_timer(long interval)
 
 void thread_lease(struct qp *qp)
 {
-    if (qp->leased || !qp->parked || !qp->n.served)
+    if (qp->leased || !qp->parked || qp->n.report_fd < 0)
         return;
     qp->leased = true;
     pthread_mutex_lock(&lock);
@@ -119,16 +113,17 @@ static void *run(void *unused)
 void thread_after_fork(void)
 {
     close(epoll), close(timer);
-    epoll = timer = -1, leases = NULL;
+    epoll = timer = -1, leases = NULL, started = false;
     pthread_mutex_init(&lock, NULL);
 }
 
 /* Returns an error number, or 0. After an error it may be called again. */
-int thread_start(int report_fd)
+int thread_start(void)
 {
     sigset_t all, usual;
     pthread_t thread;
-    reports = report_fd;
+    if (started)
+        return 0;
     if ((epoll < 0 && (epoll = epoll_create1(EPOLL_CLOEXEC)) < 0) ||
         (timer < 0 && (timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) < 0) ||
         (epoll_ctl(epoll, EPOLL_CTL_ADD, timer, &(struct epoll_event){EPOLLIN}) && errno != EEXIST))
@@ -137,5 +132,6 @@ int thread_start(int report_fd)
     pthread_sigmask(SIG_SETMASK, &all, &usual);
     const int error = pthread_create(&thread, NULL, run, NULL);
     pthread_sigmask(SIG_SETMASK, &usual, NULL);
-    return error ? error : pthread_detach(thread);
+    started = !error;
+    return error;
 }

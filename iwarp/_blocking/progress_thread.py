@@ -1,40 +1,38 @@
 """The fast path's own thread, which serves peers without the GIL, and the news that it sends."""
 
-import io
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import iwarp._log as log
-from iwarp.accel._backend import FAST_PATH
-
-if TYPE_CHECKING or FAST_PATH:
-    from iwarp.accel import _native
+from iwarp.accel._backend import native
 
 
 class ProgressThread:
     """It writes to a pipe the descriptor of each connection that needs Python."""
 
     def __init__(self) -> None:
-        reader, writer = os.pipe()
-        self._reader, self._writer = io.FileIO(reader), io.FileIO(writer, "w")
-        self._started = False
+        native.start_thread()
+        self._reader, self.report_fd = os.pipe()
         self._callbacks: dict[int, Callable[[], None]] = {}
+        os.register_at_fork(after_in_child=self._close)
+
+    def _close(self) -> None:
+        if self._reader >= 0:
+            os.close(self._reader)
+            os.close(self.report_fd)
+            self._reader = -1
 
     def fileno(self) -> int:
-        return self._reader.fileno()
+        return self._reader
 
     def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
-        if on_news is None:
+        if on_news:
+            self._callbacks[fd] = on_news
+        else:
             self._callbacks.pop(fd, None)
-            return
-        if not self._started:
-            _native.start_thread(self._writer.fileno())
-            self._started = True
-        self._callbacks[fd] = on_news
 
     def deliver(self, events: int) -> None:
-        for fd in memoryview(self._reader.read(4096)).cast("i"):
+        for fd in memoryview(os.read(self._reader, 4096)).cast("i"):
             try:
                 if on_news := self._callbacks.get(fd):
                     on_news()

@@ -1,5 +1,6 @@
 """The one thread that does Python's part for every connection on which no caller is waiting."""
 
+import contextlib
 import heapq
 import itertools
 import os
@@ -17,6 +18,7 @@ from iwarp._endpoint.runtime.loop import READABLE, HandlerSource, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
 from iwarp._locks import RLock
 from iwarp._sockets import Resolution
+from iwarp.accel._backend import FAST_PATH
 
 _LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
 _FEW_TIMERS = 1024
@@ -50,7 +52,12 @@ class Service:
         self._sequence = itertools.count()
         self._asleep_until = -inf
         self._handlers = HandlerPool()
-        self._progress: ProgressThread | None = None
+        self.report_fd: int | None = None
+        if FAST_PATH:
+            with contextlib.suppress(OSError):  # with no thread or descriptor, Python does it all
+                self._progress = ProgressThread()
+                self._selector.register(self._progress, READABLE, self._progress.deliver)
+                self.report_fd = self._progress.report_fd
         threading.Thread(target=self._run, name="iwarp-service", daemon=True).start()
 
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
@@ -67,13 +74,8 @@ class Service:
         if not self._sees_changes:
             self._wakeup.set()
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
-        with self._lock:
-            if not self._progress:
-                self._progress = ProgressThread()
-                self._selector.register(self._progress, READABLE, self._progress.deliver)
-            self._progress.delegate(fd, on_news)
-        return True
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
+        self._progress.delegate(fd, on_news)
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> _Timer:
         timer, when = _Timer(callback), now() + delay

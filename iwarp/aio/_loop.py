@@ -20,6 +20,7 @@ _handling: contextvars.ContextVar[HandlerSource] = contextvars.ContextVar("iwarp
 @dataclass(frozen=True, slots=True)
 class AsyncioLoop:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    report_fd = -1
 
     def __post_init__(self) -> None:
         if isinstance(self.loop, BaseProactorEventLoop):  # the default on Windows
@@ -36,8 +37,8 @@ class AsyncioLoop:
         else:
             loop.remove_writer(fd)
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
-        return False
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
+        pass
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self.loop.call_later(delay, callback)

@@ -63,10 +63,15 @@ class Socket:
 
 
 class Runtime:
+    report_fd = -1
+
     def __init__(self):
         self.time, self._timers, self._numbers = 0.0, {}, itertools.count()
 
     def watch(self, sock, events, callback):
+        pass
+
+    def delegate(self, fd, on_news):
         pass
 
     def call_later(self, delay, callback):

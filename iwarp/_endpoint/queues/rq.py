@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from iwarp._arguments import Buffers, integer
 from iwarp._endpoint.queues.cq import (
@@ -15,13 +15,10 @@ from iwarp._endpoint.queues.cq import (
     completions_of,
 )
 from iwarp._errors import Closed, Error, QueueFull
-from iwarp.accel._backend import FAST_PATH
+from iwarp.accel._backend import FAST_PATH, native
 from iwarp.rdmap import Receive
 from iwarp.rdmap._entries import Entry, receive_entry, receive_of
 from iwarp.rdmap._work import complete
-
-if TYPE_CHECKING or FAST_PATH:
-    from iwarp.accel import _native
 
 
 def posted_receive(buffer: Buffers, id: Any) -> Entry:
@@ -48,7 +45,7 @@ class ReceiveQueue:
 
     def __init__(self, depth: int) -> None:
         self.depth = depth
-        self.posted: _native.FastPath | deque[Entry] = _native.FastPath() if FAST_PATH else deque()
+        self.posted: native.FastPath | deque[Entry] = native.FastPath() if FAST_PATH else deque()
 
     def post(self, receives: Sequence[Entry], cq: Completions) -> None:
         """Posts all of them, or raises and posts none."""

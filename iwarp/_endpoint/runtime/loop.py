@@ -45,11 +45,13 @@ class EventLoop(Protocol):
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
         """Calls back whenever any of `events` is ready. With none, forgets the socket."""
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> bool:
-        """Prepares for the progress thread to serve a socket, or with None forgets it.
+    @property
+    def report_fd(self) -> int | None:
+        """Where the progress thread is to report. It is -1 if the loop itself watches the sockets
+        of the fast path, and None if the loop cannot work with the fast path."""
 
-        Returns False if this loop has no such thread.
-        """
+    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
+        """Calls back whenever the progress thread reports that socket. With None, forgets it."""
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Timer: ...
 

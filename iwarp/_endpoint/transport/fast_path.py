@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import iwarp._sockets as sockets
 from iwarp._endpoint.queues.inbox import Inbox, Message
 from iwarp._endpoint.runtime.loop import EventLoop
-from iwarp.accel._backend import FAST_PATH
+from iwarp.accel._backend import FAST_PATH, native
 from iwarp.rdmap import Receive
 from iwarp.rdmap._entries import (
     ARRIVING,
@@ -27,8 +27,8 @@ from iwarp.rdmap._handover import END_OF_STREAM, Handover, Terms
 from iwarp.rdmap._stream import Stream
 from iwarp.rdmap._work import SendWork
 
-if TYPE_CHECKING or FAST_PATH:
-    from iwarp.accel import _native
+if TYPE_CHECKING:
+    _Native = native.FastPath
 
 ENABLED = FAST_PATH
 
@@ -77,7 +77,7 @@ class FastPath:
         "reads",
         "served",
     )
-    native: "_native.FastPath"  # these two from when it is first lent
+    native: "_Native"  # these two from when it is first lent
     _handover: Handover
 
     def __init__(
@@ -104,6 +104,8 @@ class FastPath:
         # A subclass may want to see every octet, as the one for `pcap=` does.
         if not (ENABLED and sockets.LINUX and type(sock) is socket.socket):
             return
+        if (report_fd := self._loop.report_fd) is None:
+            return
         if self._skip:
             self._skip -= 1
             return
@@ -114,15 +116,12 @@ class FastPath:
             self._skip = min(len(handover.queue.waiting), _MOST_SKIPPED)  # it was no quick look
             return
         if self._fd < 0:
-            self.native = _native.FastPath()
+            self.native = native.FastPath()
         self._fd, self._handover, self.lent = fd, handover, True
-        try:
-            self.served = self._loop.delegate(fd, on_news)
-        except OSError:  # for want of a descriptor or a thread
-            self.lent, self._skip = False, _MOST_SKIPPED
-            return
+        self.served = report_fd >= 0
+        self._loop.delegate(fd, on_news)
         limits = (inbox.max_message, inbox.max_unread, inbox.held) if inbox else (0, 0, 0)
-        state = handover.pack(Terms(self.served, self._busy_poll, *limits))
+        state = handover.pack(Terms(report_fd, self._busy_poll, *limits))
         self._since, self.reads = handover.fpdus, bool(handover.queue.ord)
         self.native.lend(fd, self._receives, *state, entries)
         handover.forget()

@@ -1,0 +1,295 @@
+"""Who serves the socket, and what becomes of its descriptor and of a caller's memory."""
+
+import ctypes
+import logging
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+
+import pytest
+
+import iwarp
+from iwarp._endpoint.transport import fast_path
+from tests import wire
+from tests.peer import Peer, wait_until
+from tests.safety.test_threads import KINDS
+
+fcntl = pytest.importorskip("fcntl")
+
+blocking = pytest.mark.parametrize("api", ["blocking"], indirect=True)
+REMOTE = iwarp.RemoteBuffer(7, 0, 8)
+ALL = {"remote_read": True, "remote_write": True}
+
+
+def answered_while_we_hold_the_gil(peer, octets, patience):
+    libc, before = ctypes.PyDLL(None), sys.getswitchinterval()  # its calls keep the GIL
+    watched = ctypes.create_string_buffer(struct.pack("ihh", peer.sock.fileno(), select.POLLIN, 0))
+    sys.setswitchinterval(1000)
+    try:
+        assert libc.write(peer.sock.fileno(), octets, len(octets)) == len(octets)
+        return libc.poll(watched, 1, patience * 1000) == 1
+    finally:
+        sys.setswitchinterval(before)
+
+
+@blocking
+@pytest.mark.parametrize("caller", ["none", "has just waited", "is waiting", "is polling"])
+def test_a_peer_is_served_without_the_gil(rig, caller):
+    conn, peer = rig.against_model()
+    stag = conn.register(bytearray(8), **ALL).stag
+    if caller == "has just waited":
+        with pytest.raises(iwarp.Timeout):
+            conn.recv(0.001)
+    elif caller == "is waiting":
+        rig.later(conn.recv, 20)
+        wait_until(lambda: conn._poller._leader)
+    elif caller == "is polling":
+        conn.cq.poll()
+    traffic = wire.send(1), wire.write(stag, 0, b"no locks"), wire.read_request(1, stag, 0, 8)
+    assert answered_while_we_hold_the_gil(peer, wire.stream(traffic), 20)
+    assert peer.next().payload == b"no locks"
+
+
+@blocking
+def test_python_alone_needs_the_gil(rig, monkeypatch):
+    """So the test above can fail."""
+    monkeypatch.setattr(fast_path, "ENABLED", False)
+    _, peer = rig.against_model()
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("there is no GIL")
+    assert not answered_while_we_hold_the_gil(peer, wire.fpdu(wire.read_request(1, 1, 0, 0)), 1)
+
+
+@blocking
+def test_a_caller_that_only_sends_does_not_starve_the_peers_reads(rig):
+    client, server = rig.pair()
+    sink = server.register(bytearray(1 << 20), **ALL).remote
+    source, done = client.register(bytearray(b"answered"), **ALL).remote, threading.Event()
+
+    def write():
+        while not done.is_set():
+            client.write(bytes(5000), sink)
+
+    writing = rig.later(write)
+    try:
+        assert [server.read(source, timeout=20) for _ in range(50)] == [b"answered"] * 50
+    finally:
+        done.set()
+    writing.result()
+
+
+def test_the_log_says_how_much_the_fast_path_carried(rig, caplog):
+    caplog.set_level(logging.DEBUG, "iwarp")
+    conn, peer = rig.against_model()
+    conn.send(b"one")
+    peer.send(wire.send(1, b"two"))
+    conn.recv(20)
+    conn.disconnect(abrupt=True)
+    assert "the fast path carried 2 of 3 FPDUs" in caplog.text
+
+
+def test_a_recording_misses_nothing(rig, tmp_path):
+    client, server = rig.pair(pcap=tmp_path / "it.pcap")
+    remote = server.register(bytearray(b"recorded"), **ALL).remote
+    for _ in range(20):
+        assert client.read(remote) == b"recorded"
+    client.close()
+    assert (tmp_path / "it.pcap").read_bytes().count(b"recorded") == 20
+
+
+def test_the_state_returns_to_the_fast_path_after_unusual_work(rig):
+    client, server = rig.pair()
+    remote = server.register(bytearray(8), remote_atomic=True, **ALL).remote
+    for _ in range(300):
+        client.fetch_add(remote, 1)
+    for _ in range(200):
+        assert client.read(remote) == (300).to_bytes(8, sys.byteorder)
+    assert client._fast.lent
+    assert server._fast.lent
+
+
+def test_a_socket_that_its_giver_closes_keeps_its_descriptor(rig):
+    listener = rig.scripted_listener()
+    with socket.create_connection(listener.address) as sock:
+        conn, peer = rig.keep(rig.api.connect(sock=sock, wait=False, rtr=None)), listener.accept()
+        peer.startup()
+        peer.raw(wire.reply() + wire.fpdu(wire.send(1)))
+        conn.recv(20)
+        fd = sock.fileno()
+    with socket.socket() as other:
+        assert other.fileno() != fd
+        conn.send(b"ours")
+    assert peer.next().payload == b"ours"
+    conn.disconnect(abrupt=True)
+    assert sock.fileno() == -1
+
+
+@blocking
+@pytest.mark.parametrize("pause", [0, 0.001, 0.02])
+def test_a_descriptor_that_is_closed_under_a_waiter_and_reused_is_not_read(rig, pause):
+    for _ in range(15):
+        conn, peer = rig.against_model()
+        fd, waiting = conn._transport.sock.fileno(), rig.later(conn.recv)
+        reader, writer = map(rig.keep, socket.socketpair())
+        writer.sendall(theirs := wire.fpdu(wire.send(1, b"not yours")))
+        time.sleep(pause)
+        conn.disconnect(abrupt=True)
+        with socket.socket(fileno=fcntl.fcntl(reader, fcntl.F_DUPFD, fd)) as reused:
+            with pytest.raises(iwarp.Closed):
+                waiting.result()
+            assert reused.recv(100, socket.MSG_DONTWAIT) == theirs
+        peer.close()
+
+
+@blocking
+@pytest.mark.parametrize(("make", "free"), KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("op", ["write", "read"])
+def test_memory_is_the_applications_once_a_region_is_closed(rig, make, free, op):
+    size = 1 << 20
+    for _ in range(5):
+        (client, server), buffer, seen = rig.pair(), make(size), bytearray(size)
+        region = server.register(buffer, **ALL)
+
+        def use(client=client, remote=region.remote, seen=seen):
+            while True:
+                client.write(bytes(size), remote) if op == "write" else client.read(remote, seen)
+
+        using = rig.later(use)
+        wait_until(lambda server=server: server.counters.fpdus_received > 8 and server._fast.lent)
+        region.close()
+        buffer[:] = secret = b"a secret" * (size // 8)
+        assert isinstance(using.exception(), iwarp.Terminated | iwarp.ConnectionLost)
+        assert server.error.code == 0  # invalid STag
+        assert buffer[:] == secret
+        assert b"a secret" not in seen
+        free(buffer)
+
+
+def test_a_region_that_the_peer_invalidates_is_dead_before_its_send_is_taken(rig):
+    conn, peer = rig.against_model()
+    region = conn.register(buffer := bytearray(4), **ALL)
+    peer.send(wire.send(1, b"", wire.SEND_INV, stag=region.stag))
+    wait_until(lambda: conn.counters.messages_received["send_inv"])
+    with pytest.raises(ValueError, match="invalidated"):
+        region.window(0, 4)
+    buffer.clear()
+    assert conn.recv(20).invalidated == region.stag
+
+
+@pytest.mark.parametrize("timeout", [0, 0.001, 0.05])
+def test_a_read_that_times_out_half_answered_leaves_its_buffer_alone(rig, timeout):
+    (conn, peer), buffer = rig.against_model(), bytearray(8)
+    reading = rig.later(conn.read, REMOTE, buffer, timeout=timeout)
+    stag = peer.next().read[0]
+    peer.send(wire.tagged(wire.READ_RESPONSE, stag, 0, b"half", last=False))
+    assert isinstance(reading.exception(), iwarp.Timeout)
+    buffer[:] = b"the caller's again"
+    peer.send(wire.tagged(wire.READ_RESPONSE, stag, 4, b"more"), wire.send(1, b"alive"))
+    assert conn.recv(20).data == b"alive"
+    assert buffer == b"the caller's again"
+
+
+@blocking
+@pytest.mark.parametrize("call", ["recv", "recv_into", "read", "cq.wait", "busy recv"])
+@pytest.mark.parametrize("target", ["this thread", "another thread"])
+def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(rig, call, target):
+    conn, peer = rig.against_model(busy_poll=3600 if call == "busy recv" else 0)
+    burst, done = wire.fpdu(wire.write(1, 0)) * 100, threading.Event()
+
+    def pester():
+        peer.raw(burst * 50)
+        time.sleep(0.02)
+        main = threading.main_thread().ident
+        signal.pthread_kill(
+            main if target == "this thread" else threading.get_ident(), signal.SIGUSR1
+        )
+        while not done.is_set():
+            peer.raw(burst)
+
+    calls = {
+        "recv_into": lambda: conn.recv_into(bytearray(1)),
+        "read": lambda: conn.read(REMOTE),
+        "cq.wait": conn.cq.wait,
+    }
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            pestering = rig.later(pester)
+            calls.get(call, conn.recv)()
+    finally:
+        done.set()
+        signal.signal(signal.SIGUSR1, previous)
+    assert conn.error or pestering.result() is None
+
+
+@blocking
+def test_ctrl_c_in_a_busy_wait_loses_no_send(rig):
+    """The signal goes to another thread, so the wait learns of it only when it ends."""
+    conn, peer = rig.against_model(busy_poll=3600)
+
+    def interrupt_then_send():
+        for _ in range(5):
+            peer.send(wire.write(1, 0))
+            time.sleep(0.002)
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        peer.send(wire.send(1, b"kept"))
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rig.later(interrupt_then_send)
+            conn.recv()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert conn.error or conn.recv(20).data == b"kept"
+
+
+@blocking
+@pytest.mark.parametrize(("busy_poll", "sleeps"), [(0, True), (0.001, True), (60, False)])
+def test_busy_polling_lasts_only_as_long_as_was_asked(rig, busy_poll, sleeps):
+    conn, peer = rig.against_model(busy_poll=busy_poll)
+    waiter = threading.Thread(target=conn.recv)
+    waiter.start()
+    clock = time.pthread_getcpuclockid(waiter.ident)
+
+    def is_asleep():
+        before = time.clock_gettime(clock)
+        time.sleep(0.05)
+        return time.clock_gettime(clock) == before
+
+    wait_until(is_asleep if sleeps else lambda: time.clock_gettime(clock) > 0.1)
+    peer.send(wire.send(1))
+    waiter.join()
+
+
+@blocking
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
+    conn, peer = rig.against_model()
+    peer.send(wire.send(1, b"the parent's"))
+    wait_until(lambda: conn.counters.messages_received["send"])
+    if not (child := os.fork()):
+        try:
+            for call in (lambda: conn.send(b"x"), lambda: conn.recv(1), conn.flush):
+                with pytest.raises(iwarp.Error, match="parent process"):
+                    call()
+            with iwarp.listen() as listener:
+                own = Peer.connect(listener.address)
+                own.raw(wire.request() + wire.fpdu(wire.write(1, 0)))
+                served = listener.next_request(20).accept()
+            wait_until(lambda: served._fast.lent)
+            own.startup()
+            request = wire.fpdu(wire.read_request(1, 1, 0, 0))
+            os._exit(not answered_while_we_hold_the_gil(own, request, 20))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert conn.recv(20).data == b"the parent's"
+    conn.send(b"first")
+    assert peer.next().ulpdu == wire.send(1, b"first")
