@@ -18,58 +18,36 @@ const struct crc_kernel *_Atomic kernel;
 
 /* ---- Arguments. Each function returns false with an exception set. ---- */
 
-static bool arity(Py_ssize_t given, Py_ssize_t wanted)
-{
-    return require(given == wanted, PyExc_TypeError, "wrong number of arguments");
-}
-
-static bool as_size(PyObject *object, size_t *size)
+static int as_size(PyObject *object, size_t *size)
 {
     const Py_ssize_t value = PyLong_AsSsize_t(object);
     *size = (size_t)value;
     return value >= 0 || (!PyErr_Occurred() && require(false, PyExc_ValueError, "negative size"));
 }
 
-static bool as_phase(PyObject *object, int *phase)
+static int as_phase(PyObject *object, int *phase)
 {
-    size_t value;
-    *phase = NO_MARKERS;
-    if (object == Py_None)
-        return true;
-    if (!as_size(object, &value))
+    size_t value = 0;
+    if (object != Py_None && !as_size(object, &value))
         return false;
-    *phase = (int)value;
+    *phase = object == Py_None ? NO_MARKERS : (int)value;
     return require(value < MARKER_INTERVAL && value % 4 == 0, PyExc_ValueError, "not a phase");
-}
-
-static bool as_crc(PyObject *object, const struct crc_kernel **crc)
-{
-    const int on = PyObject_IsTrue(object);
-    *crc = on ? kernel : NULL;
-    return on >= 0;
 }
 
 /* The four arguments that name received FPDUs: data, start, stop and phase. */
 struct wire {
     Py_buffer view;
-    const uint8_t *data;
-    size_t start, size;
+    size_t start, stop;
     int phase;
 };
+#define WIRE "y*O&O&O&"
+#define INTO(w) &w.view, as_size, &w.start, as_size, &w.stop, as_phase, &w.phase
+#define FPDUS(w) (const uint8_t *)w.view.buf + w.start, w.stop - w.start, w.phase
 
-static bool as_wire(PyObject *const *args, struct wire *wire)
+static bool is_inside(const struct wire *wire)
 {
-    size_t stop;
-    if (!as_size(args[1], &wire->start) || !as_size(args[2], &stop) ||
-        !as_phase(args[3], &wire->phase) || PyObject_GetBuffer(args[0], &wire->view, PyBUF_SIMPLE))
-        return false;
-    if (wire->start > stop || stop > (size_t)wire->view.len) {
-        PyBuffer_Release(&wire->view);
-        return require(false, PyExc_ValueError, "start or stop is outside the data");
-    }
-    wire->data = (const uint8_t *)wire->view.buf + wire->start;
-    wire->size = stop - wire->start;
-    return true;
+    return require(wire->start <= wire->stop && wire->stop <= (size_t)wire->view.len,
+                   PyExc_ValueError, "start or stop is outside the data");
 }
 
 /* ---- Functions ---- */
@@ -111,20 +89,17 @@ static PyObject *py_crc32c(PyObject *self, PyObject *const *args, Py_ssize_t cou
     return summed(given[0], given[1]);
 }
 
-static PyObject *py_frame(PyObject *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *py_frame(PyObject *self, PyObject *args)
 {
     struct message message;
-    const struct crc_kernel *crc;
-    char *header;
-    Py_ssize_t header_size;
+    PyObject *header;
     Py_buffer payload;
-    int phase;
-    if (!arity(count, 5) || PyBytes_AsStringAndSize(args[0], &header, &header_size) ||
-        !as_size(args[2], &message.room) || !as_phase(args[3], &phase) || !as_crc(args[4], &crc) ||
-        PyObject_GetBuffer(args[1], &payload, PyBUF_SIMPLE))
+    int phase, crc;
+    if (!PyArg_ParseTuple(args, "Sy*O&O&p", &header, &payload, as_size, &message.room, as_phase,
+                          &phase, &crc))
         return NULL;
-    message.header = (const uint8_t *)header;
-    message.header_size = (size_t)header_size;
+    const size_t header_size = message.header_size = (size_t)PyBytes_Size(header);
+    message.header = (const uint8_t *)PyBytes_AsString(header);
     message.payload = payload.buf;
     message.size = (size_t)payload.len;
 
@@ -139,67 +114,66 @@ static PyObject *py_frame(PyObject *self, PyObject *const *args, Py_ssize_t coun
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)framed_size(&message, phase));
     if (result) {
         uint8_t *out = (uint8_t *)PyBytes_AsString(result);
-        UNLOCKED_IF(message.size >= LARGE, frame(&message, phase, crc, out));
+        UNLOCKED_IF(message.size >= LARGE, frame(&message, phase, crc ? kernel : NULL, out));
     }
     PyBuffer_Release(&payload);
     return result;
 }
 
-static PyObject *py_scan(PyObject *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *py_scan(PyObject *self, PyObject *args)
 {
-    const struct crc_kernel *crc;
     struct wire wire;
     struct run run;
-    if (!arity(count, 5) || !as_crc(args[4], &crc) || !as_wire(args, &wire))
+    int summed;
+    if (!PyArg_ParseTuple(args, WIRE "p", INTO(wire), &summed))
         return NULL;
-    const enum fault fault = run_begin(&run, wire.data, wire.size, wire.phase, crc);
+    const struct crc_kernel *crc = summed ? kernel : NULL;
+    const enum fault fault = is_inside(&wire) ? run_begin(&run, FPDUS(wire), crc) : INCOMPLETE;
     if (fault == SOUND && run_is_open(&run))
-        UNLOCKED_IF(wire.size >= LARGE, run_extend(&run, wire.data, wire.size, wire.phase, crc));
+        UNLOCKED_IF(wire.stop - wire.start >= LARGE, run_extend(&run, FPDUS(wire), crc));
     PyBuffer_Release(&wire.view);
     if (fault == INCOMPLETE)
-        return Py_NewRef(Py_None);
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     return Py_BuildValue("inNnn", (int)fault, (Py_ssize_t)(wire.start + run.wire_size),
                          PyBytes_FromStringAndSize((char *)run.header, (Py_ssize_t)run.header_size),
                          (Py_ssize_t)run.payload_size, (Py_ssize_t)run.count);
 }
 
-static size_t placed(const struct wire *wire, size_t skip, void *out, size_t room)
+static size_t placed(struct wire wire, size_t skip, void *out, size_t room)
 {
     size_t done;
-    UNLOCKED_IF(wire->size >= LARGE && room >= LARGE,
-                done = place(wire->data, wire->size, wire->phase, skip, out, room));
+    UNLOCKED_IF(least(wire.stop - wire.start, room) >= LARGE,
+                done = place(FPDUS(wire), skip, out, room));
     return done;
 }
 
-static PyObject *py_place(PyObject *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *py_place(PyObject *self, PyObject *args)
 {
     struct wire wire;
     Py_buffer out;
     size_t skip;
-    if (!arity(count, 6) || !as_size(args[5], &skip) || !as_wire(args, &wire))
+    if (!PyArg_ParseTuple(args, WIRE "w*O&", INTO(wire), &out, as_size, &skip))
         return NULL;
-    PyObject *result = NULL;
-    if (!PyObject_GetBuffer(args[4], &out, PyBUF_WRITABLE)) {
-        result = PyLong_FromSize_t(placed(&wire, skip, out.buf, (size_t)out.len));
-        PyBuffer_Release(&out);
-    }
+    PyObject *result =
+        is_inside(&wire) ? PyLong_FromSize_t(placed(wire, skip, out.buf, (size_t)out.len)) : NULL;
+    PyBuffer_Release(&out);
     PyBuffer_Release(&wire.view);
     return result;
 }
 
-static PyObject *py_gather(PyObject *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *py_gather(PyObject *self, PyObject *args)
 {
     struct wire wire;
     size_t size;
-    if (!arity(count, 5) || !as_size(args[4], &size) || !as_wire(args, &wire))
+    if (!PyArg_ParseTuple(args, WIRE "O&", INTO(wire), as_size, &size))
         return NULL;
     static const char less[] = "the FPDUs hold less than that";
     PyObject *result = NULL;
-    if (require(size <= wire.size, PyExc_ValueError, less))
+    if (is_inside(&wire) && require(size <= wire.stop - wire.start, PyExc_ValueError, less))
         result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
     /* What was not filled is old heap, and must not be seen. */
     if (result &&
-        !require(placed(&wire, 0, PyBytes_AsString(result), size) == size, PyExc_ValueError, less))
+        !require(placed(wire, 0, PyBytes_AsString(result), size) == size, PyExc_ValueError, less))
         Py_CLEAR(result);
     PyBuffer_Release(&wire.view);
     return result;
@@ -231,15 +205,13 @@ static PyObject *py_use(PyObject *self, PyObject *name)
     return PyErr_Format(PyExc_ValueError, "this CPU has no CRC kernel %R", name);
 }
 
-#define FAST(function) (PyCFunction)(void (*)(void))(function)
-
 static PyMethodDef methods[] = {
-    {"crc32c", FAST(py_crc32c), METH_FASTCALL | METH_KEYWORDS,
+    {"crc32c", (PyCFunction)(void (*)(void))py_crc32c, METH_FASTCALL | METH_KEYWORDS,
      "crc32c(data, value=0)\n--\n\nThe CRC32c of data, continuing from that of what came before."},
-    {"frame", FAST(py_frame), METH_FASTCALL, NULL},
-    {"scan", FAST(py_scan), METH_FASTCALL, NULL},
-    {"place", FAST(py_place), METH_FASTCALL, NULL},
-    {"gather", FAST(py_gather), METH_FASTCALL, NULL},
+    {"frame", py_frame, METH_VARARGS, NULL},
+    {"scan", py_scan, METH_VARARGS, NULL},
+    {"place", py_place, METH_VARARGS, NULL},
+    {"gather", py_gather, METH_VARARGS, NULL},
     {"kernels", py_kernels, METH_NOARGS, "The CRC kernels that this CPU can run, fastest first."},
     {"use", py_use, METH_O, "Makes every function use the named CRC kernel."},
     {NULL, NULL, 0, NULL},

@@ -82,6 +82,13 @@ def peer_of(sock: socket.socket) -> Address:
         raise ValueError("sock is not connected") from None
 
 
+def is_connected(sock: socket.socket) -> bool:
+    try:
+        return bool(sock.getpeername())
+    except OSError:
+        return False
+
+
 def short(address: Any) -> Address:
     """A socket address as a host and a port, whatever its family."""
     return (address[0], address[1]) if isinstance(address, tuple) else (str(address), 0)
@@ -130,10 +137,7 @@ def is_listening(sock: socket.socket) -> bool:
     try:
         return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     except (AttributeError, OSError):  # macOS will not say, so go by whether it has a peer
-        try:
-            return not sock.getpeername()
-        except OSError:
-            return True
+        return not is_connected(sock)
 
 
 def stop_listening(sock: socket.socket) -> None:

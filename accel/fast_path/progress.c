@@ -42,7 +42,7 @@ void keep(struct qp *qp, struct iovec *kept, const struct iovec *end, size_t siz
     free(kept->iov_base);
     uint8_t *memory = kept->iov_base = size ? malloc(size) : NULL;
     if (size && !memory)
-        qp->n.send_error = ENOMEM, miss(qp);
+        fail(qp, &qp->n.send_error, ENOMEM);
     for (size_t left = kept->iov_len = memory ? size : 0, part; left; left -= part) {
         part = least(left, (--end)->iov_len);
         memcpy(memory + left - part, (uint8_t *)end->iov_base + end->iov_len - part, part);
@@ -56,7 +56,7 @@ static bool receive(struct qp *qp, int flags)
     const size_t kept = qp->unread.iov_len; /* an unfinished FPDU goes before what follows it */
     const ssize_t count = buffer ? recv(qp->fd, buffer + kept, READ_SIZE - kept, flags) : 0;
     if (buffer && (!count || (count < 0 && errno != EAGAIN && errno != EINTR)))
-        qp->n.read_error = count ? errno : END_OF_STREAM, miss(qp);
+        fail(qp, &qp->n.read_error, count ? errno : END_OF_STREAM);
     if (count <= 0)
         return false;
     if (kept)
@@ -74,7 +74,7 @@ static size_t send_pieces(struct qp *qp, struct iovec *pieces, size_t count)
     const ssize_t sent = count == 1 ? send(qp->fd, pieces->iov_base, pieces->iov_len, flags)
                                     : sendmsg(qp->fd, &all, flags);
     if (sent < 0 && errno != EAGAIN)
-        qp->n.send_error = errno, miss(qp);
+        fail(qp, &qp->n.send_error, errno);
     qp->n.sent.octets += sent < 0 ? 0 : sent;
     return sent < 0 ? 0 : (size_t)sent;
 }
@@ -155,7 +155,8 @@ static int sleep_on(struct qp *qp, int wake_fd, double seconds)
 {
     struct pollfd fds[] = {{qp->fd, POLLIN | POLLOUT * has_output(qp), 0}, {wake_fd, POLLIN, 0}};
     if (wake_fd >= 0) { /* the descriptor may now be closed and reused, so it is only polled */
-        qp->wake_fd = wake_fd, qp->polled = fds[0].events;
+        qp->wake_fd = wake_fd;
+        qp->polled = fds[0].events;
         pthread_mutex_unlock(&qp->lock);
     }
     const int count = poll(fds, 2, seconds > 0 ? (int)(seconds * 1000 + 0.999) : 0);

@@ -90,12 +90,19 @@ static inline void push(struct list *list, struct work *work)
 static inline struct work *pop(struct list *list)
 {
     struct work *work = list->head;
-    if (work)
-        list->head = work->next, list->count--;
+    list->head = work ? work->next : NULL;
+    list->count -= work != NULL;
     return work;
 }
 
 static inline void miss(struct qp *qp) { qp->missed = qp->news = true; }
+
+/* A miss that ends the connection. `error` is the number for reads, or the one for sends. */
+static inline void fail(struct qp *qp, int64_t *error, int code)
+{
+    *error = code;
+    miss(qp);
+}
 
 /* stags.c. Its lock also guards every list of posted receives. */
 void table_lock(void), table_unlock(void), table_after_fork(void);

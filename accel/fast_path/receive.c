@@ -65,8 +65,8 @@ static bool take_response(struct qp *qp, const struct input *in)
     struct work *read = qp->at[BEGUN].head;
     while (read && (read->opcode != READ_REQUEST || read->flags & FINISHED))
         read = read->next;
-    if (!read || read == qp->sending || in->stag != read->sink_stag || !fits(read, in) ||
-        (in->last && read->done + in->run.payload_size != read->length))
+    if (in->opcode != READ_RESPONSE || !read || read == qp->sending || in->stag != read->sink_stag ||
+        (in->last && read->done + in->run.payload_size != read->length) || !fits(read, in))
         return false;
     fill(in, read->data, read->done);
     read->done += in->run.payload_size;
@@ -116,8 +116,7 @@ void end_loan(struct qp *qp)
     struct work *work = qp->at[ARRIVING].head;
     if (work && qp->loan.iov_len && work->data == qp->loan.iov_base && !own(work, work->done)) {
         work->capacity = work->done = 0; /* it is lost, and so the connection must be */
-        qp->n.read_error = ENOMEM;
-        miss(qp);
+        fail(qp, &qp->n.send_error, ENOMEM);
     }
     qp->loan = (struct iovec){0};
 }
@@ -171,7 +170,7 @@ static bool match(struct qp *qp, struct input *in)
         (header[0] & ~(T_FLAG | L_FLAG)) != DDP_VERSION || (header[1] & 0xF0) != RDMAP_VERSION)
         return false;
     if (tagged)
-        return in->opcode ? in->opcode == READ_RESPONSE && take_response(qp, in) : take_write(qp, in);
+        return in->opcode == WRITE ? take_write(qp, in) : take_response(qp, in);
     if (get(header + 6, 4) != asks || get(header + 10, 4) != (uint64_t)qp->n.msn_in[asks] ||
         !(asks ? take_request(qp, in) : take_send(qp, in)))
         return false;

@@ -27,7 +27,7 @@ void thread_watch(struct qp *qp)
     struct epoll_event event = {watched ? EPOLLIN | EPOLLOUT * has_output(qp) : 0, {qp}};
     const int change = !watched ? EPOLL_CTL_DEL : qp->armed ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
     if (event.events != qp->armed && epoll_ctl(epoll, change, qp->fd, &event) && watched)
-        qp->n.read_error = errno, miss(qp), thread_watch(qp);
+        miss(qp); /* so Python watches the socket */
     else
         qp->armed = event.events;
 }
@@ -69,10 +69,13 @@ static void end_leases(void)
     struct qp *ended = NULL;
     pthread_mutex_lock(&lock);
     for (struct qp **link = &leases, *qp; (qp = *link);)
-        if (!atomic_exchange(&qp->used, false) && try_lock(qp))
-            *link = qp->next_leased, qp->next_leased = ended, ended = qp;
-        else
+        if (!atomic_exchange(&qp->used, false) && try_lock(qp)) {
+            *link = qp->next_leased;
+            qp->next_leased = ended;
+            ended = qp;
+        } else {
             link = &qp->next_leased;
+        }
     set_timer(leases ? LEASE_NS : 0); /* which also clears it */
     pthread_mutex_unlock(&lock);
     for (struct qp *qp; (qp = ended); qp_unlock(qp, true)) {
@@ -112,8 +115,11 @@ static void *run(void *unused)
 
 void thread_after_fork(void)
 {
-    close(epoll), close(timer);
-    epoll = timer = -1, leases = NULL, started = false;
+    close(epoll);
+    close(timer);
+    epoll = timer = -1;
+    leases = NULL;
+    started = false;
     pthread_mutex_init(&lock, NULL);
 }
 

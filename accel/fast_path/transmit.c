@@ -15,9 +15,8 @@ static uint8_t *put(uint8_t *at, size_t size, uint64_t value)
 static struct work *startable(const struct qp *qp)
 {
     struct work *work = qp->at[WAITING].head;
-    const bool waits = work && qp->reads &&
-                       (work->flags & FENCED || (work->opcode == READ_REQUEST && qp->reads >= qp->n.ord));
-    return waits ? NULL : work;
+    const bool at_ord = work && work->opcode == READ_REQUEST && qp->reads >= qp->n.ord;
+    return work && qp->reads && (at_ord || work->flags & FENCED) ? NULL : work;
 }
 
 bool has_output(const struct qp *qp)
@@ -82,9 +81,10 @@ static bool add_message(struct qp *qp, struct record *record, struct work *work,
 {
     uint8_t header[UNTAGGED_HEADER], body[REQUEST_SIZE];
     const bool asks = work->opcode == READ_REQUEST;
-    if (asks)
-        put(put(put(put(put(body, 4, work->sink_stag), 8, 0), 4, work->length), 4, work->stag), 8,
-            work->offset);
+    if (asks) { /* RFC 5040 section 4.4 */
+        uint8_t *at = put(put(body, 4, work->sink_stag), 8, 0);
+        put(put(put(at, 4, work->length), 4, work->stag), 8, work->offset);
+    }
     for (bool last = false; !last;) {
         const int phase = (int)qp->n.phase_out;
         const size_t left = asks ? sizeof body : work->length - work->done;
@@ -98,7 +98,9 @@ static bool add_message(struct qp *qp, struct record *record, struct work *work,
         const size_t count = least(alike, room_for(&qp->n, record, &next, asks));
         if (!count)
             return false;
-        header[0] |= (last = (next.size *= count) == left) ? L_FLAG : 0;
+        next.size *= count;
+        last = next.size == left;
+        header[0] |= last ? L_FLAG : 0;
         const size_t size = framed_size(&next, phase), head = LENGTH_SIZE + next.header_size;
         if (copied) {
             frame(&next, phase, qp->crc, record->free);

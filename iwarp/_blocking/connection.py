@@ -54,7 +54,8 @@ class Connection(BaseConnection):
     @property
     def cq(self) -> CompletionQueue:
         """Where posted work completes: the option `cq`, or else a queue of the connection's own."""
-        return cast(CompletionQueue, self._own_cq())
+        cq: CompletionQueue = self._cq or self._own_cq()
+        return cq
 
     def connect(
         self,

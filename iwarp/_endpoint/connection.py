@@ -30,6 +30,7 @@ class BaseConnection(Posting):
         self._qp = QueuePair(self, loop, Settings(options), self._make_cq, self._make_poller)
         self._transport, self._waitq = self._qp.transport, self._qp.transport.waitq
         self._calls, self._fast = self._qp.calls, self._transport.fast
+        self._cq: Any = None  # once it has been asked for
 
     @staticmethod
     def _make_cq(depth: int) -> BaseCompletionQueue:
@@ -138,10 +139,17 @@ class BaseConnection(Posting):
         with self._waitq.lock:
             self._qp.queues().submit(sends, receives)
 
+    def _submit_entry(self, entry: Entry) -> None:
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
+        with self._waitq.lock:
+            self._qp.queues().submit_entry(entry)
+
     def _own_cq(self) -> Any:
         with self._waitq.lock:
             self._qp.queues()
-            return self._qp.cq()
+            self._cq = self._qp.cq()
+            return self._cq
 
     @property
     def _channel(self) -> EventChannel | None:

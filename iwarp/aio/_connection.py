@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from math import inf
-from typing import Self, TypeVar, Unpack, cast, overload
+from typing import Self, TypeVar, Unpack, overload
 
 from iwarp._arguments import Buffer, Buffers, octets
 from iwarp._endpoint.cm.request import BaseRequest
@@ -15,7 +15,7 @@ from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed, Error
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._loop import AsyncioLoop
-from iwarp.aio._wait import Opening, must_yield, run, run_fairly
+from iwarp.aio._wait import Opening, must_yield, run, run_fairly, wait
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
 from iwarp.rdmap._entries import Entry, send_entry, write_entry
@@ -43,7 +43,8 @@ class Connection(BaseConnection):
 
     @property
     def cq(self) -> CompletionQueue:
-        return cast(CompletionQueue, self._own_cq())
+        cq: CompletionQueue = self._cq or self._own_cq()
+        return cq
 
     async def connect(
         self,
@@ -108,7 +109,15 @@ class Connection(BaseConnection):
         await self._perform(Immediate(data, solicited=solicited), timeout)
 
     async def recv(self, timeout: float | None = None) -> Message:
-        return await run_fairly(self._waitq, self._calls.recv(deadline_after(timeout)))
+        fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
+        if must_yield():
+            await asyncio.sleep(0)
+        if fast.lent and self._calls.has_inbox:  # the usual case, in fewer steps
+            if not (entry := self._calls.take()):
+                await wait(self._waitq, self._calls.has_news, deadline)
+            if entry := entry or self._calls.take():
+                return fast.message(entry)
+        return await run(self._waitq, self._calls.recv(deadline))
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         with octets(buffer, writable=True) as view:

@@ -34,7 +34,7 @@ async def run(waitq: WaitQueue, steps: Steps[T]) -> T:
         while True:
             with waitq.lock:
                 condition, deadline = next(steps)
-            await _wait(waitq, condition, deadline)
+            await wait(waitq, condition, deadline)
     except StopIteration as stop:
         result: T = stop.value
         return result
@@ -57,7 +57,7 @@ async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
     return await run(waitq, steps)
 
 
-async def _wait(waitq: WaitQueue, condition: Condition, deadline: float) -> None:
+async def wait(waitq: WaitQueue, condition: Condition, deadline: float) -> None:
     global _unbroken
     loop = asyncio.get_running_loop()
     while not condition():

@@ -111,10 +111,12 @@ class Acceptor:
             sock = self._settings.pcap.tap(sock, peer, initiator=False)
         close_in_children(sock).setblocking(False)
         client = self._clients[sock] = _Client(peer)
+        self._read(sock)
+        if sock not in self._clients:  # its Request had come already
+            return
         self._loop.watch(sock, READABLE, partial(self._on_data, sock))
         if (timeout := self._settings.handshake_timeout) < inf:
             client.timer = self._loop.call_later(timeout, partial(self._on_timeout, sock))
-        self._read(sock)
 
     def _evict(self) -> None:
         error = ConnectionLost("it was slow to send its MPA Request, and others are waiting")

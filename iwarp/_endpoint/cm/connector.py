@@ -113,7 +113,7 @@ class Connector:
             self._bind(sock)
             sockets.round_mss(sock, where)
             if (code := sock.connect_ex(where)) in _UNDER_WAY:
-                code = yield from self._finish_connect(sock)
+                code = 0 if sockets.is_connected(sock) else (yield from self._finish_connect(sock))
             # A reset this early still shows that a peer answered: it is for the handshake to see.
             if code not in (0, errno.ECONNRESET):
                 raise OSError(code, os.strerror(code))

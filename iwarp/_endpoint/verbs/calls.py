@@ -19,11 +19,11 @@ _MAX_HELD = 256 * 1024
 
 
 class Calls:
-    __slots__ = ("_held", "_inbox", "_protocol", "_transport")
+    __slots__ = ("_held", "_inbox", "_protocol", "_transport", "has_inbox")
 
     def __init__(self, transport: Transport, inbox: Inbox | None) -> None:
         self._transport, self._protocol, self._inbox = transport, transport.protocol, inbox
-        self._held = 0
+        self._held, self.has_inbox = 0, inbox is not None
 
     def _failure(self, error: Error) -> Error:
         self._transport.delivery.report(error)
@@ -128,7 +128,7 @@ class Calls:
     def recv(self, deadline: float) -> Steps[Message]:
         inbox, fast, late = self._checked_inbox(), self._transport.fast, False
         while not inbox.unread:
-            if entry := self._take():
+            if entry := self.take():
                 return fast.message(entry)
             late = yield from self._wait_for_send(deadline, late)
         message = inbox.pop()
@@ -139,7 +139,7 @@ class Calls:
         inbox, late = self._checked_inbox(), False
         try:
             while not inbox.unread:
-                if entry := self._take(view):
+                if entry := self.take(view):
                     return self._transport.fast.length(entry)
                 if entry is False:  # the inbox says what is wrong
                     self._transport.reclaim()
@@ -158,10 +158,11 @@ class Calls:
             raise self._failure(error)
         if late:
             raise Timeout("no Send came in time")
-        yield self._has_news, deadline
+        yield self.has_news, deadline
         return now() >= deadline
 
-    def _take(self, *into: memoryview) -> Entry | Literal[False] | None:
+    def take(self, *into: memoryview) -> Entry | Literal[False] | None:
+        """The fast path's oldest unread Send, unless the inbox has an older one."""
         fast = self._transport.fast
         entry = fast.native.take(0, *into) if fast.lent else None
         if entry is None:
@@ -177,7 +178,7 @@ class Calls:
             raise ValueError("recv() needs a connection with receives='auto'")
         return self._inbox
 
-    def _has_news(self) -> object:
+    def has_news(self) -> object:
         inbox = self._inbox
         return self._transport.fast.has_unread or (inbox and inbox.unread) or self._protocol.error
 

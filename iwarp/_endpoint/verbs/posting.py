@@ -30,6 +30,9 @@ class Posting:
     def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
         raise NotImplementedError
 
+    def _submit_entry(self, entry: Entry) -> None:
+        self._submit((entry,), ())
+
     def _post(self, work: SendWork, context: tuple[Any, Op, bool], fence: bool) -> None:
         work.context, work.fence = context, fence
         self._submit((work,), ())
@@ -50,7 +53,7 @@ class Posting:
     ) -> None:
         context, flags = (id, _SEND, signalled), _FENCED if fence else _IN_ORDER
         if self._fast.lent and (entry := send_entry(context, flags, data, solicited, invalidate)):
-            self._submit((entry,), ())
+            self._submit_entry(entry)
         else:
             self._post(Send(data, solicited=solicited, invalidate=invalidate), context, fence)
 
@@ -65,7 +68,7 @@ class Posting:
     ) -> None:
         context, flags = (id, _WRITE, signalled), _FENCED if fence else _IN_ORDER
         if self._fast.lent and (entry := write_entry(context, flags, data, remote)):
-            self._submit((entry,), ())
+            self._submit_entry(entry)
         else:
             self._post(Write(data, remote), context, fence)
 
@@ -82,7 +85,7 @@ class Posting:
             raise TypeError("post_read() needs a buffer to read into")
         context, flags = (id, _READ, signalled), _FENCED if fence else _IN_ORDER
         if self._fast.reads and (entry := read_entry(context, flags, remote, into)):
-            self._submit((entry,), ())
+            self._submit_entry(entry)
         else:
             self._post(Read(remote, into=into), context, fence)
 

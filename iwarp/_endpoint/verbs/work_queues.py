@@ -61,6 +61,16 @@ class WorkQueues:
         if sends:
             self._transport.post(sends, report=True)
 
+    def submit_entry(self, entry: Entry) -> None:
+        """The same for one entry, more quickly."""
+        transport = self._transport
+        if not transport.fast.lent or self._sending >= self._depth:
+            self.submit((entry,), ())
+            return
+        self._send_cq.reserve(1)
+        self._sending += 1
+        transport.progress(0, (entry,))
+
     def _post_receives(self, receives: Sequence[Entry]) -> None:
         if self._srq:
             self._srq.post_shared(receives)

@@ -1,12 +1,10 @@
-/* The fast path as Python sees it. _native.pyi documents each call.
+/* The type FastPath: a queue pair, or a queue of posted receives.
  *
  * A queue pair's lock is never held while waiting for the GIL, nor the GIL while waiting for it.
  */
-#include "../module.h"
+#include "py.h"
 
 #include <errno.h>
-
-#include "qp.h"
 
 enum { BLOCKED = 1, MISSED = 2, HAS_UNREAD = 4 };
 
@@ -19,92 +17,6 @@ typedef struct {
     PyObject *receives; /* whose `posted` the queue pair takes from */
     unsigned generation;
 } FastPath;
-
-/* ---- Entries ---- */
-
-struct posted {
-    struct work work;
-    Py_buffer view;
-    PyObject *context;
-};
-
-static void free_work(struct work *work)
-{
-    if (work && work->posted) {
-        PyBuffer_Release(&((struct posted *)work)->view);
-        Py_XDECREF(((struct posted *)work)->context);
-    }
-    free(work ? work->memory : NULL);
-    free(work);
-}
-
-static struct work *as_work(PyObject *entry)
-{
-    struct posted *posted = malloc(sizeof *posted);
-    if (!posted)
-        return (struct work *)PyErr_NoMemory();
-    *posted = (struct posted){.work = {.stage = WAITING, .posted = true}};
-    struct work *w = &posted->work;
-    PyObject *context, *buffer;
-    bool sound = PyArg_ParseTuple(entry, "OIIOKIKI|IKK", &context, &w->flags, &w->opcode, &buffer,
-                                  &w->length, &w->stag, &w->offset, &w->sink_stag, &w->stage,
-                                  &w->done, &w->sink_offset);
-    const bool fills = w->stage == ARRIVING || w->opcode == READ_REQUEST;
-    w->capacity = fills && w->flags & COLLECTS ? w->done : w->length; /* it moves out to grow */
-    if (sound && w->stage != OWED) { /* a response is freed without the GIL, so it holds nothing */
-        posted->context = Py_NewRef(context);
-        const bool writable = fills && w->capacity > w->done;
-        sound = !PyObject_GetBuffer(buffer, &posted->view, writable ? PyBUF_WRITABLE : 0) &&
-                require(w->capacity <= (size_t)posted->view.len, PyExc_ValueError, "too short");
-        w->data = posted->view.buf;
-    }
-    return sound ? w : (free_work(w), NULL);
-}
-
-static PyObject *as_bytes(const void *data, size_t size)
-{
-    return PyBytes_FromStringAndSize(size ? data : "", (Py_ssize_t)size);
-}
-
-/* Frees the work. */
-static PyObject *as_entry(struct work *w)
-{
-    const struct posted *posted = (struct posted *)w;
-    const bool held = w->posted && posted->context;
-    PyObject *entry = Py_BuildValue(
-        "OIINKIKIIKK", held ? posted->context : Py_None, w->flags, w->opcode,
-        w->flags & COLLECTS ? as_bytes(w->data, w->done) : Py_NewRef(held ? posted->view.obj : Py_None),
-        w->length, w->stag, w->offset, w->sink_stag, w->stage, w->done, w->sink_offset);
-    free_work(w);
-    return entry;
-}
-
-/* Takes all of a sequence's entries, or none. */
-static bool as_works(PyObject *entries, struct list *works)
-{
-    PyObject *all = PySequence_Tuple(entries);
-    bool sound = all;
-    for (Py_ssize_t index = 0; sound && index < PyTuple_Size(all); index++) {
-        struct work *work = as_work(PyTuple_GetItem(all, index));
-        if ((sound = work))
-            push(works, work);
-    }
-    while (!sound && works->head)
-        free_work(pop(works));
-    Py_XDECREF(all);
-    return sound;
-}
-
-/* Appends an entry for each work to a list, and frees them all. */
-static bool report(struct list *works, PyObject *into, bool sound)
-{
-    for (struct work *work; (work = pop(works));) {
-        PyObject *entry = sound ? as_entry(work) : (free_work(work), NULL);
-        sound = entry && !PyList_Append(into, entry);
-        Py_XDECREF(entry);
-    }
-    return sound;
-}
 
 static void install(struct qp *qp, struct list *works)
 {
@@ -133,18 +45,19 @@ static PyThreadState *enter(FastPath *self)
         self->generation = generation;
         self->qp = (struct qp){.lock = PTHREAD_MUTEX_INITIALIZER};
     }
-    if (self->qp.contenders || pthread_mutex_trylock(&self->qp.lock))
-        gil = drop_gil(gil), qp_lock(&self->qp);
+    if (self->qp.contenders || pthread_mutex_trylock(&self->qp.lock)) {
+        gil = drop_gil(gil);
+        qp_lock(&self->qp);
+    }
     self->qp.shared = self->qp.polled ? SHARED_WAITS : self->qp.shared;
     return gil;
 }
 
-static PyObject *leave(struct qp *qp, PyThreadState *gil, bool tells, PyObject *result)
+static void leave(struct qp *qp, PyThreadState *gil, bool tells)
 {
     qp_unlock(qp, tells && gil);
     if (gil)
         PyEval_RestoreThread(gil);
-    return Py_XNewRef(result);
 }
 
 /* ---- What the transport calls, under its own lock ---- */
@@ -155,7 +68,7 @@ static PyObject *py_lend(FastPath *self, PyObject *args)
     PyObject *receives, *numbers, *unread, *unsent, *entries;
     struct list works = {0};
     if (!PyArg_ParseTuple(args, "iOSSSO", &fd, &receives, &numbers, &unread, &unsent, &entries) ||
-        !require(PyBytes_Size(numbers) == sizeof(struct numbers), PyExc_ValueError, "not numbers") ||
+        !require(PyBytes_Size(numbers) == sizeof self->qp.n, PyExc_ValueError, "not numbers") ||
         !as_works(entries, &works))
         return NULL;
     const struct iovec in = {PyBytes_AsString(unread), (size_t)PyBytes_Size(unread)};
@@ -174,7 +87,9 @@ static PyObject *py_lend(FastPath *self, PyObject *args)
     install(qp, &works);
     qp->fd = fd;
     qp->lent = qp->wanted = true;
-    return leave(qp, gil, false, Py_None);
+    thread_watch(qp);
+    leave(qp, qp->missed ? drop_gil(gil) : gil, true);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_reclaim(FastPath *self, PyObject *into)
@@ -190,14 +105,15 @@ static PyObject *py_reclaim(FastPath *self, PyObject *into)
     qp_stop(qp);
     for (enum stage stage = 0; stage < STAGES; stage++)
         move_out(qp, stage, &works);
-    leave(qp, gil, false, NULL);
+    leave(qp, gil, false);
 
     PyObject *state = Py_BuildValue("NNN", as_bytes(&numbers, sizeof numbers),
                                     as_bytes(unread.iov_base, unread.iov_len),
                                     as_bytes((void *)rest, unsent.iov_len));
     const bool sound = report(&works, into, state) && !(was_lent && PyList_Append(into, state));
     Py_XDECREF(state);
-    free(unread.iov_base), free(unsent.iov_base);
+    free(unread.iov_base);
+    free(unsent.iov_base);
     return sound ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -208,18 +124,22 @@ static PyObject *py_progress(FastPath *self, PyObject *args)
     long long held;
     struct list works = {0};
     struct qp *qp = &self->qp;
-    if (!PyArg_ParseTuple(args, "OpOL", &into, &readable, &entries, &held) || !as_works(entries, &works))
+    if (!PyArg_ParseTuple(args, "OpOL", &into, &readable, &entries, &held) ||
+        !as_works(entries, &works))
         return NULL;
     PyThreadState *gil = enter(self);
     qp->n.held = held;
     install(qp, &works);
-    if (readable || has_output(qp))
-        gil = drop_gil(gil), qp_progress(qp, readable);
+    if (readable || has_output(qp)) {
+        gil = drop_gil(gil);
+        qp_progress(qp, readable);
+    }
     thread_watch(qp);
     move_out(qp, DONE, &works);
-    qp->news = qp->missed, qp->reported = false;
+    qp->news = qp->missed;
+    qp->reported = false;
     const long status = MISSED * qp->missed | BLOCKED * has_output(qp) | HAS_UNREAD * !!qp->held;
-    leave(qp, gil, false, NULL);
+    leave(qp, gil, false);
     return report(&works, into, true) ? PyLong_FromLong(status) : NULL;
 }
 
@@ -227,7 +147,7 @@ static PyObject *py_numbers(FastPath *self, PyObject *unused)
 {
     PyThreadState *gil = enter(self);
     const struct numbers numbers = self->qp.n;
-    leave(&self->qp, gil, false, NULL);
+    leave(&self->qp, gil, false);
     return as_bytes(&numbers, sizeof numbers);
 }
 
@@ -241,7 +161,8 @@ static PyObject *py_wait(FastPath *self, PyObject *args)
         return NULL;
     PyThreadState *gil = drop_gil(enter(self));
     qp_wait(&self->qp, DONE, wake_fd, deadline);
-    return leave(&self->qp, gil, false, Py_None);
+    leave(&self->qp, gil, false);
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_call(FastPath *self, PyObject *args)
@@ -254,8 +175,9 @@ static PyObject *py_call(FastPath *self, PyObject *args)
         return NULL;
     PyThreadState *gil = enter(self);
     if (!qp->lent) {
-        leave(qp, gil, false, NULL);
-        return free_work(work), Py_NewRef(Py_None);
+        leave(qp, gil, false);
+        free_work(work);
+        return Py_NewRef(Py_None);
     }
     gil = drop_gil(gil);
     push(&qp->at[WAITING], qp->direct = work);
@@ -264,7 +186,7 @@ static PyObject *py_call(FastPath *self, PyObject *args)
         qp_wait(qp, RETURNED, -1, deadline);
     qp->direct = NULL;
     work = pop(&qp->at[RETURNED]);
-    leave(qp, gil, work, NULL);
+    leave(qp, gil, work);
     PyObject *result = !work                    ? Py_NewRef(Py_False)
                        : work->flags & COLLECTS ? as_bytes(work->data, work->done)
                                                 : PyLong_FromUnsignedLongLong(work->length);
@@ -294,7 +216,7 @@ static PyObject *py_take(FastPath *self, PyObject *args)
     const bool fits = work && (!loan.obj || work->done <= (size_t)loan.len);
     qp->wanted |= !work;
     qp->held -= fits ? (int64_t)pop(&qp->at[UNREAD])->done + MESSAGE_OVERHEAD : 0;
-    leave(qp, gil, work, NULL);
+    leave(qp, gil, work);
     if (fits && loan.obj && work->done && work->data != loan.buf)
         memcpy(loan.buf, work->data, work->done);
     if (fits && loan.obj)
@@ -340,53 +262,14 @@ static void py_dealloc(FastPath *self)
     thread_forget(&self->qp);
     for (enum stage stage = 0; stage < STAGES; stage++)
         move_out(&self->qp, stage, &self->posted);
-    leave(&self->qp, gil, false, NULL);
+    leave(&self->qp, gil, false);
     report(&self->posted, NULL, false);
-    free(self->qp.unread.iov_base), free(self->qp.unsent.iov_base);
+    free(self->qp.unread.iov_base);
+    free(self->qp.unsent.iov_base);
     Py_XDECREF(self->receives);
     PyObject *type = (PyObject *)Py_TYPE((PyObject *)self);
     PyObject_Free(self);
     Py_DECREF(type);
-}
-
-/* ---- Regions ---- */
-
-struct registered {
-    struct region region;
-    Py_buffer view;
-};
-
-static PyObject *py_deregister(PyObject *module, PyObject *capsule)
-{
-    struct registered *it = PyCapsule_GetPointer(capsule, "region");
-    if (it)
-        region_remove(&it->region), PyBuffer_Release(&it->view);
-    return it ? Py_NewRef(Py_None) : NULL;
-}
-
-static void free_region(PyObject *capsule)
-{
-    Py_XDECREF(py_deregister(NULL, capsule));
-    free(PyCapsule_GetPointer(capsule, "region"));
-}
-
-static PyObject *py_register(PyObject *module, PyObject *args)
-{
-    struct registered *it = calloc(1, sizeof *it);
-    PyObject *capsule = it ? PyCapsule_New(it, "region", free_region) : PyErr_NoMemory();
-    struct region *r = (struct region *)it;
-    if (!capsule || !PyArg_ParseTuple(args, "LLIIKy*", &r->domain, &r->stream, &r->stag, &r->rights,
-                                      &r->offset, &it->view))
-        return capsule ? Py_DecRef(capsule) : free(it), NULL;
-    r->base = it->view.buf, r->size = (size_t)it->view.len;
-    region_add(r);
-    return capsule;
-}
-
-static PyObject *py_is_valid(PyObject *module, PyObject *capsule)
-{
-    const struct region *region = PyCapsule_GetPointer(capsule, "region");
-    return region ? PyBool_FromLong(region->valid) : NULL;
 }
 
 /* ---- The module ---- */
@@ -396,22 +279,30 @@ static PyObject *py_start_thread(PyObject *module, PyObject *unused)
     return (errno = thread_start()) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
-static void after_fork(void) { generation++, table_after_fork(), thread_after_fork(); }
-__attribute__((constructor)) static void at_load(void) { pthread_atfork(table_lock, table_unlock, after_fork); }
+static void after_fork(void)
+{
+    generation++;
+    table_after_fork();
+    thread_after_fork();
+}
 
-#define METHOD(name, kind) {#name, (PyCFunction)py_##name, METH_##kind, NULL}
+__attribute__((constructor)) static void at_load(void)
+{
+    pthread_atfork(table_lock, table_unlock, after_fork);
+}
 
 int fast_path_exec(PyObject *module)
 {
-    static PyMethodDef methods[] = {METHOD(lend, VARARGS), METHOD(reclaim, O), METHOD(progress, VARARGS),
-                                    METHOD(numbers, NOARGS), METHOD(wait, VARARGS), METHOD(call, VARARGS),
-                                    METHOD(take, VARARGS), METHOD(extend, O), METHOD(popleft, NOARGS), {0}};
-    static PyMethodDef functions[] = {METHOD(register, VARARGS), METHOD(deregister, O),
-                                      METHOD(is_valid, O), METHOD(start_thread, NOARGS), {0}};
-    PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_dealloc, py_dealloc}, {Py_sq_length, py_length}, {0}};
-    PyType_Spec spec = {"iwarp.accel._native.FastPath", sizeof(FastPath), 0, Py_TPFLAGS_DEFAULT, slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    const int failed = PyModule_AddObjectRef(module, "FastPath", type) || PyModule_AddFunctions(module, functions);
+    static PyMethodDef functions[] = {METHOD(start_thread, NOARGS), {NULL}}, methods[] = {
+        METHOD(lend, VARARGS), METHOD(reclaim, O),    METHOD(progress, VARARGS),
+        METHOD(wait, VARARGS), METHOD(call, VARARGS), METHOD(take, VARARGS),
+        METHOD(extend, O),     METHOD(popleft, NOARGS), METHOD(numbers, NOARGS), {NULL}};
+    PyType_Slot slots[] = {
+        {Py_tp_methods, methods}, {Py_tp_dealloc, py_dealloc}, {Py_sq_length, py_length}, {0}};
+    PyObject *type = PyType_FromSpec(&(PyType_Spec){"iwarp.accel._native.FastPath", sizeof(FastPath),
+                                                    0, Py_TPFLAGS_DEFAULT, slots});
+    const int failed = PyModule_AddObjectRef(module, "FastPath", type);
     Py_XDECREF(type);
-    return -failed;
+    return -(failed || PyModule_AddFunctions(module, functions) ||
+             PyModule_AddFunctions(module, region_functions));
 }
