@@ -15,7 +15,7 @@ TESTS = """
 import sys, pytest
 from tests.fuzz import builds
 builds.load(sys.argv[1])
-sys.exit(pytest.main(["-q", "tests/accel", "-k", "not python and not armv8"]))
+sys.exit(pytest.main(["-q", "tests/accel", "tests/fast_path", "-k", "not python and not armv8"]))
 """
 
 
@@ -36,7 +36,7 @@ def of_python():
 
 def of_c():
     with tempfile.TemporaryDirectory() as folder:
-        library = builds.build(folder, "gcc", "-O0", "--coverage")
+        library = builds.build(folder, "gcc", "-O0", "--coverage", "-fprofile-update=atomic")
         subprocess.run([sys.executable, "-c", TESTS, library], cwd=builds.ROOT, check=True)
         reports = output("gcov", "-b", "--json-format", "--stdout", *Path(folder).glob("*.gcda"))
     files = {
