@@ -22,7 +22,7 @@ static int as_size(PyObject *object, size_t *size)
 {
     const Py_ssize_t value = PyLong_AsSsize_t(object);
     *size = (size_t)value;
-    return value >= 0 || (!PyErr_Occurred() && require(false, PyExc_ValueError, "negative size"));
+    return !PyErr_Occurred() && require(value >= 0, PyExc_ValueError, "negative size");
 }
 
 static int as_phase(PyObject *object, int *phase)

@@ -181,7 +181,7 @@ int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline)
     if (keeps_lock)
         qp->spin_until = time + (double)qp->n.busy_poll / 1e6;
     while (ready >= 0 && qp->lent && !qp->news && !qp->at[goal].head) {
-        qp->parked = qp->used = true;
+        qp->used = qp->parked = true;
         thread_watch(qp);
         const bool spins = time < qp->spin_until;
         const double left = spins ? 0 : deadline - time, most = keeps_lock ? BRIEF : LONGEST;

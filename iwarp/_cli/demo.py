@@ -94,7 +94,7 @@ def _draw(story: _Story) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from iwarp._cli import wording
+    from iwarp._cli.dissect import wording
 
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table("client", "", "server", "octets", "contents", box=box.SIMPLE_HEAD)

@@ -6,7 +6,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from iwarp._cli import main, page
+from iwarp._cli import main
+from iwarp._cli.dissect.html import page
 from tests import wire
 from tests.capture.packets import PCAPS, Talk, pcap
 from tests.programs import require

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import iwarp as library
-from iwarp._cli import arguments, rping
+from iwarp._cli import arguments
+from iwarp._cli.ping import rping
 from tests.cli.commands import complaint, iwarp, listening, records
 from tests.peer import PeerListener
 

@@ -37,8 +37,8 @@ def test_traffic_that_goes_wrong(start, before, fault, after):
 
 
 def test_the_scripts_do_reach_the_fast_path():
-    carried = [check(seed) for seed in list(seeds())[:16]]
-    assert all(carried)
+    carried = [check(seed) for seed in seeds()]
+    assert all(carried[:16])
     assert sum(carried) > 500
 
 

@@ -82,6 +82,7 @@ def test_two_ends_that_keep_changing_hands(rig, monkeypatch, seed):
     monkeypatch.setattr(fast_path, "_MOST_SKIPPED", 0)
     rng, ops = random.Random(seed), ["read", "write", "send"]
     options = {"markers": seed % 4 == 3, "ord": 1 + seed % 4, "mulpdu": [None, 1442][seed // 4]}
+    options["crc"] = seed != 2
     conns, jobs, sinks = rig.pair(options, **options), [], []
     with changing_hands(rig, conns, rng):
         for ours, theirs in (conns, conns[::-1]):

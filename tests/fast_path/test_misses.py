@@ -2,9 +2,11 @@
 
 import pytest
 
+import iwarp
 from tests import wire
 from tests.fuzz import fast_path as fuzzer
 from tests.fuzz.fast_path import PHRASES, Play, opening
+from tests.peer import wait_until
 
 OWN, SINK = 0x01020102, 0x5101  # the STags of the script's first region, and of its first Read
 REQUEST = wire.read_request(1, OWN, 0x1000, 8)
@@ -55,7 +57,7 @@ CASES = {
 
 @pytest.mark.parametrize("cuts", [b"\0\0\0", b"\7\1\x29"], ids=["whole", "cut"])
 @pytest.mark.parametrize("name", CASES)
-def test_python_has_the_last_word(monkeypatch, name, cuts):
+def test_a_miss_ends_as_it_would_with_no_fast_path(monkeypatch, name, cuts):
     ulpdus, code = CASES[name]
     if name == "requests beyond IRD":
         cuts = b"\0\0\0"  # or each would be answered before the next came
@@ -69,3 +71,41 @@ def test_python_has_the_last_word(monkeypatch, name, cuts):
     assert (sent[-1].code if sent[-1].opcode == wire.TERMINATE else None) == code
     memory = next(facts[0][1] for facts in reversed(play.trace) if isinstance(facts[0], list))
     assert (b"before" in memory[16:22], b"after" in memory) == (True, code is None)
+
+
+def test_a_send_where_nothing_receives(rig):
+    conn, peer = rig.against_model(receives="none")
+    assert conn._fast.lent
+    peer.send(wire.send(1))
+    assert peer.next().code == (1, 2, 2)
+
+
+def test_an_answer_overtakes_a_write_that_fills_the_socket(rig):
+    (conn, peer), remote = rig.against_model(), iwarp.RemoteBuffer(1, 0, 1 << 30)
+    conn.post_write(b"first", remote, id="small")
+    conn.post_read(remote[:2], sink := bytearray(2), id="read")
+    conn.post_write(bytes(32 << 20), remote, id="large")
+    request = [peer.next() for _ in range(2)][1]
+    peer.send(request.response(b"ok"))
+    assert [conn.cq.wait(20).id for _ in range(2)] == ["small", "read"]
+    assert (sink, conn._fast.lent) == (b"ok", True)
+    peer.send(request.response(b"no"))
+    assert conn.cq.wait(20).error.code == 0  # invalid STag
+    assert sink == b"ok"
+
+
+@pytest.mark.parametrize("room", [0, 3, 6, 8])
+def test_recv_into_begins_when_a_send_has_half_come(rig, room):
+    (conn, peer), buffer = rig.against_model(), bytearray(room)
+    peer.send(wire.send(1, b"half", last=False))
+    wait_until(lambda: conn.counters.fpdus_received == 2)
+    with pytest.raises(iwarp.Timeout):
+        conn.recv_into(buffer, 0.002)
+    buffer[:] = bytes(room)
+    peer.send(wire.send(1, b"more", mo=4))
+    if room < 8:
+        with pytest.raises(ValueError, match="still there"):
+            conn.recv_into(buffer, 20)
+        assert conn.recv(20).data == b"halfmore"
+    else:
+        assert (conn.recv_into(buffer, 20), buffer) == (8, b"halfmore")

@@ -11,7 +11,8 @@ from collections import Counter
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from iwarp import capture
-from iwarp._cli import page, views
+from iwarp._cli.dissect import views
+from iwarp._cli.dissect.html import page
 from iwarp.capture import _files, _keys  # noqa: F401 (or its late import would go uninstrumented)
 from tests import wire
 from tests.capture import packets

@@ -13,7 +13,8 @@ import sys, threading
 from tests.fuzz import builds
 builds.load(sys.argv[1])
 from iwarp.accel._backend import frame, place
-fpdus, out = frame(bytes([0xC1]) + bytes(13), bytes(1 << 24), 60000, None, False), bytearray(1 << 24)
+out = bytearray(1 << 24)
+fpdus = frame(bytes([0xC1]) + bytes(13), out, 60000, None, False)
 def write():
     for _ in range(20):
         place(fpdus, 0, len(fpdus), None, out, 0)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import iwarp
-from iwarp._cli import rping
+from iwarp._cli.ping import rping
 from tests.interop import matrix
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import Witness, digest

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 import iwarp
-from iwarp._cli import rping
+from iwarp._cli.ping import rping
 from tests.capture.packets import Result, pcap
 from tests.capture.scenarios import Scenario, check_and_keep
 from tests.interop import machine

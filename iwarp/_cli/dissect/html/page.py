@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import IO
 
-from iwarp._cli import wording
+from iwarp._cli.dissect import wording
+from iwarp._cli.dissect.views import View, without_payload
 from iwarp._cli.output import printable
-from iwarp._cli.views import View, without_payload
 from iwarp.capture import Connection, Finding, Message
 from iwarp.capture._records import Record
 
@@ -30,7 +30,9 @@ def _json(value: object) -> str:
 
 
 def _asset(suffix: str) -> str:
-    return resources.files("iwarp._cli").joinpath(f"ladder.{suffix}").read_text("utf-8")
+    return (
+        resources.files("iwarp._cli.dissect.html").joinpath(f"ladder.{suffix}").read_text("utf-8")
+    )
 
 
 def _digest(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar, cast
 
-from iwarp._cli import wording
+from iwarp._cli.dissect import wording
 from iwarp._cli.output import complain, printable
 from iwarp.capture import Connection, Finding, Message, Startup
 from iwarp.capture._records import Record

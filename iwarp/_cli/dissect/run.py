@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from iwarp._cli import views, wording
+from iwarp._cli.dissect import views, wording
 from iwarp._cli.output import complain, printable
 from iwarp.capture import Connection, Finding, Unreadable, _keys, dissect
 from iwarp.capture._records import Record
@@ -40,7 +40,7 @@ def _views(arguments: argparse.Namespace) -> Iterator[views.View]:
     if arguments.extract:
         yield views.Extractor(Path(arguments.extract))
     if arguments.html:
-        from iwarp._cli.page import Page
+        from iwarp._cli.dissect.html.page import Page
 
         if arguments.html == "-" and (arguments.json or arguments.timeline):
             raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")

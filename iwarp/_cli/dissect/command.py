@@ -51,6 +51,6 @@ def add_to(commands: common.Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from iwarp._cli.dissecting import run
+    from iwarp._cli.dissect.run import run
 
     return run(arguments)

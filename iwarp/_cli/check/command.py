@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import iwarp._sockets as sockets
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
-from iwarp._cli import rping
 from iwarp._cli.output import complain
+from iwarp._cli.ping import rping
 from iwarp._pcap.writer import recording
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Only here, since the other commands need not wait for the cases to load.
     from iwarp._check import runner
     from iwarp._check.verdicts import Gone
-    from iwarp._cli import check_report
+    from iwarp._cli.check import report as check_report
 
     listening = arguments.listen is not None
     role: Role = "initiator" if listening else "responder"

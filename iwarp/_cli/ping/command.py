@@ -10,8 +10,8 @@ from contextlib import suppress
 import iwarp
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
-from iwarp._cli import rping
 from iwarp._cli.output import Output, complain
+from iwarp._cli.ping import rping
 from iwarp._endpoint.options import Options
 
 
