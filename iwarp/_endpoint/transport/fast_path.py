@@ -99,18 +99,24 @@ class FastPath:
         self._since = self._skip = self._skipped = 0
         self._fd = -1
 
-    def lend(self, sock: socket.socket, on_news: Callable[[], None]) -> None:
-        """Lends the state if it can."""
+    def lend(
+        self, sock: socket.socket, on_news: Callable[[], None], *, eagerly: bool = False
+    ) -> None:
+        """Lends the state if it can, and unless `eagerly`, if that is likely to pay."""
         # A subclass may want to see every octet, as the one for `pcap=` does.
         if not (ENABLED and sockets.LINUX and type(sock) is socket.socket):
             return
         if (report_fd := self._loop.report_fd) is None:
             return
-        if self._skip:
+        if self._skip and not eagerly:
             self._skip -= 1
             return
         inbox, handover = self._inbox, self._protocol.handover()
-        if not handover or (inbox and inbox.is_filling_loan) or (fd := sock.fileno()) < 0:
+        if (
+            not handover
+            or (inbox and (inbox.full or inbox.is_filling_loan))
+            or (fd := sock.fileno()) < 0
+        ):
             return
         if (entries := handover.entries()) is None:
             self._skip = min(len(handover.queue.waiting), _MOST_SKIPPED)  # it was no quick look

@@ -58,7 +58,7 @@ class Transport:
         self.eof = self.sent_fin = False
         self.polled_by_caller = False  # and so not by the event loop
         self._file: socket.SocketIO | None = None
-        self._watched = 0
+        self._watched = self._emss = 0
         self._probing = False
         self._until_mss, self._mss_interval = 0, _MSS_INTERVALS[0]
         self._deadline: float | None = None
@@ -107,8 +107,7 @@ class Transport:
                     self._owner.on_events()
                 if (interest := READABLE | WRITABLE * (status & BLOCKED)) != self.interest:
                     self._set_interest(interest)
-            else:
-                self.reclaim()
+            elif not (fast.lent and self._follow_mss()):
                 self._advance_in_python(events)
             self.waitq.notify()
         except BaseException as cause:
@@ -134,9 +133,21 @@ class Transport:
             self.abort_on_exception(cause)
             raise
 
+    def _follow_mss(self) -> bool:
+        """Reclaims after a miss. If only the MSS has changed, has the fast path go on at once."""
+        before = self._emss
+        self.reclaim()
+        if self._emss == before or not self.sock or self.protocol.error:
+            return False
+        self._owner.on_events()
+        self.fast.lend(self.sock, self._on_news, eagerly=True)
+        if lent := self.fast.lent:
+            self.progress()
+        return lent
+
     def _advance_in_python(self, events: int) -> None:
         interest = self._advance(events)
-        if self.sock and not self.paused:
+        if self.sock:
             self.fast.lend(self.sock, self._on_news)
         self._set_interest(interest)
         if (deadline := self.protocol.deadline) != self._deadline:
@@ -216,7 +227,8 @@ class Transport:
     def _read_mss(self, sock: socket.socket) -> None:
         self._until_mss = self._mss_interval
         self._mss_interval = min(2 * self._mss_interval, _MSS_INTERVALS[1])
-        self.protocol.set_emss(sockets.emss(sock))
+        self._emss = sockets.emss(sock)
+        self.protocol.set_emss(self._emss)
 
     # The end
 
