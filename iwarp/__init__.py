@@ -5,6 +5,7 @@ import iwarp.accel as accel
 from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.connection import Connection, connect
 from iwarp._blocking.listener import Listener, Request, listen
+from iwarp._blocking.server import Server, serve
 from iwarp._endpoint.queues.cq import Completion, Op, Status
 from iwarp._endpoint.queues.events import Event, EventKind
 from iwarp._endpoint.queues.inbox import Message
@@ -53,6 +54,7 @@ __all__ = [
     "RemoteBuffer",
     "Request",
     "Rtr",
+    "Server",
     "SharedReceiveQueue",
     "Status",
     "Terminated",
@@ -61,6 +63,7 @@ __all__ = [
     "accel",
     "connect",
     "listen",
+    "serve",
 ]
 
 _pickles.publish(globals())

@@ -16,7 +16,7 @@ class ConnectionLost(Error, ConnectionError):
 
 
 class ProtocolError(Error, ConnectionError):
-    """The peer's MPA Request or Reply was not one that can be used."""
+    """The peer sent an unusable MPA Request or Reply, or invalidated the wrong STag."""
 
 
 class Timeout(Error, TimeoutError):

@@ -110,6 +110,11 @@ def receive_entry(context: object, into: Buffers) -> Entry:
     return receive, OPAQUE, SEND, b"", 0, 0, 0, 0, ARRIVING
 
 
+def collector_entry(context: object, limit: int) -> Entry:
+    """A receive that has no buffer, and keeps its Send's octets itself."""
+    return context, COLLECTS, SEND, b"", limit, 0, 0, 0, ARRIVING
+
+
 # From a `Work`, and back
 
 
@@ -165,7 +170,7 @@ def receive_of(entry: Entry) -> Receive:
     """The `Receive` of a posted receive's entry."""
     if isinstance(context := entry[0], Receive):
         return context
-    receive = Receive(into=entry[3])
+    receive = Receive(limit=entry[4]) if entry[1] & COLLECTS else Receive(into=entry[3])
     receive.context = context
     return receive
 

@@ -55,6 +55,15 @@ class CompletionQueue(BaseCompletionQueue):
                     return completions.pop()
         return run(waitq, completions.wait(deadline, solicited), self._poller())
 
+    def wait_for(self, id: object, timeout: float | None = None) -> Completion:
+        """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
+
+        Many threads or tasks can each wait for their own work in this way. The work must be
+        signalled, and nothing else may take its completion first, as `wait` and `poll` would.
+        """
+        steps = self._completions.wait_for(id, deadline_after(timeout))
+        return run(self._completions.waitq, steps, self._poller())
+
     def close(self) -> None:
         """Refuses new work and wakes waiters. The handler is not called again."""
         if may_close(self._completions.waitq, self.close):

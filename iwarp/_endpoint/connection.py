@@ -16,7 +16,7 @@ from iwarp._endpoint.runtime.loop import EventLoop
 from iwarp._endpoint.runtime.wait_queue import interrupted
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._endpoint.verbs.posting import Batch, Posting
-from iwarp._errors import Error
+from iwarp._errors import Error, ProtocolError
 from iwarp.ddp import MemoryRegion, ProtectionDomain
 from iwarp.mpa import Negotiated
 from iwarp.mpa._negotiation import make_request
@@ -121,6 +121,26 @@ class BaseConnection(Posting):
             remote_atomic=remote_atomic,
         )
 
+    def deregister(self, *regions: MemoryRegion, invalidated: int | None = None) -> None:
+        """Closes the regions that one request opened to the peer, once its response has come.
+
+        Pass the `invalidated` of the response's message or completion. It may be None, or the STag
+        of any of the regions. If it is another STag, the peer has ended a registration that is
+        still needed: the regions are closed all the same, and `ProtocolError` is raised.
+        """
+        is_expected = invalidated is None
+        for region in regions:
+            if not isinstance(region, MemoryRegion):
+                raise TypeError(f"expected a MemoryRegion, not {type(region).__name__}")
+        for region in regions:
+            is_expected = is_expected or region.stag == invalidated
+            region.close()
+        if not is_expected:
+            due = " or ".join(f"{region.stag:#010x}" for region in regions) or "none"
+            raise ProtocolError(
+                f"the peer's response invalidated STag {invalidated:#010x}, and {due} was expected"
+            )
+
     def batch(self) -> Batch:
         """For `with conn.batch() as batch:`, whose work shares system calls and TCP segments."""
         return Batch(self._submit, self._fast)
@@ -164,6 +184,8 @@ class BaseConnection(Posting):
     ) -> None:
         target = sockets.checked_target(host, port, sock, lowest_port=1)
         settings = self._qp.settings.for_set_up(options, None)
+        if settings.follows_peer:
+            raise ValueError(f"{settings.follows_peer[0]}='peer' is for a responder, which speaks second")
         make_request(settings.offer)  # private data that is too long is an error at the call
         with self._waitq.lock:
             self._qp.connect(target, settings)
@@ -177,6 +199,7 @@ class BaseConnection(Posting):
                 self._qp.accept(pending.claim_for_accept(settings, self._transport.loop), settings)
 
 
-def error_was_reported(connection: BaseConnection) -> bool:
-    """Whether a call, a completion or an event has told the application how it ended."""
-    return connection._transport.delivery.reported is not None
+def is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:
+    """Whether a server's handler has only passed on how its connection ended, which is logged."""
+    reported = connection._transport.delivery.reported
+    return isinstance(error, Error) and connection.error is not None and reported is not None

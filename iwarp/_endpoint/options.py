@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from math import ceil, inf
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -14,7 +15,8 @@ from iwarp._endpoint.queues.rq import SharedReceiveQueue
 from iwarp._pcap.writer import Recording, recording
 from iwarp.ddp import ProtectionDomain
 from iwarp.ddp._sources import MAX_MESSAGE
-from iwarp.mpa import Offer
+from iwarp.mpa import Offer, StartupFrame
+from iwarp.mpa._startup import UNNEGOTIATED
 from iwarp.mpa._framer import MAX_MULPDU, MIN_MULPDU
 from iwarp.rdmap._connection import DEFAULT_MAX_MESSAGE
 
@@ -28,8 +30,8 @@ class SetupOptions(TypedDict, total=False):
     crc: bool
     markers: bool
     rtr: str | Iterable[str] | None
-    ird: int
-    ord: int
+    ird: int | Literal["peer"]
+    ord: int | Literal["peer"]
     private_data: Buffer
     send_first: bool
     source: str | tuple[str, int] | None
@@ -56,6 +58,7 @@ class Options(SetupOptions, total=False):
     srq: SharedReceiveQueue | None
     send_depth: int
     recv_depth: int
+    recv_size: int | None
     busy_poll: float
     on_event: Callable[[Event], object] | None
 
@@ -70,9 +73,11 @@ class Settings:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{min(unknown)!r} is not an option")
         get = options.get
-        self.offer = Offer(**{name: options[name] for name in _OFFER if name in options})
+        self.follows_peer = [name for name in ("ird", "ord") if get(name) == "peer"]
+        offered = [name for name in _OFFER if name in options and name not in self.follows_peer]
+        self.offer = Offer(**{name: options[name] for name in offered})
         # Keep what a one-shot iterator or a mutable buffer held, for those who inherit it.
-        self.given = {**options, **{n: getattr(self.offer, n) for n in _OFFER if n in options}}
+        self.given = {**options, **{name: getattr(self.offer, name) for name in offered}}
         self.send_first = bool(get("send_first"))
         self.source = _source(get("source"))
         self.resolve_timeout = _timeout(options, "resolve_timeout")
@@ -89,11 +94,17 @@ class Settings:
         self.cq = _resource(options, "cq", BaseCompletionQueue)
         self.recv_cq = _resource(options, "recv_cq", BaseCompletionQueue)
         self.srq = _resource(options, "srq", SharedReceiveQueue)
-        self.receives: str = get("receives", "posted" if self.srq else "auto")
+        self.recv_size: int | None = get("recv_size")
+        ring = self.recv_size is not None
+        self.receives: str = get("receives", "posted" if self.srq or ring else "auto")
         if self.receives not in ("auto", "posted", "none"):
             raise ValueError(f"receives must be 'auto', 'posted' or 'none', not {self.receives!r}")
         if self.srq and (self.receives != "posted" or self.recv_cq):
             raise ValueError("with an srq, receives are posted and complete on the srq's own cq")
+        if self.recv_size is not None:
+            self.recv_size = integer("recv_size", self.recv_size, 0, MAX_MESSAGE)
+            if self.srq or self.receives != "posted":
+                raise ValueError("recv_size is for a connection's own posted receives")
         max_message = get("max_message", DEFAULT_MAX_MESSAGE)
         self.max_message = integer("max_message", max_message, 0, MAX_MESSAGE)
         self.max_unread = integer("max_unread", get("max_unread", 16 << 20), 1, 1 << 62)
@@ -104,6 +115,14 @@ class Settings:
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError("on_event must be callable")
         self.pcap: Recording | None = recording(get("pcap"))
+
+    def answer_to(self, request: StartupFrame) -> Offer:
+        """A responder's offer. A depth that is to follow the peer's does so if the peer has one."""
+        if not (self.follows_peer and (theirs := request.enhanced)):
+            return self.offer
+        mirrored = {"ird": theirs.ord, "ord": theirs.ird}
+        depths = {n: mirrored[n] for n in self.follows_peer if mirrored[n] != UNNEGOTIATED}
+        return replace(self.offer, **depths)  # type: ignore[arg-type]
 
     def for_set_up(self, overrides: Mapping[str, Any], inherited: "Settings | None") -> "Settings":
         """These settings, over a listener's if there is one, and under the overrides."""

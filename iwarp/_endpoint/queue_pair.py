@@ -65,7 +65,7 @@ class QueuePair:
         if settings.srq:
             receives = receives_of(settings.srq)
         elif settings.receives == "posted":
-            receives = self._own_receives = ReceiveQueue(settings.recv_depth)
+            receives = self._own_receives = ReceiveQueue(settings.recv_depth, settings.recv_size)
         elif settings.receives == "auto":
             receives = self._inbox = Inbox(settings.max_message, settings.max_unread)
         self.protocol = Stream(pd=settings.pd, receives=receives, mulpdu=settings.mulpdu)
@@ -159,14 +159,14 @@ class QueuePair:
         self.local = sockets.short(sock.getsockname())
 
     def accept(self, accepted: Accepted, settings: Settings) -> None:
-        sock, peer, received, channel, self._warnings, self._on_release = accepted
+        sock, peer, offer, received, channel, self._warnings, self._on_release = accepted
         self._begin(settings, peer, channel)
         if settings.pcap:
             sock = settings.pcap.tap(sock, peer, initiator=False, received=received)
         self._attach(sock)
         self.protocol.receive_data(received, now())
         timeout, send_first = settings.handshake_timeout, settings.send_first
-        self.protocol.accept(settings.offer, now(), timeout=timeout, send_first=send_first)
+        self.protocol.accept(offer, now(), timeout=timeout, send_first=send_first)
         self.transport.progress()
 
     def until_established(self) -> Steps[None]:

@@ -24,6 +24,15 @@ class CompletionQueue(BaseCompletionQueue):
             completions.waitq, completions.wait(deadline_after(timeout), solicited)
         )
 
+    async def wait_for(self, id: object, timeout: float | None = None) -> Completion:
+        """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
+
+        Many threads or tasks can each wait for their own work in this way. The work must be
+        signalled, and nothing else may take its completion first, as `wait` and `poll` would.
+        """
+        steps = self._completions.wait_for(id, deadline_after(timeout))
+        return await run_fairly(self._completions.waitq, steps)
+
     async def close(self) -> None:
         if not self._completions.waitq.inherited:
             await run(self._completions.waitq, self._completions.close())

@@ -8,7 +8,7 @@ from typing import Self, Unpack
 import iwarp._log as log
 from iwarp._addresses import Address, show
 from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
-from iwarp._endpoint.connection import error_was_reported
+from iwarp._endpoint.connection import is_the_clients_doing
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
@@ -43,8 +43,7 @@ class Server:
             async with request.accept(**self._options) as conn:
                 await self._handler(conn)
         except Exception as error:
-            # How its own connection ended is a client's doing, and has been logged as such.
-            if not (isinstance(error, Error) and conn and conn.error and error_was_reported(conn)):
+            if not (conn and is_the_clients_doing(error, conn)):
                 log.faults.exception("the handler for %s failed", show(request.peer))
 
     async def serve_forever(self) -> None:

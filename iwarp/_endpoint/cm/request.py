@@ -40,6 +40,7 @@ class Accepted(NamedTuple):
 
     sock: socket.socket
     peer: Address
+    offer: Offer
     received: bytes
     channel: EventChannel | None
     warnings: log.RateLimiter
@@ -124,11 +125,12 @@ class PendingRequest:
     def claim_for_accept(self, settings: Settings, loop: EventLoop) -> Accepted:
         if loop != self._loop:
             raise ValueError("the request belongs to another front end or event loop")
-        self._pack(make_reply(self.frame, settings.offer)[0])  # an unfit offer raises here
+        offer = settings.answer_to(self.frame)
+        self._pack(make_reply(self.frame, offer)[0])  # an unfit offer raises here
         with self._waitq.lock:
             self._claim("accepted")
         return Accepted(
-            self._sock, self.peer, self._received, self.channel, self._warnings, self._leave
+            self._sock, self.peer, offer, self._received, self.channel, self._warnings, self._leave
         )
 
     def reject(self, private_data: Buffer, ird: int | None, ord: int | None) -> None:

@@ -1,6 +1,7 @@
 """Completions, and the queues on which posted work reports them."""
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from iwarp._arguments import integer
 from iwarp._endpoint.queues.inbox import RecvStall
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
-from iwarp._endpoint.runtime.loop import EventLoop, Steps, now
+from iwarp._endpoint.runtime.loop import Condition, EventLoop, Steps, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 
@@ -49,6 +50,11 @@ class Completion:
     invalidated: int | None = None  # the STag of ours that the received Send invalidated
     immediate: bytes | None = None  # the 8 octets of received Immediate Data
     original: int | None = None  # what the target of an atomic held before
+    data: bytes | None = None  # the Send itself, if a ring of receives took it
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in {"data": None, **state[1]}.items():  # older pickles have no `data`
+            setattr(self, name, value)
 
     @property
     def status(self) -> Status:
@@ -62,6 +68,10 @@ class Attached(Protocol):
 
     def stall(self) -> RecvStall | None:
         """Whether unread Sends hold up its work. It takes no lock."""
+
+
+class Ring(Protocol):
+    def repost(self) -> None: ...
 
 
 class Completions(HandlerQueue[Completion]):
@@ -81,6 +91,7 @@ class Completions(HandlerQueue[Completion]):
         self.sole: Attached | None = None  # if just one connection reports here
         self._end: Error | None = None  # of the connection whose own queue this is
         self._reserved = 0
+        self._rings: deque[Ring] = deque()  # one for each of the items that has `data`
         self._solicited = 0  # how many items are solicited or flushed
         self._wakeup: WakeupFd | None = None
 
@@ -113,7 +124,7 @@ class Completions(HandlerQueue[Completion]):
                 )
             self._reserved += count
 
-    def push(self, completions: list[Completion], unsignalled: int) -> None:
+    def push(self, completions: list[Completion], unsignalled: int, ring: Ring | None = None) -> None:
         """Adds completions, and frees the places that `unsignalled` work requests reserved."""
         with self.waitq.lock:
             self._reserved -= unsignalled
@@ -121,12 +132,17 @@ class Completions(HandlerQueue[Completion]):
                 self._wakeup.set()
             for completion in completions:
                 self._solicited += completion.solicited or completion.error is not None
+                if ring and completion.data is not None:
+                    self._rings.append(ring)
                 self._add(completion)
             self.waitq.notify()
 
     def pop(self) -> Completion:
         completion = self.items.popleft()
-        self._reserved -= 1
+        if completion.data is None:
+            self._reserved -= 1
+        else:
+            self._rings.popleft().repost()
         self._solicited -= completion.solicited or completion.error is not None
         if self._wakeup and not self.items:
             self._wakeup.clear()
@@ -143,10 +159,29 @@ class Completions(HandlerQueue[Completion]):
             return [self.pop() for _ in range(min(most, len(self.items)))]
 
     def wait(self, deadline: float, solicited: bool) -> Steps[Completion]:
+        what = f"{'solicited ' * solicited}completion"
+        yield from self._until(lambda: self._solicited if solicited else self.items, deadline, what)
+        if not self.items:
+            raise self._why_none()
+        return self.pop()
+
+    def wait_for(self, id: object, deadline: float) -> Steps[Completion]:
+        def find() -> Completion | None:
+            return next((each for each in self.items if each.id is id or each.id == id), None)
+
+        yield from self._until(find, deadline, f"completion with the id {id!r}")
+        if not (found := find()):
+            raise self._why_none()
+        del self.items[next(at for at, each in enumerate(self.items) if each is found)]
+        self.items.appendleft(found)
+        return self.pop()
+
+    def _until(self, has_come: Condition, deadline: float, what: str) -> Steps[None]:
+        """Also returns if no more completions can come."""
         self._check_pollable()
 
         def ready() -> object:
-            return (self._solicited if solicited else self.items) or self.sealed or self._end
+            return has_come() or self.sealed or self._end
 
         while not ready():
             # One connection's trouble must not end a wait that serves others too.
@@ -155,10 +190,10 @@ class Completions(HandlerQueue[Completion]):
             yield ready, now() + RecvStall.TIMEOUT if watchful else deadline
             if not ready() and (not watchful or (before and self._stall() == before)):
                 why = f": {stall}" if (stall := self._stall()) else ""
-                raise Timeout(f"no {'solicited ' * solicited}completion came in time{why}")
-        if not self.items:
-            raise copy.copy(self._end) if self._end else Closed("the completion queue is closed")
-        return self.pop()
+                raise Timeout(f"no {what} came in time{why}")
+
+    def _why_none(self) -> Error:
+        return copy.copy(self._end) if self._end else Closed("the completion queue is closed")
 
     def _stall(self) -> RecvStall | None:
         return next(filter(None, (each.stall() for each in self._attached)), None)

@@ -16,8 +16,9 @@ from iwarp._endpoint.queues.cq import (
 )
 from iwarp._errors import Closed, Error, QueueFull
 from iwarp.accel._backend import FAST_PATH, native
+from iwarp.ddp._sources import MAX_MESSAGE
 from iwarp.rdmap import Receive
-from iwarp.rdmap._entries import Entry, receive_entry, receive_of
+from iwarp.rdmap._entries import Entry, collector_entry, receive_entry, receive_of
 from iwarp.rdmap._work import complete
 
 
@@ -25,7 +26,7 @@ def posted_receive(buffer: Buffers, id: Any) -> Entry:
     return receive_entry((id, Op.RECV, True), buffer)
 
 
-def completion_of(receive: Receive, connection: object) -> Completion:
+def completion_of(receive: Receive, connection: object, *, with_data: bool = False) -> Completion:
     return Completion(
         receive.context[0],
         Op.RECV,
@@ -35,20 +36,35 @@ def completion_of(receive: Receive, connection: object) -> Completion:
         receive.solicited,
         receive.invalidated,
         receive.immediate,
+        data=receive.data if with_data else None,
     )
 
 
 class ReceiveQueue:
-    """A Send takes the oldest. One that finds none gets Terminate 1/2/2."""
+    """A Send takes the oldest. One that finds none gets Terminate 1/2/2.
 
-    __slots__ = ("depth", "posted")
+    With a `size` it is a ring, which keeps itself full. A ring's receives reserve no places on the
+    completion queue, since the ring's own depth bounds how many completions they can make.
+    """
 
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
+    __slots__ = ("_slot", "depth", "is_ring", "posted")
+
+    def __init__(self, depth: int, size: int | None = None) -> None:
+        self.depth, self.is_ring = depth, size is not None
         self.posted: native.FastPath | deque[Entry] = native.FastPath() if FAST_PATH else deque()
+        self._slot: tuple[Entry, ...] = ()
+        if size is not None:
+            self._slot = (collector_entry((None, Op.RECV, True), size),)
+            self.posted.extend(self._slot * depth)
+
+    def repost(self) -> None:
+        """One of a ring's completions has been taken."""
+        self.posted.extend(self._slot)
 
     def post(self, receives: Sequence[Entry], cq: Completions) -> None:
         """Posts all of them, or raises and posts none."""
+        if self.is_ring:
+            raise ValueError("a ring of receives posts its own, so post_recv() is not needed")
         if len(self.posted) + len(receives) > self.depth:
             raise QueueFull(f"the receive queue is full: it is {self.depth} deep")
         cq.reserve(len(receives))
@@ -62,10 +78,11 @@ class ReceiveQueue:
         return receive_of(entry)
 
     def flush(self, error: Error, connection: object) -> list[Completion]:
-        flushed = []
+        flushed, self._slot = [], ()
         while receive := self.take():
             complete(receive, error)
-            flushed.append(completion_of(receive, connection))
+            if not self.is_ring:  # whose receives the application has never seen
+                flushed.append(completion_of(receive, connection))
         return flushed
 
 
@@ -74,8 +91,8 @@ class SharedReceives(ReceiveQueue):
 
     __slots__ = ("_lock", "closed", "completions")
 
-    def __init__(self, depth: int, completions: Completions) -> None:
-        super().__init__(depth)
+    def __init__(self, depth: int, size: int | None, completions: Completions) -> None:
+        super().__init__(depth, size)
         self.completions = completions
         self.closed = False
         self._lock = threading.Lock()
@@ -94,13 +111,20 @@ class SharedReceives(ReceiveQueue):
 
 
 class SharedReceiveQueue:
-    """Receives that any connection made with `srq=` may use. They all complete on `cq`."""
+    """Receives that any connection made with `srq=` may use. They all complete on `cq`.
 
-    def __init__(self, cq: BaseCompletionQueue, *, depth: int = 1024) -> None:
+    It holds at most `depth` receives. With `size`, it is a ring: it keeps that many posted by
+    itself, each for a Send of up to `size` octets, which then comes as its completion's `data`.
+    """
+
+    def __init__(
+        self, cq: BaseCompletionQueue, *, depth: int = 1024, size: int | None = None
+    ) -> None:
         if not isinstance(cq, BaseCompletionQueue):
             raise TypeError(f"cq must be a CompletionQueue, not {type(cq).__name__}")
+        size = None if size is None else integer("size", size, 0, MAX_MESSAGE)
         self._cq = cq
-        self._queue = SharedReceives(integer("depth", depth, 1, MAX_DEPTH), completions_of(cq))
+        self._queue = SharedReceives(integer("depth", depth, 1, MAX_DEPTH), size, completions_of(cq))
 
     @property
     def cq(self) -> Any:

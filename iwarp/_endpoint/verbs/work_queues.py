@@ -27,6 +27,8 @@ class WorkQueues:
     ) -> None:
         self._connection, self._transport, self._receives = connection, transport, own_receives
         self._srq = receives_of(settings.srq) if settings.srq else None
+        taken_from = self._srq or own_receives
+        self._ring = taken_from if taken_from and taken_from.is_ring else None
         self._depth, self.poller = settings.send_depth, poller
         recv_cq = settings.srq.cq if settings.srq else settings.recv_cq
         self._send_cq, self._recv_cq = cq, completions_of(recv_cq) if recv_cq else cq
@@ -83,7 +85,11 @@ class WorkQueues:
 
     def received(self, receive: Receive) -> None:
         """Notes finished work for `publish`, as `sent` does."""
-        self._received.append(completion_of(receive, self._connection))
+        if self._ring and receive.error:
+            self._ring.repost()
+        else:
+            completion = completion_of(receive, self._connection, with_data=bool(self._ring))
+            self._received.append(completion)
 
     def sent(self, work: SendWork) -> None:
         self._sending -= 1
@@ -100,10 +106,10 @@ class WorkQueues:
 
     def done(self, entry: Entry) -> None:
         """As `sent` or `received`, for what the fast path has both begun and finished."""
-        (id, op, signalled), flags, opcode, _, length, stag, _, _, _, received, _ = entry
+        (id, op, signalled), flags, opcode, data, length, stag, _, _, _, received, _ = entry
         if flags & UNDER_WAY:
             invalidated = stag if INVALIDATES[opcode] else None
-            details = None, SOLICITS[opcode], invalidated
+            details = None, SOLICITS[opcode], invalidated, None, None, data if self._ring else None
             self._received.append(Completion(id, op, self._connection, received, *details))
             return
         self._sending -= 1
@@ -114,11 +120,11 @@ class WorkQueues:
 
     def publish(self) -> None:
         if self._sent or self._unsignalled:
-            self._send_cq.push(self._sent, self._unsignalled)
+            self._send_cq.push(self._sent, self._unsignalled, self._ring)
             self._sent.clear()
             self._unsignalled = 0
         if self._received:
-            self._recv_cq.push(self._received, 0)
+            self._recv_cq.push(self._received, 0, self._ring)
             self._received.clear()
 
     def flush(self) -> None:
