@@ -58,7 +58,11 @@ class FastPath:
         """
 
     def take(self, deadline: float, into: Buffer = ..., /) -> _Entry | Literal[False] | None:
-        """The oldest unread Send, if one comes in a brief wait; False if it does not fit."""
+        """The oldest unread Send, if one comes in a brief wait; False if it does not fit.
+
+        After None, the next Send goes on arriving in `into` until another call. One with a
+        deadline of -1 does nothing but end that loan.
+        """
 
     def extend(self, receives: Iterable[_Entry], /) -> None: ...
     def popleft(self) -> _Entry: ...

@@ -18,6 +18,7 @@ VISITS = 400
 
 Address = tuple[str, int]
 Announce = Callable[[Address], None]
+Trial = Callable[[], float]
 
 
 def payload(size: int) -> bytes:
@@ -103,3 +104,21 @@ def both_sides(
 
 def measure(server: Callable[..., Any], client: Callable[..., float], **arguments: Any) -> float:
     return both_sides(server, client, **arguments)[1]
+
+
+def compare(
+    ours: Trial, peers: dict[str, Trial], rounds: int
+) -> tuple[float, dict[str, tuple[float, float]]]:
+    """Our median; and for each peer, its median and that of our ratio to it in each round."""
+    mine: list[float] = []
+    theirs: dict[str, list[float]] = {name: [] for name in peers}
+    turns = [(mine, ours), *((theirs[name], trial) for name, trial in peers.items())]
+    for _ in range(rounds):
+        for figures, trial in turns:
+            figures.append(trial())
+        turns.reverse()  # what ran just before sways a figure, so nobody always goes first
+    median = statistics.median
+    return median(mine), {
+        name: (median(figures), median(a / b for a, b in zip(mine, figures, strict=True)))
+        for name, figures in theirs.items()
+    }

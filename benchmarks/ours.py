@@ -8,7 +8,6 @@ from typing import Any
 
 import iwarp
 from benchmarks.harness import (
-    DEPTH,
     MIB,
     SECONDS,
     VISITS,
@@ -93,24 +92,14 @@ def one_at_a_time(address: Address, op: str, size: int, busy: bool = False) -> f
     return time
 
 
-def posted(address: Address, op: str, size: int) -> float:
-    """Microseconds from posting a Read to its completion."""
+def posted(address: Address, op: str, size: int, depth: int = 1) -> float:
+    """Microseconds from posting a Read to its completion; or at a greater depth, Reads a second."""
     sink = bytearray(size)
     with iwarp.connect(*address) as conn:
         remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
-        time = median_time(_posted_read(conn, remote, sink, 1))
+        figure = (median_time if depth == 1 else repeat)(_posted_read(conn, remote, sink, depth))
     check(sink)
-    return time
-
-
-def pipeline(address: Address, op: str, size: int) -> float:
-    """Reads a second."""
-    sink = bytearray(size)
-    with iwarp.connect(*address) as conn:
-        remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
-        rate = repeat(_posted_read(conn, remote, sink, DEPTH))
-    check(sink)
-    return rate
+    return figure
 
 
 def echo(announce: Announce, **options: Any) -> None:

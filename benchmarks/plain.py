@@ -23,15 +23,15 @@ _MORE, _LAST = 0, 1  # the first octet of a message says whether to answer it
 _REQUEST = bytes(16)  # room for an offset and a length
 
 
-def _tuned(sock: socket.socket) -> socket.socket:
+def tuned(sock: socket.socket) -> socket.socket:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
 
 
-def _accept(announce: Announce) -> socket.socket:
+def accept(announce: Announce) -> socket.socket:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         announce(listener.getsockname())
-        return _tuned(listener.accept()[0])
+        return tuned(listener.accept()[0])
 
 
 def _messages() -> tuple[bytes, bytes]:
@@ -40,7 +40,7 @@ def _messages() -> tuple[bytes, bytes]:
 
 def sink(announce: Announce) -> None:
     buffer, done = bytearray(MIB), 0
-    with _accept(announce) as sock, memoryview(buffer) as view:
+    with accept(announce) as sock, memoryview(buffer) as view:
         while count := sock.recv_into(view[done:]):
             done = (done + count) % MIB
             if not done and buffer[0] == _LAST:
@@ -50,20 +50,20 @@ def sink(announce: Announce) -> None:
 
 def source(address: Address) -> float:
     more, last = _messages()
-    with _tuned(socket.create_connection(address)) as sock:
+    with tuned(socket.create_connection(address)) as sock:
         return MIB * repeat(lambda: sock.sendall(more), lambda: sock.sendall(last) or sock.recv(1))
 
 
 def echo(announce: Announce) -> None:
     buffer = bytearray(64)
-    with _accept(announce) as sock:
+    with accept(announce) as sock:
         while sock.recv_into(buffer):
             sock.sendall(buffer)
 
 
 def ping(address: Address) -> float:
     data, buffer = payload(64), bytearray(64)
-    with _tuned(socket.create_connection(address)) as sock:
+    with tuned(socket.create_connection(address)) as sock:
         time = median_time(lambda: sock.sendall(data) or sock.recv_into(buffer))
     check(buffer)
     return time
@@ -72,7 +72,7 @@ def ping(address: Address) -> float:
 def store(announce: Announce, size: int) -> None:
     """Answers all the requests that have arrived with one call."""
     answers, buffer, part = memoryview(payload(size) * DEPTH), bytearray(len(_REQUEST) * DEPTH), 0
-    with _accept(announce) as sock:
+    with accept(announce) as sock:
         while count := sock.recv_into(buffer):
             whole, part = divmod(part + count, len(_REQUEST))
             sock.sendall(answers[: whole * size])
@@ -81,7 +81,7 @@ def store(announce: Announce, size: int) -> None:
 def pipeline(address: Address, size: int) -> float:
     """Answers a second."""
     buffer = bytearray(size)
-    with _tuned(socket.create_connection(address)) as sock:
+    with tuned(socket.create_connection(address)) as sock:
 
         def fetch() -> None:
             sock.sendall(_REQUEST)
@@ -101,7 +101,7 @@ def doorman(announce: Announce) -> None:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         announce(listener.getsockname())
         for _ in range(VISITS):
-            with _tuned(listener.accept()[0]) as sock:
+            with tuned(listener.accept()[0]) as sock:
                 while data := sock.recv(64):
                     sock.sendall(data)
 
@@ -110,7 +110,7 @@ def visitor(address: Address) -> float:
     data = payload(64)
 
     def visit() -> bytes:
-        with _tuned(socket.socket()) as sock:
+        with tuned(socket.socket()) as sock:
             sock.connect(address)
             sock.sendall(data)
             return sock.recv(64)

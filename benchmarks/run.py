@@ -5,17 +5,14 @@ uv run --group bench python -m benchmarks.run [--rounds N] [--plot FILE] [WORD .
 
 import argparse
 import os
-import statistics
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import iwarp
 from benchmarks import checksum, ours, plain, tools
-from benchmarks.harness import DEPTH, MIB, measure
+from benchmarks.harness import DEPTH, MIB, Trial, compare, measure
 
-Trial = Callable[[], float]
 OPS = "write", "read", "send"
 _SCALES = {"GB/s": 1e9, "MB/s": 1e6, "us": 1, "k/s": 1e3}
 
@@ -98,7 +95,7 @@ def _rows() -> list[Row]:
         Row(
             f"4 KiB Reads at depth {DEPTH}",
             "k/s",
-            partial(measure, ours.target, ours.pipeline, op="read", size=4096),
+            partial(measure, ours.target, partial(ours.posted, depth=DEPTH), op="read", size=4096),
             {"socket": partial(measure, plain.store, plain.pipeline, size=4096)},
         ),
         Row(
@@ -109,22 +106,6 @@ def _rows() -> list[Row]:
         ),
         Row("16 KiB Write, Python twin", "MB/s", _twin, {}),
     ]
-
-
-def _measure(row: Row, rounds: int) -> tuple[float, dict[str, tuple[float, float]]]:
-    """Our median; and for each peer, its median and that of our ratio to it in each round."""
-    mine: list[float] = []
-    theirs: dict[str, list[float]] = {name: [] for name in row.peers}
-    turns = [(mine, row.trial), *((theirs[name], trial) for name, trial in row.peers.items())]
-    for _ in range(rounds):
-        for figures, trial in turns:
-            figures.append(trial())
-        turns.reverse()  # what ran just before sways a figure, so nobody always goes first
-    median = statistics.median
-    return median(mine), {
-        name: (median(figures), median(a / b for a, b in zip(mine, figures, strict=True)))
-        for name, figures in theirs.items()
-    }
 
 
 def _plot(ratios: dict[str, float], path: str) -> None:
@@ -153,7 +134,7 @@ def main() -> None:
     for row in _rows():
         if arguments.words and not any(word in row.work for word in arguments.words):
             continue
-        mine, peers = _measure(row, arguments.rounds)
+        mine, peers = compare(row.trial, row.peers, arguments.rounds)
         scale = _SCALES[row.unit]
         cells = [f"{name} {its / scale:.3g}: {ratio:.2f}x" for name, (its, ratio) in peers.items()]
         print(f"| {row.work} | {mine / scale:.4g} {row.unit} | {'; '.join(cells)} |", flush=True)

@@ -104,7 +104,7 @@ class Handover:
             begun = list(takewhile(lambda work: wqe_of(work).begun, queue.unreported))
             others = dict.fromkeys([*queue.outstanding, *sender.framed, sender.work])
             begun += [work for work in others if work and work not in ordered]
-            if [w for w in begun if isinstance(w, Read) and not w.done] != list(queue.outstanding):
+            if [w for w in begun if isinstance(w, Read) and not w.done] != queue.outstanding:
                 yield None  # no one order is that of both the answers and the reports
             for work in [*begun, *queue.waiting]:
                 yield entry_of(work, ORDERED * (work in ordered))

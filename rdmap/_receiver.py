@@ -239,7 +239,7 @@ class Receiver:
             raise Violation(Cause.BOUNDS, detail)
         sink.place(run)
         if last:
-            self._send_queue.finish(outstanding.popleft())
+            self._send_queue.finish(outstanding.pop(0))
 
     def _fixed_size(self, run: Run, opcode: int, number: int, offset: int, last: int) -> None:
         """A message that is all RDMAP header."""
@@ -280,4 +280,4 @@ class Receiver:
             detail = f"an Atomic Response answers request {identifier}, which is not the oldest"
             raise Violation(Cause.STREAM_CATASTROPHIC, detail)
         atomic.original = original
-        self._send_queue.finish(outstanding.popleft())
+        self._send_queue.finish(outstanding.pop(0))

@@ -1,7 +1,5 @@
 """The peer's Reads and atomics: checked as they arrive, and answered in that order."""
 
-from collections import deque
-
 from iwarp._causes import Cause, Violation
 from iwarp.ddp._memory import StagEntry
 from iwarp.ddp._segmentation import Outbound
@@ -53,7 +51,7 @@ class ResponseQueue:
         self._ird, self.limit = ird, _tolerances.inbound_read_limit(ird)
         self._empty = 0  # how many of those owed are empty Reads
         self._msn = Msn()  # of Atomic Responses
-        self.owed: deque[Response] = deque()
+        self.owed: list[Response] = []
         self.accepting = True
 
     def add_read(self, request: ReadRequest, header: bytes, size: int) -> None:
@@ -103,7 +101,7 @@ class ResponseQueue:
         return Opcode.ATOMIC_RESPONSE, message
 
     def finish(self) -> None:
-        self._empty -= self.owed.popleft().entry is None
+        self._empty -= self.owed.pop(0).entry is None
 
     def forget(self) -> None:
         self.owed.clear()

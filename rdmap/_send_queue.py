@@ -28,7 +28,8 @@ class SendQueue:
         self.msns = Msn(), Msn()  # of queues 0 and 1
         self.ord = 0
         self.gate: Callable[[SendWork], bool] | None = None  # may hold work back, and post its own
-        self.outstanding: deque[ReadOrAtomic] = deque()  # begun, and not yet answered
+        # Begun, and not yet answered. It is short, and an empty deque is ten times a list's size.
+        self.outstanding: list[ReadOrAtomic] = []
 
     @property
     def has_waiting(self) -> bool:

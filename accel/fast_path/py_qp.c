@@ -14,6 +14,7 @@ typedef struct {
     PyObject_HEAD
     struct qp qp;
     struct list posted;
+    Py_buffer loan; /* pins the queue pair's */
     PyObject *receives; /* whose `posted` the queue pair takes from */
     unsigned generation;
 } FastPath;
@@ -97,6 +98,7 @@ static PyObject *py_reclaim(FastPath *self, PyObject *into)
     struct list works = {0};
     struct qp *qp = &self->qp;
     PyThreadState *gil = enter(self);
+    end_loan(qp);
     const struct numbers numbers = qp->n;
     const struct iovec unread = qp->unread, unsent = qp->unsent;
     const uintptr_t rest = (uintptr_t)unsent.iov_base + (uintptr_t)qp->taken;
@@ -197,32 +199,40 @@ static PyObject *py_call(FastPath *self, PyObject *args)
 static PyObject *py_take(FastPath *self, PyObject *args)
 {
     double deadline;
-    Py_buffer loan = {0};
+    Py_buffer into = {0};
     struct qp *qp = &self->qp;
-    if (!PyArg_ParseTuple(args, "d|w*", &deadline, &loan))
+    if (!PyArg_ParseTuple(args, "d|w*", &deadline, &into))
         return NULL;
     PyThreadState *gil = enter(self);
-    bool takes = qp->n.max_unread && !qp->n.held; /* those that Python holds came first */
+    Py_buffer earlier = self->loan;
+    if (qp->loan.iov_base != into.buf || qp->loan.iov_len != (size_t)into.len)
+        end_loan(qp);
+    /* The Sends that Python holds came first. */
+    bool takes = qp->lent && qp->n.max_unread && !qp->n.held && deadline >= 0;
+    qp->loan = (struct iovec){into.buf, takes ? (size_t)into.len : 0};
+    begin_loan(qp);
     if (takes && !qp->at[UNREAD].head && deadline > 0) {
         gil = drop_gil(gil);
-        qp->loan = (struct iovec){loan.buf, (size_t)loan.len};
         qp->wanted &= qp->polled > 0;
-        begin_loan(qp);
         /* After a busy wait, Python looks for signals first: Ctrl-C must not lose the Send. */
-        takes = qp_wait(qp, UNREAD, -1, deadline) < 2 || loan.obj;
-        end_loan(qp);
+        takes = qp_wait(qp, UNREAD, -1, deadline) < 2;
     }
     struct work *work = takes ? qp->at[UNREAD].head : NULL;
-    const bool fits = work && (!loan.obj || work->done <= (size_t)loan.len);
-    qp->wanted |= !work;
+    const bool fits = work && (!into.obj || work->done <= (size_t)into.len);
+    qp->wanted |= !work && deadline >= 0;
     qp->held -= fits ? (int64_t)pop(&qp->at[UNREAD])->done + MESSAGE_OVERHEAD : 0;
+    qp->loan = work ? (struct iovec){0} : qp->loan;
+    self->loan = work ? (Py_buffer){0} : into;
     leave(qp, gil, work);
-    if (fits && loan.obj && work->done && work->data != loan.buf)
-        memcpy(loan.buf, work->data, work->done);
-    if (fits && loan.obj)
+    PyBuffer_Release(&earlier);
+    if (!work)
+        return Py_NewRef(Py_None);
+    if (fits && into.obj && work->done && work->data != into.buf)
+        memcpy(into.buf, work->data, work->done);
+    if (fits && into.obj)
         work->flags = 0;
-    PyBuffer_Release(&loan);
-    return fits ? as_entry(work) : Py_NewRef(work ? Py_False : Py_None);
+    PyBuffer_Release(&into);
+    return fits ? as_entry(work) : Py_NewRef(Py_False);
 }
 
 /* ---- Posted receives ---- */
@@ -267,6 +277,7 @@ static void py_dealloc(FastPath *self)
     free(self->qp.unread.iov_base);
     free(self->qp.unsent.iov_base);
     Py_XDECREF(self->receives);
+    PyBuffer_Release(&self->loan);
     PyObject *type = (PyObject *)Py_TYPE((PyObject *)self);
     PyObject_Free(self);
     Py_DECREF(type);

@@ -101,7 +101,8 @@ static bool take_request(struct qp *qp, const struct input *in)
 void begin_loan(struct qp *qp)
 {
     struct work *work = qp->at[ARRIVING].head;
-    if (!work || !qp->loan.iov_len || qp->at[UNREAD].head || work->done > qp->loan.iov_len)
+    if (!work || !qp->loan.iov_len || qp->at[UNREAD].head || work->done > qp->loan.iov_len ||
+        work->data == qp->loan.iov_base)
         return;
     if (work->done)
         memcpy(qp->loan.iov_base, work->data, work->done);
@@ -111,11 +112,14 @@ void begin_loan(struct qp *qp)
     work->capacity = qp->loan.iov_len;
 }
 
+/* Moves a Send out of the loan, which is then not touched again. */
 void end_loan(struct qp *qp)
 {
-    struct work *work = qp->at[ARRIVING].head;
+    struct work *work = qp->at[qp->at[UNREAD].head ? UNREAD : ARRIVING].head;
     if (work && qp->loan.iov_len && work->data == qp->loan.iov_base && !own(work, work->done)) {
         work->capacity = work->done = 0; /* it is lost, and so the connection must be */
+        while (qp->at[UNREAD].head)
+            push(&qp->at[ARRIVING], pop(&qp->at[UNREAD]));
         fail(qp, &qp->n.send_error, ENOMEM);
     }
     qp->loan = (struct iovec){0};

@@ -19,6 +19,7 @@ from iwarp._endpoint.options import Options, Settings, SetupOptions
 from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
 from iwarp._endpoint.queues.inbox import Message
 from iwarp._endpoint.runtime.loop import deadline_after, now
+from iwarp._endpoint.runtime.wait_queue import interrupted
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Closed, Error
 from iwarp.ddp import RemoteBuffer
@@ -138,13 +139,11 @@ class Connection(BaseConnection):
         """Puts the next message at the start of `buffer`, and returns its length."""
         with octets(buffer, writable=True) as view:
             fast, deadline = self._fast, deadline_after(timeout)
-            if (
-                fast.lent
-                and not self._waitq.is_reentrant_call()
-                and (entry := fast.native.take(deadline, view))
-            ):
-                return fast.length(entry)
+            if self._waitq.is_reentrant_call():
+                raise interrupted()
             try:
+                if fast.lent and (entry := fast.native.take(deadline, view)):
+                    return fast.length(entry)
                 return run(self._waitq, self._calls.recv_into(view, deadline), self._poller)
             except BaseException:  # Ctrl-C may have come just as the buffer was being taken back
                 with self._waitq.lock:

@@ -92,7 +92,9 @@ class Server:
             for conn in others.values():
                 conn.disconnect()
             for thread in others:
-                while thread.is_alive() and not {thread, threading.current_thread()} <= self._closers:
+                while (
+                    thread.is_alive() and not {thread, threading.current_thread()} <= self._closers
+                ):
                     thread.join(0.05)  # two handlers that both close must not wait for each other
         finally:
             self._closed.set()

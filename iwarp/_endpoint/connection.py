@@ -185,7 +185,9 @@ class BaseConnection(Posting):
         target = sockets.checked_target(host, port, sock, lowest_port=1)
         settings = self._qp.settings.for_set_up(options, None)
         if settings.follows_peer:
-            raise ValueError(f"{settings.follows_peer[0]}='peer' is for a responder, which speaks second")
+            raise ValueError(
+                f"{settings.follows_peer[0]}='peer' is for a responder, which speaks second"
+            )
         make_request(settings.offer)  # private data that is too long is an error at the call
         with self._waitq.lock:
             self._qp.connect(target, settings)

@@ -16,8 +16,8 @@ from iwarp._pcap.writer import Recording, recording
 from iwarp.ddp import ProtectionDomain
 from iwarp.ddp._sources import MAX_MESSAGE
 from iwarp.mpa import Offer, StartupFrame
-from iwarp.mpa._startup import UNNEGOTIATED
 from iwarp.mpa._framer import MAX_MULPDU, MIN_MULPDU
+from iwarp.mpa._startup import UNNEGOTIATED
 from iwarp.rdmap._connection import DEFAULT_MAX_MESSAGE
 
 T = TypeVar("T")

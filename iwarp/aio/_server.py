@@ -10,7 +10,6 @@ from iwarp._addresses import Address, show
 from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
 from iwarp._endpoint.connection import is_the_clients_doing
 from iwarp._endpoint.options import Options
-from iwarp._errors import Error
 from iwarp.aio._connection import Connection
 from iwarp.aio._listener import Listener, Request, listen
 from iwarp.aio._wait import Opening

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 ROLES = "initiator", "responder"
-GROUPS = "Stock tools", "Settings", "Set-up", "Transfers", "Endings", "First contact"
+GROUPS = "Stock tools", "Settings", "Set-up", "Transfers", "Endings", "First contact", "Storage"
 PLACES = pytest.StashKey()
 
 _VERDICTS = {"passed": "pass", "skipped": "skipped", "failed": "FAIL", "error": "FAIL"}
@@ -22,7 +22,9 @@ def _row(group, text, role=None):
     return mark
 
 
-tools, settings, set_up, transfers, endings, first_contact = (partial(_row, g) for g in GROUPS)
+tools, settings, set_up, transfers, endings, first_contact, storage = (
+    partial(_row, g) for g in GROUPS
+)
 
 
 def places(items):

@@ -193,8 +193,7 @@ def test_a_buffer_lent_to_recv_into_is_pinned_until_the_call_ends(rig, make, fre
     received = rig.later(conn.recv_into, buffer, 20)
     ulpdus = in_segments(lambda at, data, last: wire.send(1, data, mo=at, last=last), PAYLOAD)
     peer.send(*ulpdus[:-1])
-    wait_until(lambda: conn._qp._inbox._loan is not None)
-    wait_until(lambda: conn.counters.fpdus_received == len(ulpdus))
+    wait_until(lambda: buffer[:ROOM] == PAYLOAD[:ROOM])
     with freeing(free, buffer):
         peer.send(ulpdus[-1])
         assert received.result() == SIZE

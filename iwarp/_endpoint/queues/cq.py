@@ -124,7 +124,9 @@ class Completions(HandlerQueue[Completion]):
                 )
             self._reserved += count
 
-    def push(self, completions: list[Completion], unsignalled: int, ring: Ring | None = None) -> None:
+    def push(
+        self, completions: list[Completion], unsignalled: int, ring: Ring | None = None
+    ) -> None:
         """Adds completions, and frees the places that `unsignalled` work requests reserved."""
         with self.waitq.lock:
             self._reserved -= unsignalled

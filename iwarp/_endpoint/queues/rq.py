@@ -124,7 +124,9 @@ class SharedReceiveQueue:
             raise TypeError(f"cq must be a CompletionQueue, not {type(cq).__name__}")
         size = None if size is None else integer("size", size, 0, MAX_MESSAGE)
         self._cq = cq
-        self._queue = SharedReceives(integer("depth", depth, 1, MAX_DEPTH), size, completions_of(cq))
+        self._queue = SharedReceives(
+            integer("depth", depth, 1, MAX_DEPTH), size, completions_of(cq)
+        )
 
     @property
     def cq(self) -> Any:

@@ -190,6 +190,10 @@ class FastPath:
         length: int = entry[9]
         return length
 
+    def end_loan(self) -> None:
+        if self._fd >= 0:
+            self.native.take(-1)
+
     def update_counters(self) -> None:
         if self.lent:
             self._handover.count(self.native.numbers())

@@ -149,7 +149,7 @@ class Calls:
                 late = yield from self._wait_for_send(deadline, late)
             length = inbox.pop_into(view)
         finally:
-            inbox.take_back(view)
+            self.take_back(view)
         self._resume(inbox)
         return length
 
@@ -172,6 +172,7 @@ class Calls:
     def take_back(self, view: memoryview) -> None:
         if self._inbox:
             self._inbox.take_back(view)
+        self._transport.fast.end_loan()
 
     def _checked_inbox(self) -> Inbox:
         if self._inbox is None:

@@ -1,0 +1,305 @@
+"""An NVMe over Fabrics target with one namespace, which is a file.
+
+    truncate --size 1G disk.img
+    python nvme_target.py disk.img nqn.2026-01.org.example:disk --listen 192.0.2.1
+    nvme connect -t rdma -a 192.0.2.1 -s 4420 -n nqn.2026-01.org.example:disk    # on a Linux host
+
+Each of a host's queues is one connection. They all share one ring of receives and one completion
+queue, so a single thread serves every command. Any host that knows the name may connect.
+"""
+
+import argparse
+import hashlib
+import itertools
+import os
+import signal
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import nvme
+from nvme import Command, Failed, Status
+
+import iwarp
+
+BLOCK = 512
+IN_CAPSULE = 4096  # a write of up to this size comes in the same Send as its command
+MAX_TRANSFER = 1 << 20
+MAX_DEPTH, MAX_IO_QUEUES, MAX_CONNECTIONS = 128, 8, 64
+RECEIVES = MAX_DEPTH * MAX_CONNECTIONS  # so no host that keeps to its depth finds the ring empty
+VERSION = 0x10300
+
+
+@dataclass
+class Controller:
+    """One host's association with us: its admin queue, and any I/O queues."""
+
+    id: int
+    configuration: int = 0
+    connections: list[iwarp.Connection] = field(default_factory=list)
+
+
+@dataclass
+class Queue:
+    conn: iwarp.Connection
+    number: int
+    size: int
+    controller: Controller | None = None
+    head: int = 0  # how far we have come in the host's submission queue
+
+
+class Fetch(NamedTuple):
+    """A command that waits for our Read of its data."""
+
+    queue: Queue
+    command: Command
+    data: bytearray
+
+
+class Target:
+    def __init__(self, disk: int, nqn: str) -> None:
+        self.disk, self.nqn = disk, nqn.encode()
+        self.blocks = os.lseek(disk, 0, os.SEEK_END) // BLOCK
+        self.cq = iwarp.CompletionQueue(depth=2 * RECEIVES)
+        self.srq = iwarp.SharedReceiveQueue(self.cq, depth=RECEIVES, size=64 + IN_CAPSULE)
+        self.queues: dict[iwarp.Connection, Queue] = {}
+        self.controllers: dict[int, Controller] = {}
+        self.controller_ids = itertools.cycle(range(1, 0xFFF0))
+
+    # Connections. These run on iwarp's handler threads.
+
+    def on_event(self, event: iwarp.Event) -> None:
+        if event.kind is iwarp.EventKind.REQUEST:
+            self.answer(event.request)
+        elif event.kind is iwarp.EventKind.DISCONNECTED:
+            self.forget(event.connection)
+
+    def answer(self, request: iwarp.Request) -> None:
+        if len(request.private_data) < nvme.QUEUE_REQUEST.size:
+            request.reject(struct.pack("<HH", 0, 1))  # "invalid private data length"
+            return
+        _, number, _, depth, _ = nvme.QUEUE_REQUEST.unpack_from(request.private_data)
+        if not 0 < depth < MAX_DEPTH:
+            request.reject(struct.pack("<HH", 0, 4))  # "invalid host send queue size"
+            return
+        # The queue must be known before its first command can complete, so accept last.
+        conn = iwarp.Connection(cq=self.cq, srq=self.srq, send_depth=2 * MAX_DEPTH)
+        self.queues[conn] = Queue(conn, number, depth + 1)
+        try:
+            conn.accept(request, private_data=nvme.QUEUE_REPLY.pack(0, depth + 1))
+        except iwarp.Error:  # the host has given up
+            del self.queues[conn]
+
+    def forget(self, conn: iwarp.Connection) -> None:
+        queue = self.queues.pop(conn)
+        if not isinstance(conn.error, iwarp.Closed):
+            print(f"queue {queue.number} of {conn.peer and conn.peer[0]}: {conn.error}", flush=True)
+        if queue.number == 0 and queue.controller:  # the controller goes with its admin queue
+            for each in self.controllers.pop(queue.controller.id).connections:
+                each.disconnect()
+        with suppress(iwarp.Error):
+            conn.close()
+
+    # Commands
+
+    def serve_forever(self) -> None:
+        while True:
+            completions = [self.cq.wait(), *self.cq.poll()]
+            for conn, its in itertools.groupby(completions, lambda done: done.connection):
+                try:
+                    with conn.batch() as batch:  # so that its answers share system calls
+                        for done in its:
+                            self.on_completion(done, batch)
+                except (iwarp.QueueFull, ValueError, struct.error) as error:
+                    print(f"dropping {conn.peer[0]}, which broke the rules: {error}", flush=True)
+                    conn.disconnect(abrupt=True)
+
+    def on_completion(self, done: iwarp.Completion, batch: iwarp.Batch) -> None:
+        if done.error:  # its connection has ended
+            return
+        if isinstance(done.id, Fetch):
+            self.execute(*done.id, batch)
+        elif done.data is not None and (queue := self.queues.get(done.connection)):
+            command = Command.unpack(done.data)
+            queue.head = (queue.head + 1) % queue.size
+            sends_data = (command.nsid if command.opcode == nvme.FABRICS else command.opcode) & 1
+            if command.kind == nvme.IN_CAPSULE:
+                self.execute(queue, command, done.data[64 + command.address :], batch)
+            elif sends_data and 0 < command.length <= MAX_TRANSFER:
+                data = bytearray(command.length)
+                batch.post_read(command.remote, data, id=Fetch(queue, command, data))
+            else:
+                self.execute(queue, command, b"", batch)
+
+    def execute(
+        self, queue: Queue, command: Command, data: bytes | bytearray, batch: iwarp.Batch
+    ) -> None:
+        status, result = 0, 0
+        handler: Callable[[Queue, Command, bytes | bytearray], bytes | int | None]
+        handler = (
+            self.fabrics
+            if command.opcode == nvme.FABRICS
+            else self.io
+            if queue.number
+            else self.admin
+        )
+        try:
+            if not (
+                queue.controller or (command.opcode, command.nsid) == (nvme.FABRICS, nvme.CONNECT)
+            ):
+                raise Failed(Status.COMMAND_SEQUENCE_ERROR)
+            if (outcome := handler(queue, command, data)) is None:
+                return
+            if isinstance(outcome, int):
+                result = outcome
+            elif len(outcome) == command.length and command.kind != nvme.IN_CAPSULE:
+                batch.post_write(outcome, command.remote, signalled=False)
+            else:
+                raise Failed(Status.INVALID_DATA_LENGTH)
+        except Failed as failure:
+            status = failure.status | 1 << 14  # "do not retry"
+        except OSError:
+            status = Status.INTERNAL_ERROR
+        response = nvme.RESPONSE.pack(result, queue.head, queue.number, command.id, status << 1)
+        invalidate = command.stag if command.kind == nvme.KEYED_INVALIDATE else None
+        batch.post_send(response, invalidate=invalidate, signalled=False)
+
+    # Each of these returns the data for the host, or a result, or None to stay silent.
+
+    def io(self, queue: Queue, command: Command, data: bytes | bytearray) -> bytes | int:
+        if command.nsid != 1:
+            raise Failed(Status.INVALID_NAMESPACE)
+        if command.opcode == nvme.FLUSH:
+            os.fsync(self.disk)
+            return 0
+        if command.opcode not in (nvme.READ, nvme.WRITE):
+            raise Failed(Status.INVALID_OPCODE)
+        block, count = command.cdw10 | command.cdw11 << 32, (command.cdw12 & 0xFFFF) + 1
+        if block + count > self.blocks:
+            raise Failed(Status.LBA_OUT_OF_RANGE)
+        if count * BLOCK > MAX_TRANSFER:
+            raise Failed(Status.INVALID_FIELD)
+        if command.opcode == nvme.READ:
+            return os.pread(self.disk, count * BLOCK, block * BLOCK)
+        if len(data) != count * BLOCK:
+            raise Failed(Status.INVALID_DATA_LENGTH)
+        # The response follows the write, so what we have acknowledged outlives this process.
+        if os.pwrite(self.disk, data, block * BLOCK) < len(data):
+            raise Failed(Status.INTERNAL_ERROR)
+        if command.cdw12 & nvme.FORCE_UNIT_ACCESS:
+            os.fsync(self.disk)
+        return 0
+
+    def fabrics(self, queue: Queue, command: Command, data: bytes | bytearray) -> int:
+        if not (controller := queue.controller):
+            return self.connect(queue, data)
+        enabled, shut_down = controller.configuration & 1, controller.configuration >> 14 & 3
+        properties = {
+            nvme.CAP: 1 << 37 | 15 << 24 | MAX_DEPTH - 1,  # NVM commands, a timeout, the depth
+            nvme.VS: VERSION,
+            nvme.CC: controller.configuration,
+            nvme.CSTS: enabled | (8 if shut_down else 0),
+        }
+        if command.nsid == nvme.PROPERTY_GET and command.cdw11 in properties:
+            return properties[command.cdw11]
+        if (command.nsid, command.cdw11) != (nvme.PROPERTY_SET, nvme.CC):
+            raise Failed(Status.INVALID_FIELD)
+        controller.configuration = command.cdw12
+        return 0
+
+    def connect(self, queue: Queue, data: bytes | bytearray) -> int:
+        _, id, nqn, _ = nvme.CONNECT_DATA.unpack(data)
+        controller = (
+            self.controllers.get(id) if queue.number else Controller(next(self.controller_ids))
+        )
+        if not controller or nqn.rstrip(b"\0") != self.nqn or queue.number > MAX_IO_QUEUES:
+            raise Failed(Status.INVALID_CONNECT_PARAMETERS)
+        self.controllers[controller.id] = queue.controller = controller
+        controller.connections.append(queue.conn)
+        return controller.id
+
+    def admin(self, queue: Queue, command: Command, data: bytes | bytearray) -> bytes | int | None:
+        assert queue.controller
+        match command.opcode, command.cdw10 & 0xFF:
+            case nvme.IDENTIFY, what:
+                return self.identify(what, command.nsid, queue.controller)
+            case nvme.SET_FEATURES, nvme.NUMBER_OF_QUEUES:
+                return (MAX_IO_QUEUES - 1) * 0x10001
+            case (nvme.SET_FEATURES, nvme.EVENT_CONFIGURATION) | (nvme.KEEP_ALIVE, _):
+                return 0
+            case nvme.GET_LOG, _ if command.length <= MAX_TRANSFER:
+                return bytes(command.length)
+            case nvme.ASYNC_EVENT, _:  # it is answered when there is an event, and we have none
+                return None
+        raise Failed(Status.INVALID_OPCODE)
+
+    def identify(self, what: int, nsid: int, controller: Controller) -> bytes:
+        page, name = bytearray(4096), hashlib.sha256(self.nqn)  # which a restart does not change
+        if what == nvme.CONTROLLER:
+            texts = name.hexdigest()[:20].encode(), b"iwarp example target".ljust(40), b"1".ljust(8)
+            struct.pack_into("<20s40s8s", page, 4, *texts)
+            struct.pack_into(
+                "<BHI", page, 77, (MAX_TRANSFER >> 13).bit_length(), controller.id, VERSION
+            )
+            struct.pack_into("<H", page, 320, 10)  # keep-alive is counted in whole seconds
+            struct.pack_into("<BBHI", page, 512, 0x66, 0x44, MAX_DEPTH, 1)  # sizes; one namespace
+            struct.pack_into("<B", page, 525, 1)  # there is a write cache, so hosts send Flush
+            struct.pack_into("<I", page, 536, 1 << 20 | 1 << 2 | 1)  # in-capsule and keyed data
+            struct.pack_into("<256s", page, 768, self.nqn)
+            struct.pack_into("<IIHBB", page, 1792, (64 + IN_CAPSULE) // 16, 1, 0, 0, 1)
+        elif what == nvme.NAMESPACE_LIST:
+            struct.pack_into("<I", page, 0, nsid < 1)
+        elif what not in (nvme.NAMESPACE, nvme.NAMESPACE_IDS):
+            raise Failed(Status.INVALID_FIELD)
+        elif nsid != 1:
+            raise Failed(Status.INVALID_NAMESPACE)
+        elif what == nvme.NAMESPACE:
+            struct.pack_into("<3Q", page, 0, *[self.blocks] * 3)
+            struct.pack_into("<B", page, 130, BLOCK.bit_length() - 1)
+        else:
+            struct.pack_into("<BB2x16s", page, 0, 3, 16, name.digest())  # a UUID
+        return bytes(page)
+
+    def listen(self, host: str, port: int) -> iwarp.Listener:
+        # A host offers to serve as many Reads as its queue is deep, so take it at its word.
+        return iwarp.listen(
+            host,
+            port,
+            on_event=self.on_event,
+            ord="peer",
+            max_connections=MAX_CONNECTIONS,
+            keepalive=60,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description="An NVMe over Fabrics target.", usage=argparse.SUPPRESS
+    )
+    parser.add_argument("file", help="the namespace: a file or a block device, which must exist")
+    parser.add_argument("nqn", help="the name of the subsystem")
+    parser.add_argument("--listen", default="127.0.0.1", metavar="HOST")
+    parser.add_argument("--port", type=int, default=nvme.PORT)
+    options = parser.parse_args()
+    if not 0 < len(options.nqn.encode()) <= 223:
+        parser.error("a name has from 1 to 223 octets")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ExitStack() as stack:
+            target = Target(stack.enter_context(open(options.file, "r+b")).fileno(), options.nqn)
+            if not target.blocks:
+                raise ValueError(f"{options.file} is smaller than one block of {BLOCK} octets")
+            host, port = stack.enter_context(target.listen(options.listen, options.port)).address
+            print(f"listening on {host}:{port}", flush=True)
+            target.serve_forever()
+    except (iwarp.Error, OSError, ValueError) as error:
+        sys.exit(f"{parser.prog}: {error}")
+    except KeyboardInterrupt:
+        pass
+
+
+if __name__ == "__main__":
+    main()
