@@ -89,7 +89,9 @@ def rejection(path, side):
             iwarp.connect(*listener.address, **options[0])
 
 
-Scenario = collections.namedtuple("Scenario", "about connection findings record")
+Scenario = collections.namedtuple(
+    "Scenario", "about connection findings record connections", defaults=[1]
+)
 OURS = {
     "revision-1": Scenario(
         "Revision 1, with no CRC",
@@ -160,7 +162,9 @@ def by_the_model(path):
 def check(source, expected):
     result = Result(source)
     assert (result.ops, result.rules) == (expected["messages"], expected["findings"])
-    assert result.connection.as_dict().items() >= expected["connection"].items()
+    assert len(result.connections) == expected.get("connections", 1)
+    for connection in result.connections:
+        assert connection.as_dict().items() >= expected["connection"].items()
     return result
 
 
@@ -169,6 +173,8 @@ def check_and_keep(name, path, scenario):
     ops = collections.Counter(OPS[each.opcode] for each in by_the_model(path) if each.last)
     expected = {"about": scenario.about, "connection": scenario.connection}
     expected |= {"messages": dict(sorted(ops.items())), "findings": scenario.findings}
+    if scenario.connections > 1:
+        expected["connections"] = scenario.connections
     result = check(path, expected)
     if os.environ.get("IWARP_RECORD_PCAPS"):
         shutil.copyfile(path, PCAPS / f"{name}.pcap")

@@ -1,5 +1,6 @@
 """The kernel's storage services in the guest, and the examples that talk to them."""
 
+import base64
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -47,7 +48,8 @@ def our_target(disk, host, port):
 def logging_only(siw, *expected):
     """The services are talkative. What else the kernel logs is still a failure."""
     yield
-    assert [line for line in siw.kernel_log() if not line.startswith(expected)] == []
+    unexpected = [line for line in siw.kernel_log() if not line.startswith(expected)]
+    assert not unexpected, unexpected
 
 
 @contextmanager
@@ -70,12 +72,16 @@ def fio(device, *options):
     return f"fio --name=test --filename={device} {engine} {checks} {' '.join(options)}"
 
 
+def _mount_configfs(siw):
+    siw.run("mountpoint -q /sys/kernel/config || mount -t configfs - /sys/kernel/config")
+
+
 @contextmanager
 def kernel_target(siw):
     """Yields the port of a target in the guest, whose namespace is 16 MiB of /dev/ram0."""
     port, subsystem = siw.new_port(), f"{_NVMET}/subsystems/{NQN}"
     siw.run("load brd nvmet-rdma")
-    siw.run(f"[ -d {_NVMET} ] || mount -t configfs - /sys/kernel/config")
+    _mount_configfs(siw)
     siw.run(
         f"mkdir {subsystem} {subsystem}/namespaces/1 {_NVMET}/ports/1 && cd {subsystem}"
         " && echo 1 >attr_allow_any_host && printf /dev/ram0 >namespaces/1/device_path"
@@ -92,6 +98,37 @@ def kernel_target(siw):
         )
 
 
+def iser_between_the_kernels_own_ends(siw, line):
+    """Runs a shell line on a disk that iSER reaches. Returns a capture of the loopback link."""
+    iqn, core = "iqn.2026-01.org.example:disk", "/sys/kernel/config/target/core/fileio_0/disk"
+    group, port = f"/sys/kernel/config/target/iscsi/{iqn}/tpgt_1", siw.new_port()
+    node = f"iscsiadm -m node -T {iqn} -p {siw.address}:{port} -I iser"
+    siw.run("load ib_iser ib_isert target_core_file sd_mod")
+    _mount_configfs(siw)
+    # A portal listens on TCP too, and siw needs that port, so TCP's is left in another namespace.
+    siw.run(
+        f"mkdir -p {core} {group}/lun/lun_0 && cd {core}"
+        " && printf fd_dev_name=/run/iser.img,fd_dev_size=1048576 >control && echo 1 >enable"
+        f" && cd {group} && ln -s {core} lun/lun_0/disk && echo 0 >attrib/authentication"
+        " && echo 1 >attrib/generate_node_acls && echo 0 >attrib/demo_mode_write_protect"
+        f" && unshare --net mkdir np/0.0.0.0:{port} && echo 1 >np/0.0.0.0:{port}/iser"
+        " && echo 1 >enable"
+    )
+    siw.run(
+        "mount -t tmpfs - /etc/iscsi && mkdir -p /run/lock && cd /etc/iscsi && touch iscsid.conf"
+        " && echo InitiatorName=iqn.2026-01.org.example:host >initiatorname.iscsi"
+    )
+    siw.start("iscsid --foreground")
+    recorder = siw.start(f"tcpdump -Z root -U --immediate-mode -i lo -w /run/iser.pcap port {port}")
+    siw.run(
+        "until [ -s /run/iser.pcap ] && iscsiadm -m session -P1 2>&1; [ $? = 21 ]; do sleep 0.2; done"
+    )
+    siw.run(f"{node} -o new && {node} --login && until [ -b /dev/sda ]; do sleep 0.1; done")
+    siw.run(f"{line} && {node} --logout && sleep 1 && kill {recorder.pid}")
+    recorder.finish()
+    return base64.b64decode("".join(siw.run("base64 /run/iser.pcap")))
+
+
 @contextmanager
 def kernel_nfsd(siw):
     """Exports an empty EXPORT. It fills the kernel's caches itself, in place of rpc.mountd."""
@@ -100,8 +137,9 @@ def kernel_nfsd(siw):
     siw.run(f"load nfsd rpcrdma && mkdir {EXPORT} && mount -t tmpfs - {EXPORT}")
     siw.run(
         "mount -t nfsd - /proc/fs/nfsd && cd /proc/fs/nfsd && echo '-3 +4' >versions"
-        f" && echo 'rdma {NFS_PORT}' >portlist && echo 2 >threads && echo Y >v4_end_grace"
+        f" && echo 10 >nfsv4gracetime && echo 'rdma {NFS_PORT}' >portlist && echo 2 >threads"
     )
+    siw.run("until grep -q Y /proc/fs/nfsd/v4_end_grace; do sleep 0.5; done")
     siw.run(
         f"echo 'nfsd {siw.host} {forever} us' >{rpc}/auth.unix.ip/channel"
         f" && echo 'us {EXPORT} {forever} {flags} 0 0 0' >{rpc}/nfsd.export/channel"

@@ -9,12 +9,12 @@ import iwarp
 from iwarp._cli.ping import rping
 from tests.capture.packets import Result, pcap
 from tests.capture.scenarios import Scenario, check_and_keep
-from tests.interop import machine
+from tests.interop import machine, storage
 from tests.interop.guest import PATIENCE
 from tests.interop.witness import Witness, region_of
 
 _ALL_PROTOCOLS, _SHELL_PORT = 0x0003, machine.SHELL_PORT.to_bytes(2)
-_SO_TIMESTAMP = 29
+_SO_TIMESTAMP, _SO_RCVBUFFORCE = 29, 33
 
 
 @contextmanager
@@ -22,6 +22,7 @@ def captured(path):
     """The frames wait in the socket's buffer, which holds these short connections."""
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as sock:
         sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 16 << 20)
         sock.bind((machine.TAP, _ALL_PROTOCOLS))
         yield
         sock.settimeout(0.3)
@@ -122,3 +123,75 @@ def test_record(emulated, siw, name, tmp_path):
         SIW[name].record(siw, tmp_path / "own.pcap")
     on_the_link = check_and_keep(f"siw-{name}", tmp_path / "link.pcap", SIW[name])
     assert Result(tmp_path / "own.pcap").ops == on_the_link.ops
+
+
+def our_nvme_host(siw, folder):
+    (file := folder / "file").write_bytes(PATTERN[:16384])
+    with storage.kernel_target(siw) as port, captured(folder / "link.pcap"):
+        how = "--port", port, "--io-size", 4096, "--length", 16384
+        storage.run("nvme_host", siw.address, storage.NQN, "write", file, *how)
+        storage.run("nvme_host", siw.address, storage.NQN, "read", file, *how)
+
+
+def our_nvme_target(siw, folder):
+    (disk := folder / "disk").write_bytes(PATTERN)
+    with (
+        storage.our_target(disk, siw.host, siw.new_port()) as target,
+        captured(folder / "link.pcap"),
+        storage.kernel_host(siw, target.port) as device,
+    ):
+        for size in ("4k", "16k"):
+            siw.run(f"dd if={device} of={device} bs={size} count=2 iflag=direct oflag=direct")
+        siw.run(f"! nvme read {device} --start-block 999999 --data-size 512")
+
+
+def our_nfs_client(siw, folder):
+    (file := folder / "file").write_bytes(PATTERN[:20001])
+    with storage.kernel_nfsd(siw), captured(folder / "link.pcap"):
+        storage.run("nfs_client", siw.address, "put", file, "/file", "--io-size", 8192)
+        storage.run("nfs_client", siw.address, "get", "/file", file, "--io-size", 8192)
+        storage.run("nfs_client", siw.address, "ls", "/")
+
+
+def the_kernels_iser(siw, folder):
+    copy = "dd if=/dev/sda of=/dev/sda bs=16k count=2 iflag=direct oflag=direct"
+    (folder / "link.pcap").write_bytes(storage.iser_between_the_kernels_own_ends(siw, copy))
+
+
+PATTERN = bytes(range(256)) * 256
+STORAGE = {
+    "nvme-host": Scenario(
+        "Our NVMe-oF host writes to the kernel's target, and reads it back",
+        {"revision": 2},
+        [],
+        our_nvme_host,
+        connections=4,
+    ),
+    "nvme-target": Scenario(
+        "The kernel's NVMe-oF host uses our target, and reads once beyond its end",
+        {"rtr": None, "ird": 128, "ord": 0},
+        [],
+        our_nvme_target,
+        connections=2,
+    ),
+    "nfs": Scenario(
+        "Our NFS client puts, gets and lists a file on the kernel's server",
+        {"revision": 2},
+        [],
+        our_nfs_client,
+        connections=3,
+    ),
+    "iser": Scenario(
+        "The kernel's iSER initiator and target, on the guest's loopback link",
+        {"revision": 2, "crc": False},
+        [],
+        the_kernels_iser,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STORAGE)
+def test_record_storage(emulated, siw, name, tmp_path):
+    STORAGE[name].record(siw, tmp_path)
+    print(*siw.kernel_log(), sep="\n")  # test_storage.py judges it
+    check_and_keep(f"siw-{name}", tmp_path / "link.pcap", STORAGE[name])

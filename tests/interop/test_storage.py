@@ -41,7 +41,7 @@ def test_our_host(siw, tmp_path, queues, io_size):
     siw.widen_link()
     ours = random.Random(queues).randbytes(MIB + 512)
     (source := tmp_path / "source").write_bytes(ours)
-    with logging_only(siw, "nvmet", "brd"), storage.kernel_target(siw) as port:
+    with logging_only(siw, "nvmet", "brd", "Key type"), storage.kernel_target(siw) as port:
         target = siw.address, NQN, "--port", port, "--queues", queues, "--io-size", io_size
         model, namespace = storage.run("nvme_host", *target[:2], "identify", *target[2:])
         assert model.startswith("model 'Linux'")
@@ -64,7 +64,7 @@ def test_our_host(siw, tmp_path, queues, io_size):
 def test_our_target(siw, disk):
     siw.widen_link()
     with (
-        logging_only(siw, "nvme "),
+        logging_only(siw, "Key type", "nvme "),
         storage.our_target(disk, siw.host, siw.new_port()) as target,
         storage.kernel_host(siw, target.port) as device,
     ):
@@ -85,7 +85,7 @@ def test_no_acknowledged_write_is_lost_with_our_target(siw, disk):
         return sum(any(data[at : at + 2]) for at in range(0, len(data), 8192))
 
     with (
-        logging_only(siw, "nvme ", "siw: ", "block nvme"),
+        logging_only(siw, "Key type", "nvme ", "siw: ", "block nvme"),
         storage.our_target(disk, siw.host, port) as first,
         storage.kernel_host(siw, port) as device,
     ):
