@@ -93,7 +93,7 @@ def stream(ulpdus, *, crc=True, position=None):
     return bytes(out)
 
 
-def take_fpdu(data, *, crc=True, position=None):
+def take_fpdu(data, *, crc=True, position=None, any_pad=False):
     """The first ULPDU and its FPDU's size, or None if it is not whole. Asserts that it is exact."""
     start = 4 if position is not None and position % 512 == 0 else 0
     if len(data) < start + 2:
@@ -106,14 +106,15 @@ def take_fpdu(data, *, crc=True, position=None):
     if position is not None:
         plain = b"".join(whole[at : at + 4] for at in range(0, size, 4) if (position + at) % 512)
     ulpdu = plain[2 : 2 + length]
-    assert whole == fpdu(ulpdu, crc=crc, position=position), "wrong pad, marker or CRC"
+    pad = plain[2 + length : -4] if any_pad else bytes(3)
+    assert whole == fpdu(ulpdu, crc=crc, position=position, pad=pad), "wrong pad, marker or CRC"
     return ulpdu, size
 
 
-def segments(data, *, crc=True, position=None):
+def segments(data, *, crc=True, position=None, any_pad=False):
     found, data = [], memoryview(bytes(data))
     while data:
-        ulpdu, size = take_fpdu(data, crc=crc, position=position)
+        ulpdu, size = take_fpdu(data, crc=crc, position=position, any_pad=any_pad)
         found.append(Segment(ulpdu))
         data, position = data[size:], None if position is None else position + size
     return found

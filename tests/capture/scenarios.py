@@ -156,7 +156,9 @@ def by_the_model(path):
         if data and (answer := streams[ends[::-1]]):
             crc, position = (data[16] | answer[16]) & wire.C, 0 if answer[16] & wire.M else None
             rest = data[20 + int.from_bytes(data[18:20]) :]
-            yield from wire.segments(rest, crc=bool(crc), position=position)
+            # With CRCs off, siw may leave old octets in the pad of a short FPDU from the kernel.
+            any_pad = ends[0][0] == "192.0.2.2" and not crc
+            yield from wire.segments(rest, crc=bool(crc), position=position, any_pad=any_pad)
 
 
 def check(source, expected):
