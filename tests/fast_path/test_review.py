@@ -31,11 +31,11 @@ def test_a_waiting_recv_wakes_after_another_thread_took_a_send(rig):
     finally:
         sys.setswitchinterval(before)
     time.sleep(0.05)
+    start = time.monotonic()
     peer.raw(wire.fpdu(wire.send(2)))
-    waiter.join(2)
-    woke = bool(got)
     waiter.join()
-    assert woke
+    assert got
+    assert time.monotonic() - start < 0.04  # with no news, only the end of a slice wakes it
 
 
 def test_ctrl_c_interrupts_a_busy_poll(rig):
