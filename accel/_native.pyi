@@ -44,12 +44,20 @@ class FastPath:
     def reclaim(self, into: list[_Entry], /) -> None:
         """Appends every entry, and then (numbers, unread, unsent) if it was lent."""
 
-    def progress(self, into: list[_Entry], read: int, new: Iterable[_Entry], held: int) -> int:
-        """Never waits. Appends the entries that are done, and returns the status."""
+    def progress(
+        self, into: list[_Entry], read: int, new: Iterable[_Entry], held: int, wanted: int
+    ) -> int:
+        """Never waits. Appends the entries that are done, and returns the status.
+
+        `held` and `wanted` are as in the numbers.
+        """
 
     def numbers(self) -> bytes: ...
     def wait(self, wake_fd: int, deadline: float, /) -> None:
-        """Serves the socket until there is news. With a `wake_fd` of -1, it gives up early."""
+        """Serves the socket until there is news. With a `wake_fd` of -1, it gives up early.
+
+        With a deadline of -1, it only gives the socket back to the progress thread.
+        """
 
     def call(self, entry: _Entry, deadline: float, /) -> bytes | int | None:
         """Does the work, and returns the octets collected or else the length.

@@ -1,7 +1,6 @@
 """Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
 
 import os
-from enum import Flag, auto
 from typing import Self
 
 from iwarp._arguments import Buffer, integer, octets
@@ -10,15 +9,16 @@ from iwarp.accel._backend import FAST_PATH, native
 from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
 from iwarp.ddp._stags import STAGS
 
+# A region's rights are the sum of these. An enum's arithmetic would double the cost of registering.
+REMOTE_READ, REMOTE_WRITE, REMOTE_ATOMIC = 1, 2, 4
 
-class Rights(Flag):
-    READ = auto()
-    WRITE = auto()
-    ATOMIC = auto()
 
-    @classmethod
-    def of(cls, read: bool, write: bool, atomic: bool) -> "Rights":
-        return cls(bool(read) | bool(write) << 1 | bool(atomic) << 2)
+def rights_of(read: bool, write: bool, atomic: bool) -> int:
+    return (
+        (REMOTE_READ if read else 0)
+        | (REMOTE_WRITE if write else 0)
+        | (REMOTE_ATOMIC if atomic else 0)
+    )
 
 
 def identity(domain: object, stream: object) -> tuple[int, int]:
@@ -54,7 +54,7 @@ class StagEntry:
         domain: dict[int, "StagEntry"],
         view: memoryview,
         offset: int,
-        rights: Rights,
+        rights: int,
         stream: object,
     ) -> None:
         self.domain = domain
@@ -69,7 +69,7 @@ class StagEntry:
         self._installed: object = None
         if FAST_PATH:
             owner = identity(domain, stream)
-            self._installed = native.register(*owner, self.stag, rights.value, offset, view)
+            self._installed = native.register(*owner, self.stag, rights, offset, view)
         domain[self.stag] = self
 
     @classmethod
@@ -87,11 +87,13 @@ class StagEntry:
 
     def revoke(self) -> None:
         with self.lock:
-            if FAST_PATH:
-                native.deregister(self._installed)
-            view, self.view = self.view, None
-            if view is not None:  # with no GIL, dropping another thread's object may not free it
-                view.release()
+            if (view := self.view) is not None:
+                if FAST_PATH:
+                    native.deregister(self._installed)
+                self.view = None
+                view.release()  # with no GIL, dropping another thread's object may not free it
+        if not self.parent and self.domain.get(self.stag) is not self:
+            return
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
                 STAGS.retire(self.stag)  # first, or for a moment it would seem another domain's
@@ -104,7 +106,7 @@ class StagEntry:
     def close(self) -> None:
         self.revoke()
         with STAGS.lock:
-            windows = list(self.windows)
+            windows = list(self.windows) if self.windows else ()
         for window in windows:
             window.close()
 
@@ -144,7 +146,7 @@ class ProtectionDomain:
 
         No peer may invalidate such a region: for that, use `Connection.register`.
         """
-        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        rights = rights_of(remote_read, remote_write, remote_atomic)
         return register(self, buffer, rights, offset, stream=None)
 
     def close(self) -> None:
@@ -199,7 +201,7 @@ class MemoryRegion:
         remote_atomic: bool = False,
     ) -> "MemoryRegion":
         """Opens a part of the region under a new STag, with some or all of its rights."""
-        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        rights = rights_of(remote_read, remote_write, remote_atomic)
         return open_window(self._pd, self, start, length, rights, self._entry.stream)
 
     def invalidate(self) -> None:
@@ -222,9 +224,9 @@ def entries_of(pd: ProtectionDomain) -> dict[int, StagEntry]:
 
 
 def register(
-    pd: ProtectionDomain, buffer: Buffer, rights: Rights, offset: int, stream: object
+    pd: ProtectionDomain, buffer: Buffer, rights: int, offset: int, stream: object
 ) -> MemoryRegion:
-    view = octets(buffer, writable=bool(rights & (Rights.WRITE | Rights.ATOMIC)))
+    view = octets(buffer, writable=bool(rights & (REMOTE_WRITE | REMOTE_ATOMIC)))
     offset = integer("offset", offset, 0, MAX_OFFSET - len(view))
     with STAGS.lock:
         if pd.closed:
@@ -237,7 +239,7 @@ def open_window(
     region: MemoryRegion,
     start: int,
     length: int,
-    rights: Rights,
+    rights: int,
     stream: object,
 ) -> MemoryRegion:
     if not isinstance(region, MemoryRegion):

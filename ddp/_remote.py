@@ -22,6 +22,10 @@ class RemoteBuffer:
     length: int
 
     def __post_init__(self) -> None:
+        stag, offset, length = self.stag, self.offset, self.length
+        are_plain = type(stag) is type(offset) is type(length) is int
+        if are_plain and 0 <= stag <= MAX_STAG and 0 <= offset <= offset + length <= MAX_OFFSET:
+            return  # the usual case, in a fifth of the time
         for name, high in (("stag", MAX_STAG), ("offset", MAX_OFFSET), ("length", MAX_OFFSET)):
             object.__setattr__(self, name, integer(name, getattr(self, name), 0, high))
         if self.offset + self.length > MAX_OFFSET:

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from iwarp._causes import Cause, Violation
-from iwarp.ddp._memory import ProtectionDomain, Rights, StagEntry, entries_of, identity
+from iwarp.ddp._memory import (
+    REMOTE_ATOMIC,
+    REMOTE_READ,
+    REMOTE_WRITE,
+    ProtectionDomain,
+    StagEntry,
+    entries_of,
+    identity,
+)
 from iwarp.ddp._remote import MAX_OFFSET
 from iwarp.ddp._stags import STAGS
 from iwarp.mpa._deframer import Run
@@ -15,7 +23,7 @@ class Access(NamedTuple):
     """A kind of remote access. DDP and RDMAP have different codes for the same faults."""
 
     name: str
-    right: Rights
+    right: int
     invalid: Cause
     foreign: Cause
     bounds: Cause
@@ -24,9 +32,9 @@ class Access(NamedTuple):
 
 _DDP = Cause.INVALID_STAG, Cause.FOREIGN_STAG, Cause.BOUNDS, Cause.TO_WRAP
 _RDMAP = Cause.RDMAP_INVALID_STAG, Cause.RDMAP_FOREIGN_STAG, Cause.RDMAP_BOUNDS, Cause.RDMAP_TO_WRAP
-WRITE = Access("Write", Rights.WRITE, *_DDP)  # RFC 5041 section 7.1
-READ = Access("Read", Rights.READ, *_RDMAP)  # RFC 5040 section 7.2
-ATOMIC = Access("atomic operation", Rights.ATOMIC, *_RDMAP)  # RFC 7306 section 9
+WRITE = Access("Write", REMOTE_WRITE, *_DDP)  # RFC 5041 section 7.1
+READ = Access("Read", REMOTE_READ, *_RDMAP)  # RFC 5040 section 7.2
+ATOMIC = Access("atomic operation", REMOTE_ATOMIC, *_RDMAP)  # RFC 7306 section 9
 
 
 def live_view(entry: StagEntry, access: Access) -> memoryview:
@@ -60,9 +68,9 @@ class TaggedBuffers:
             cause, fault = access.invalid, "which is not registered, or no longer valid"
         elif entry is None or entry.stream not in (None, self):
             cause, fault = access.foreign, "which belongs to another connection or domain"
-        elif access.right not in entry.rights:
+        elif not access.right & entry.rights:
             # DDP has no code for this, so a Write takes RDMAP's, as it does on Chelsio adapters.
-            right = f"remote_{access.right.name}".lower()
+            right = f"remote_{access.name.split()[0]}".lower()
             cause, fault = Cause.ACCESS_RIGHTS, f"which was registered without {right}"
         elif offset + length > MAX_OFFSET:
             cause, fault = access.wrap, f"where {length} octets at {offset:#x} wrap past 64 bits"

@@ -14,7 +14,7 @@ from math import inf
 from iwarp._arguments import Buffer, Octets, integer
 from iwarp._causes import Cause, Violation, describe
 from iwarp._errors import Closed, ConnectionLost, Error, SetupTimeout, Terminated
-from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, Rights, open_window, register
+from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, open_window, register, rights_of
 from iwarp.ddp._tagged import TaggedBuffers
 from iwarp.mpa._deframer import Deframer
 from iwarp.mpa._framer import DEFAULT_EMSS, MAX_MULPDU, MIN_MULPDU, Framer
@@ -104,7 +104,7 @@ class Connection:
         offset: int = 0,
     ) -> MemoryRegion:
         """Opens `buffer` to this connection's peer alone, which may also invalidate it."""
-        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        rights = rights_of(remote_read, remote_write, remote_atomic)
         return register(self.pd, buffer, rights, offset, self._buffers)
 
     def window(
@@ -118,7 +118,7 @@ class Connection:
         remote_atomic: bool = False,
     ) -> MemoryRegion:
         """Opens a part of `region` to this connection's peer alone."""
-        rights = Rights.of(remote_read, remote_write, remote_atomic)
+        rights = rights_of(remote_read, remote_write, remote_atomic)
         return open_window(self.pd, region, start, length, rights, self._buffers)
 
     @property

@@ -47,8 +47,8 @@ _NO_MARKERS = -1
 _OPCODES = Opcode.SEND_SE_INV + 1  # those that the fast path counts
 _COUNTERS = 2 + _OPCODES  # of one direction
 # C's `struct numbers`, in the order in which `Handover.pack` gives them.
-_NUMBERS = struct.Struct(f"{27 + 2 * _COUNTERS}q")
-_FIXED = 16  # so many come first, which the fast path only reads
+_NUMBERS = struct.Struct(f"{28 + 2 * _COUNTERS}q")
+_FIXED = 17  # so many come first, which the fast path only reads
 
 
 class Terms(NamedTuple):
@@ -59,6 +59,7 @@ class Terms(NamedTuple):
     max_message: int
     max_unread: int  # 0 if receives are posted, or there are none
     held: int  # how much of that the unread Sends in Python's hands take up
+    wanted: int  # how many callers wait in Python for a Send, which is therefore news
 
 
 def _request_header(msn: int) -> bytes:

@@ -169,14 +169,14 @@ static int sleep_on(struct qp *qp, int wake_fd, double seconds)
     return count < 0 || fds[1].revents || (!count && seconds > 0) ? -1 : fds[0].revents;
 }
 
-/* Serves the socket until some work reaches `goal`, or there is news. Returns how often it was
- * ready. With no `wake_fd` it keeps the lock, so it gives up after a brief silence, or when another
- * thread wants the lock; and it does not begin where threads have lately shared the connection. */
-int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline)
+/* Serves the socket until some work reaches `goal`, or there is news. With no `wake_fd` it keeps
+ * the lock, so it gives up after a brief silence, or when another thread wants the lock; and it
+ * does not begin where threads have lately shared the connection. */
+void qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline)
 {
     const bool keeps_lock = wake_fd < 0;
     double time = now();
-    int turns = 0, ready = keeps_lock && qp->shared ? -1 : 0;
+    int ready = keeps_lock && qp->shared ? -1 : 0;
     qp->shared -= ready < 0;
     if (keeps_lock)
         qp->spin_until = time + (double)qp->n.busy_poll / 1e6;
@@ -192,7 +192,7 @@ int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline)
         if (ready > 0)
             qp_progress(qp, ready != POLLOUT);
         time = now();
-        if (ready > 0 && !turns++ && deadline > time + SLICE)
+        if ((ready > 0 || spins) && deadline > time + SLICE)
             deadline = time + SLICE;
         if (ready > 0)
             qp->spin_until = time + (double)qp->n.busy_poll / 1e6;
@@ -202,7 +202,6 @@ int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline)
             break;
     }
     thread_lease(qp);
-    return turns;
 }
 
 /* The descriptor is Python's again. */

@@ -87,7 +87,7 @@ static PyObject *py_lend(FastPath *self, PyObject *args)
     keep(qp, &qp->unsent, &out + 1, out.iov_len);
     install(qp, &works);
     qp->fd = fd;
-    qp->lent = qp->wanted = true;
+    qp->lent = true;
     thread_watch(qp);
     leave(qp, qp->missed ? drop_gil(gil) : gil, true);
     return Py_NewRef(Py_None);
@@ -122,15 +122,16 @@ static PyObject *py_reclaim(FastPath *self, PyObject *into)
 static PyObject *py_progress(FastPath *self, PyObject *args)
 {
     PyObject *into, *entries;
-    int readable;
+    int readable, wanted;
     long long held;
     struct list works = {0};
     struct qp *qp = &self->qp;
-    if (!PyArg_ParseTuple(args, "OpOL", &into, &readable, &entries, &held) ||
+    if (!PyArg_ParseTuple(args, "OpOLp", &into, &readable, &entries, &held, &wanted) ||
         !as_works(entries, &works))
         return NULL;
     PyThreadState *gil = enter(self);
     qp->n.held = held;
+    qp->n.wanted = wanted;
     install(qp, &works);
     if (readable || has_output(qp)) {
         gil = drop_gil(gil);
@@ -162,7 +163,10 @@ static PyObject *py_wait(FastPath *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "id", &wake_fd, &deadline))
         return NULL;
     PyThreadState *gil = drop_gil(enter(self));
-    qp_wait(&self->qp, DONE, wake_fd, deadline);
+    if (deadline >= 0)
+        qp_wait(&self->qp, DONE, wake_fd, deadline);
+    else
+        self->qp.parked = self->qp.polled;
     leave(&self->qp, gil, false);
     return Py_NewRef(Py_None);
 }
@@ -196,12 +200,12 @@ static PyObject *py_call(FastPath *self, PyObject *args)
     return result;
 }
 
-static PyObject *py_take(FastPath *self, PyObject *args)
+/* It either waits or takes. */
+static PyObject *take(FastPath *self, double deadline, PyObject *buffer)
 {
-    double deadline;
     Py_buffer into = {0};
     struct qp *qp = &self->qp;
-    if (!PyArg_ParseTuple(args, "d|w*", &deadline, &into))
+    if (buffer && PyObject_GetBuffer(buffer, &into, PyBUF_WRITABLE))
         return NULL;
     PyThreadState *gil = enter(self);
     Py_buffer earlier = self->loan;
@@ -213,17 +217,15 @@ static PyObject *py_take(FastPath *self, PyObject *args)
     begin_loan(qp);
     if (takes && !qp->at[UNREAD].head && deadline > 0) {
         gil = drop_gil(gil);
-        qp->wanted &= qp->polled > 0;
-        /* After a busy wait, Python looks for signals first: Ctrl-C must not lose the Send. */
-        takes = qp_wait(qp, UNREAD, -1, deadline) < 2;
+        qp_wait(qp, UNREAD, -1, deadline);
+        takes = false;
     }
     struct work *work = takes ? qp->at[UNREAD].head : NULL;
     const bool fits = work && (!into.obj || work->done <= (size_t)into.len);
-    qp->wanted |= !work && deadline >= 0;
     qp->held -= fits ? (int64_t)pop(&qp->at[UNREAD])->done + MESSAGE_OVERHEAD : 0;
     qp->loan = work ? (struct iovec){0} : qp->loan;
     self->loan = work ? (Py_buffer){0} : into;
-    leave(qp, gil, work);
+    leave(qp, gil, qp->at[UNREAD].head);
     PyBuffer_Release(&earlier);
     if (!work)
         return Py_NewRef(Py_None);
@@ -233,6 +235,20 @@ static PyObject *py_take(FastPath *self, PyObject *args)
         work->flags = 0;
     PyBuffer_Release(&into);
     return fits ? as_entry(work) : Py_NewRef(Py_False);
+}
+
+/* Signals are handled between the wait and the taking, so that Ctrl-C cannot lose the Send. */
+static PyObject *py_take(FastPath *self, PyObject *args)
+{
+    double deadline;
+    PyObject *buffer = NULL;
+    if (!PyArg_ParseTuple(args, "d|O", &deadline, &buffer))
+        return NULL;
+    PyObject *entry = take(self, deadline, buffer);
+    if (entry != Py_None || deadline <= 0)
+        return entry;
+    Py_DECREF(entry);
+    return PyErr_CheckSignals() ? NULL : take(self, 0, buffer);
 }
 
 /* ---- Posted receives ---- */

@@ -42,7 +42,7 @@ struct region {
 };
 
 struct numbers {
-    int64_t domain, stream, report_fd, busy_poll, max_message, max_unread, held;
+    int64_t domain, stream, report_fd, busy_poll, max_message, max_unread, held, wanted;
     int64_t crc, ord, ird, mulpdu, emss, span, max_record, max_padded, max_uncut;
     int64_t read_error, send_error, phase_in, phase_out, msn_in[2], msn_out[2];
     int64_t writing, responded, work_end;
@@ -60,7 +60,7 @@ struct qp {
     struct work *sending, *direct;      /* being framed; awaited by the holder of the lock */
     struct iovec unread, unsent, loan;  /* the loan is the buffer of a caller that is waiting */
     int64_t reads, held, taken, mss_due; /* `taken` is how much of `unsent` has gone */
-    bool lent, missed, news, wanted;    /* news is for Python; so is a Send, if one is wanted */
+    bool lent, missed, news;            /* news is something for Python to look at */
 
     int fd, wake_fd, polled, shared; /* progress.c */
     bool blocking;
@@ -121,7 +121,7 @@ void build_record(struct qp *qp, struct record *record), retire(struct qp *qp, b
 /* progress.c */
 void keep(struct qp *qp, struct iovec *kept, const struct iovec *end, size_t size);
 void qp_progress(struct qp *qp, bool readable), qp_stop(struct qp *qp);
-int qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline);
+void qp_wait(struct qp *qp, enum stage goal, int wake_fd, double deadline);
 void qp_lock(struct qp *qp), qp_unlock(struct qp *qp, bool tells);
 
 /* thread.c */

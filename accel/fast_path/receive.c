@@ -1,5 +1,6 @@
 /* Matches incoming FPDUs against what Python has allowed. rdmap/_receiver.py is the rulebook. */
 #include <errno.h>
+#include <stdatomic.h>
 
 #include "qp.h"
 
@@ -50,13 +51,16 @@ static void fill(const struct input *in, uint8_t *sink, size_t at)
 
 static bool take_write(struct qp *qp, const struct input *in)
 {
-    uint8_t *sink = region_hold(qp, in->stag, REMOTE_WRITE, in->offset, in->run.payload_size);
-    const bool allowed = sink || !in->run.payload_size; /* RFC 5041 section 5.2 */
-    if (allowed) {
-        fill(in, sink, 0);
-        qp->n.writing = !in->last;
+    const size_t size = in->run.payload_size, tail = least(size, 8), most = size - tail;
+    uint8_t *sink = region_hold(qp, in->stag, REMOTE_WRITE, in->offset, size);
+    if (sink) { /* programs watch a Write's last octets, though RFC 5040 promises no order */
+        place(in->data, in->run.wire_size, in->phase, 0, sink, most);
+        atomic_thread_fence(memory_order_release);
+        place(in->data, in->run.wire_size, in->phase, most, sink + most, tail);
     }
     table_unlock();
+    const bool allowed = sink || !size; /* RFC 5041 section 5.2 */
+    qp->n.writing = allowed ? !in->last : qp->n.writing;
     return allowed;
 }
 
@@ -157,8 +161,7 @@ static bool take_send(struct qp *qp, const struct input *in)
         work->stag = in->stag;
         push(&qp->at[qp->posted ? DONE : UNREAD], pop(&qp->at[ARRIVING]));
         qp->held += qp->posted ? 0 : (int64_t)work->done + MESSAGE_OVERHEAD;
-        qp->news |= qp->posted || qp->wanted;
-        qp->wanted = false;
+        qp->news |= qp->posted || qp->n.wanted;
     }
     return true;
 }

@@ -69,7 +69,7 @@ class Queue:
                     batch.post_send(command, signalled=False)
             if not under_way:
                 return
-            for done in [conn.cq.wait(self.timeout), *conn.cq.poll()]:
+            for done in conn.cq.wait_many(self.timeout):
                 if done.error:
                     raise done.error
                 result, _, _, id, status = nvme.RESPONSE.unpack(done.data or b"")

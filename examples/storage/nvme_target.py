@@ -107,7 +107,7 @@ class Target:
 
     def serve_forever(self) -> None:
         while True:
-            completions = [self.cq.wait(), *self.cq.poll()]
+            completions = self.cq.wait_many()
             for conn, its in itertools.groupby(completions, lambda done: done.connection):
                 try:
                     with conn.batch() as batch:  # so that its answers share system calls

@@ -25,11 +25,21 @@ class CompletionQueue(BaseCompletionQueue):
     ) -> None:
         check_handler(handler)
         self._completions = Completions(service(), depth, handler)
+        self._polled: CallerPoller | None = None
 
     def _poller(self) -> CallerPoller | None:
-        """A caller can poll one socket, so it does if only one connection reports here."""
-        sole = self._completions.sole
-        return sole.poller if sole else None
+        """A caller can poll one socket, so it does if only one connection is reporting here."""
+        completions = self._completions
+        poller: CallerPoller | None = None
+        if sole := completions.sole:
+            poller = sole.poller
+        elif (busiest := completions.busiest) and busiest.poller.can_hand_back:
+            poller = busiest.poller
+        if (before := self._polled) is not poller:
+            self._polled = poller
+            if before:
+                before.hand_back()
+        return poller
 
     def poll(self, limit: int | None = None) -> list[Completion]:
         """Takes the completions that are there now, oldest first. It works after `close` too."""
@@ -46,14 +56,29 @@ class CompletionQueue(BaseCompletionQueue):
         With `solicited`, first waits until the queue holds one that is solicited or flushed.
         """
         completions, deadline = self._completions, deadline_after(timeout)
-        waitq = completions.waitq
-        if not (solicited or completions.handler or waitq.is_reentrant_call()):
-            if not (completions.items or completions.sealed) and (sole := completions.sole):
-                sole.poller.wait_briefly(deadline)
-            with waitq.lock:
+        if not solicited and self._wait_briefly(deadline):
+            with completions.waitq.lock:
                 if completions.items:
                     return completions.pop()
-        return run(waitq, completions.wait(deadline, solicited), self._poller())
+        return run(completions.waitq, completions.wait(deadline, solicited), self._poller())
+
+    def wait_many(self, timeout: float | None = None) -> list[Completion]:
+        """Waits until there is a completion, and then takes all that there are, oldest first."""
+        completions, deadline = self._completions, deadline_after(timeout)
+        if self._wait_briefly(deadline):
+            with completions.waitq.lock:
+                if completions.items:
+                    return completions.pop_all()
+        return run(completions.waitq, completions.wait_many(deadline), self._poller())
+
+    def _wait_briefly(self, deadline: float) -> bool:
+        """The usual case, in fewer steps. Returns whether a completion may simply be taken."""
+        completions = self._completions
+        if completions.handler or completions.waitq.is_reentrant_call():
+            return False
+        if not (completions.items or completions.sealed) and (sole := completions.sole):
+            sole.poller.wait_briefly(deadline)
+        return True
 
     def wait_for(self, id: object, timeout: float | None = None) -> Completion:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.

@@ -122,6 +122,15 @@ class CallerPoller:
             with transport.waitq.lock:
                 transport.progress()
 
+    @property
+    def can_hand_back(self) -> bool:
+        return self._transport.fast.lent
+
+    def hand_back(self) -> None:
+        """Ends the fast path's lease now, since the caller has turned to other connections."""
+        if self._transport.fast.lent:
+            self._transport.fast.native.wait(-1, -1)
+
     def _check_later(self) -> None:
         self._seen = self._uses
         self._transport.loop.call_later(_LEASE, self._check)

@@ -24,6 +24,11 @@ class CompletionQueue(BaseCompletionQueue):
             completions.waitq, completions.wait(deadline_after(timeout), solicited)
         )
 
+    async def wait_many(self, timeout: float | None = None) -> list[Completion]:
+        """Waits until there is a completion, and then takes all that there are, oldest first."""
+        steps = self._completions.wait_many(deadline_after(timeout))
+        return await run_fairly(self._completions.waitq, steps)
+
     async def wait_for(self, id: object, timeout: float | None = None) -> Completion:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
 

@@ -101,6 +101,18 @@ def test_wait_for_takes_its_own_completion_and_leaves_the_rest_in_order(rig):
     assert {each.id: each.data for each in conn.cq.poll()} == {None: b"ring", "last": None}
 
 
+def test_wait_many_takes_all_that_there_are(rig):
+    conn, peer = rig.against_model()
+    with pytest.raises(iwarp.Timeout):
+        conn.cq.wait_many(0)
+    for id in range(3):
+        conn.post_send(b"", id=id)
+    assert [each.id for each in conn.cq.wait_many(20)] == [0, 1, 2]
+    peer.close()
+    with pytest.raises(ConnectionError):
+        conn.cq.wait_many(20)
+
+
 def test_many_callers_each_wait_for_their_own_read(rig):
     client, server = rig.pair()
     remote = server.register(bytes(range(256)), remote_read=True).remote

@@ -24,7 +24,7 @@ def test_unsound_arguments_are_refused_and_nothing_is_kept():
     references = sys.getrefcount(context)
     calls = [
         *((fast.extend, [sound, entry]) for entry in entries),
-        *((fast.progress, [], 0, [sound, entry], 0) for entry in entries),
+        *((fast.progress, [], 0, [sound, entry], 0, 0) for entry in entries),
         *((fast.lend, 0, None, numbers, b"", b"", [sound, entry]) for entry in entries),
         *((fast.call, entry, 0) for entry in entries),
         (fast.lend, 0, None, numbers[1:], b"", b"", []),

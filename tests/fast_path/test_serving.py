@@ -14,6 +14,8 @@ import time
 import pytest
 
 import iwarp
+from iwarp._blocking import wait
+from iwarp._blocking.waker import Waker
 from iwarp._endpoint.transport import fast_path
 from tests import wire
 from tests.peer import Peer, wait_until
@@ -228,7 +230,54 @@ def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(rig, call, target):
 
 
 @blocking
-def test_ctrl_c_in_a_busy_wait_loses_no_send(rig):
+def test_ctrl_c_ends_a_busy_poll_of_a_silent_peer(rig):
+    conn, _ = rig.against_model(busy_poll=3600)
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(
+                0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]
+            ).start()
+            conn.recv()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@blocking
+def test_a_waiting_recv_wakes_after_another_thread_has_taken_a_send(rig, monkeypatch):
+    conn, peer = rig.against_model()
+    monkeypatch.setattr(wait, "take_waker", Waker)  # so nothing but the news can wake it
+    waiting = rig.later(conn.recv)
+    wait_until(lambda: conn._poller._followers)
+    with conn._waitq.lock:  # which keeps the service thread from passing the first Send on
+        peer.send(wire.send(1))
+        wait_until(lambda: conn._fast.native.take(0))
+    peer.send(wire.send(2, b"second"))
+    assert waiting.result(20).data == b"second"
+
+
+@blocking
+def test_a_shared_queues_waiter_polls_a_busy_connection_and_hands_it_back(rig):
+    cq = rig.keep(iwarp.CompletionQueue())
+    (busy, its_peer), (other, other_peer) = (
+        rig.against_model(cq=cq, recv_size=1) for _ in range(2)
+    )
+    for msn in range(1, 9):
+        its_peer.send(wire.send(msn))
+        assert [each.connection for each in cq.wait_many(20)] == [busy]
+    waiting = rig.later(cq.wait)
+    wait_until(lambda: busy._poller._leader)
+    other_peer.send(wire.send(1))
+    assert waiting.result(20).connection is other
+    waiting = rig.later(cq.wait)
+    wait_until(lambda: cq._polled is None)
+    its_peer.send(wire.send(9))
+    assert waiting.result(20).connection is busy
+
+
+@blocking
+@pytest.mark.parametrize("into", [[], [bytearray(4)]], ids=["recv", "recv_into"])
+def test_ctrl_c_in_a_busy_wait_loses_no_send(rig, into):
     """The signal goes to another thread, so the wait learns of it only when it ends."""
     conn, peer = rig.against_model(busy_poll=3600)
 
@@ -243,7 +292,7 @@ def test_ctrl_c_in_a_busy_wait_loses_no_send(rig):
     try:
         with pytest.raises(KeyboardInterrupt):
             rig.later(interrupt_then_send)
-            conn.recv()
+            (conn.recv_into if into else conn.recv)(*into)
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert conn.error or conn.recv(20).data == b"kept"

@@ -37,7 +37,7 @@ def sanitized(*arguments, **keywords):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        library = builds.build(folder, "gcc", "-O1", "-fsanitize=thread")
+        library = builds.build(folder, "gcc", "-O1", "-fsanitize=thread", "-Wno-tsan")
         report = sanitized("-c", RACE, library, capture_output=True).stderr
         assert b"data race" in report, f"ThreadSanitizer missed a race: {report.decode()}"
         if sanitized("-m", "tests.fuzz.child", library, "pytest", "", *sys.argv[1:]).returncode:

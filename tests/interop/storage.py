@@ -120,9 +120,7 @@ def iser_between_the_kernels_own_ends(siw, line):
     )
     siw.start("iscsid --foreground")
     recorder = siw.start(f"tcpdump -Z root -U --immediate-mode -i lo -w /run/iser.pcap port {port}")
-    siw.run(
-        "until [ -s /run/iser.pcap ] && iscsiadm -m session -P1 2>&1; [ $? = 21 ]; do sleep 0.2; done"
-    )
+    siw.run("until [ -s /run/iser.pcap ] && iscsiadm -m session; [ $? = 21 ]; do sleep 0.2; done")
     siw.run(f"{node} -o new && {node} --login && until [ -b /dev/sda ]; do sleep 0.1; done")
     siw.run(f"{line} && {node} --logout && sleep 1 && kill {recorder.pid}")
     recorder.finish()

@@ -16,6 +16,7 @@ from iwarp._endpoint.runtime.wakeup import WakeupFd
 from iwarp._errors import Closed, Error, QueueFull, Timeout
 
 MAX_DEPTH = 1 << 24
+_STREAK = 3  # so many reports in a row make a connection the busiest
 
 
 class Op(StrEnum):
@@ -89,6 +90,9 @@ class Completions(HandlerQueue[Completion]):
         self.depth = integer("depth", depth, 1, MAX_DEPTH)
         self._attached: set[Attached] = set()
         self.sole: Attached | None = None  # if just one connection reports here
+        self.busiest: Attached | None = None  # if lately just one has reported
+        self._latest: Attached | None = None
+        self._streak = 0
         self._end: Error | None = None  # of the connection whose own queue this is
         self._reserved = 0
         self._rings: deque[Ring] = deque()  # one for each of the items that has `data`
@@ -108,10 +112,16 @@ class Completions(HandlerQueue[Completion]):
     def detach(self, connection: Attached) -> None:
         with self.waitq.lock:
             self._attached.discard(connection)
+            self.busiest = self._latest = None
             self._find_sole()
 
     def _find_sole(self) -> None:
         self.sole = next(iter(self._attached)) if len(self._attached) == 1 else None
+
+    def note_source(self, connection: Attached) -> None:
+        """Only a hint comes of this, so it needs no lock."""
+        self._streak = self._streak + 1 if connection is self._latest else 0
+        self._latest, self.busiest = connection, connection if self._streak >= _STREAK else None
 
     def reserve(self, count: int) -> None:
         with self.waitq.lock:
@@ -166,6 +176,15 @@ class Completions(HandlerQueue[Completion]):
         if not self.items:
             raise self._why_none()
         return self.pop()
+
+    def wait_many(self, deadline: float) -> Steps[list[Completion]]:
+        yield from self._until(lambda: self.items, deadline, "completion")
+        if not self.items:
+            raise self._why_none()
+        return self.pop_all()
+
+    def pop_all(self) -> list[Completion]:
+        return [self.pop() for _ in range(len(self.items))]
 
     def wait_for(self, id: object, deadline: float) -> Steps[Completion]:
         def find() -> Completion | None:

@@ -76,6 +76,7 @@ class FastPath:
         "native",
         "reads",
         "served",
+        "wanted",
     )
     native: "_Native"  # these two from when it is first lent
     _handover: Handover
@@ -94,6 +95,7 @@ class FastPath:
         self.reads = False  # it is lent, and ORD allows Reads
         self.served = False  # it is lent, and the progress thread watches the socket
         self.has_unread = False  # it had an unread Send when it was last asked
+        self.wanted = 0  # how many callers wait in Python for a Send
         self.fpdus = 0  # how many it had sent and received when it was last reclaimed
         self._returned: list[Entry] = []  # they are kept until they are dealt with, for Ctrl-C
         self._since = self._skip = self._skipped = 0
@@ -127,7 +129,7 @@ class FastPath:
         self.served = report_fd >= 0
         self._loop.delegate(fd, on_news)
         limits = (inbox.max_message, inbox.max_unread, inbox.held) if inbox else (0, 0, 0)
-        state = handover.pack(Terms(report_fd, self._busy_poll, *limits))
+        state = handover.pack(Terms(report_fd, self._busy_poll, *limits, self.wanted))
         self._since, self.reads = handover.fpdus, bool(handover.queue.ord)
         self.native.lend(fd, self._receives, *state, entries)
         handover.forget()
@@ -146,8 +148,8 @@ class FastPath:
 
     def progress(self, read: int, new: Sequence[Entry]) -> int:
         """Reads once if told to, sends what it can, and turns what is done into events."""
-        returned = self._returned
-        status = self.native.progress(returned, read, new, self._inbox.held if self._inbox else 0)
+        returned, held = self._returned, self._inbox.held if self._inbox else 0
+        status = self.native.progress(returned, read, new, held, self.wanted)
         self.has_unread = status >= _HAS_UNREAD
         if returned:
             self._collect()

@@ -158,7 +158,14 @@ class Calls:
             raise self._failure(error)
         if late:
             raise Timeout("no Send came in time")
-        yield self.has_news, deadline
+        fast = self._transport.fast
+        try:
+            fast.wanted += 1
+            if fast.lent:
+                self._transport.progress()  # which tells it so
+            yield self.has_news, deadline
+        finally:
+            fast.wanted -= 1
         return now() >= deadline
 
     def take(self, *into: memoryview) -> Entry | Literal[False] | None:

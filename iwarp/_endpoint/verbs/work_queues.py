@@ -120,10 +120,14 @@ class WorkQueues:
 
     def publish(self) -> None:
         if self._sent or self._unsignalled:
+            if not self._send_cq.sole:
+                self._send_cq.note_source(self)
             self._send_cq.push(self._sent, self._unsignalled, self._ring)
             self._sent.clear()
             self._unsignalled = 0
         if self._received:
+            if not self._recv_cq.sole:
+                self._recv_cq.note_source(self)
             self._recv_cq.push(self._received, 0, self._ring)
             self._received.clear()
 
