@@ -1,10 +1,10 @@
-"""The C extension. Everything else about the build is in pyproject.toml."""
+"""The C extension and the list of packages. The rest of the build is in pyproject.toml."""
 
 import sys
 import sysconfig
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 # One wheel serves 3.11 and later, but a free-threaded CPython has no limited API.
 LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -21,4 +21,11 @@ native = Extension(
     extra_link_args=FLAGS,
     optional=True,
 )
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED else {})
+# The layers go under `iwarp`, since `mpa`, `ddp` and `accel` belong to others on PyPI. They are
+# named here because a checkout may lack their symlinks.
+layers = {f"iwarp.{layer}" for layer in ("accel", "mpa", "ddp", "rdmap")}
+setup(
+    packages=sorted(layers.union(find_packages(include=["iwarp", "iwarp.*"]))),
+    ext_modules=[native],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED else {},
+)

@@ -29,8 +29,9 @@ class _Memory(Recording):
     def crossings(self) -> "list[Startup | Message]":
         from iwarp.capture import Message, Startup
         from iwarp.capture._analyser import Analyser
+        from iwarp.capture._detail import Detail
 
-        records = Analyser(keep=64).read(self._frames)
+        records = Analyser(detail=Detail(keep=64)).read(self._frames)
         return [record for record in records if isinstance(record, Startup | Message)]
 
 

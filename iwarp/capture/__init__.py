@@ -2,11 +2,11 @@
 
 A frame passes through these, in order:
 
-    _files         pcap and pcapng; the only module here that imports scapy
-    _packets       link headers, IP and ESP
-    _reassembler   TCP connections, each put in order by a `_flow`
-    _stream        one direction's startup frame; then `_framing` follows its FPDUs
-    _conversation  the connection's story; each `_side` joins segments into messages and judges them
+    _net     files, link headers, IP and ESP
+    _tcp     each connection's octets, put in order
+    _mpa     startup frames and FPDUs
+    _rdmap   messages, and the rules that they break
+    _ulp     the protocols above RDMAP
 """
 
 from iwarp._pickles import publish as _publish

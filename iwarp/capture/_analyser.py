@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 
 from iwarp._addresses import Address
-from iwarp.capture._conversation import Conversation
-from iwarp.capture._esp import Decryptor
-from iwarp.capture._exchange import Exchange
-from iwarp.capture._keys import Key
-from iwarp.capture._packets import Frame, Unwrapper, unknown_link_type
-from iwarp.capture._reassembler import MAX_FLOWS, Reassembler
+from iwarp.capture._detail import Detail
+from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._net.esp import Decryptor
+from iwarp.capture._net.keys import Key
+from iwarp.capture._net.packets import Frame, Unwrapper, unknown_link_type
+from iwarp.capture._rdmap.conversation import Conversation
 from iwarp.capture._records import Record, Stamp, Unreadable
 from iwarp.capture._rules import Fault, Rule
+from iwarp.capture._tcp.reassembler import MAX_FLOWS, Reassembler
 
 _FALLBACK_WITHIN = 10.0  # seconds
 _MAX_SUSPENDED = 256
@@ -21,8 +22,8 @@ def _parties(exchange: Exchange) -> tuple[str, Address]:
 
 
 class Analyser:
-    def __init__(self, *, keys: Iterable[Key] = (), keep: int = 0, prompt: bool = False) -> None:
-        self._keep = keep
+    def __init__(self, *, detail: Detail, keys: Iterable[Key] = (), prompt: bool = False) -> None:
+        self._detail = detail
         self._esp = Decryptor(keys)
         self._unwrapper = Unwrapper(self._esp)
         self._reassembler = Reassembler(self._observe, prompt=prompt)
@@ -66,7 +67,9 @@ class Analyser:
         earlier = self._earlier(exchange)
         self._ids += not earlier
         id = earlier.id if earlier else self._ids
-        return Conversation(id, exchange, self._keep, self._records.append, self._suspend, earlier)
+        return Conversation(
+            id, exchange, self._detail, self._records.append, self._suspend, earlier
+        )
 
     # A fallback to revision 1 is a second TCP connection (RFC 6581 section 10).
 

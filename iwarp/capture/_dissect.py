@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import IO
 
 from iwarp._arguments import integer
-from iwarp.capture import _keys
 from iwarp.capture._analyser import Analyser
+from iwarp.capture._detail import PROTOCOLS, Detail
+from iwarp.capture._net import keys as _keys
 from iwarp.capture._records import Record, Unreadable
 from iwarp.capture._rules import Rule
 
@@ -22,6 +23,8 @@ def dissect(
     esp_keys: str | Iterable[str] = (),
     max_payload: int = 0,
     progress: Progress | None = None,
+    commands: bool = False,
+    protocol: str | None = None,
 ) -> Iterator[Record]:
     """Reads a capture, from a path or a binary file, and yields what happens in it.
 
@@ -33,7 +36,10 @@ def dissect(
         raise TypeError(f"source must be a path or a binary file, not {type(source).__name__}")
     texts = [esp_keys] if isinstance(esp_keys, str) else esp_keys
     keys = [key for text in texts for key in _keys.parse(text)]
-    return _records(source, keys, integer("max_payload", max_payload, 0, 1 << 62), progress)
+    if protocol not in (None, *PROTOCOLS):
+        raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
+    detail = Detail(integer("max_payload", max_payload, 0, 1 << 62), commands, protocol)
+    return _records(source, keys, detail, progress)
 
 
 def _is_path(source: object) -> bool:
@@ -50,10 +56,10 @@ def _open(source: Source) -> AbstractContextManager[IO[bytes]]:
 
 
 def _records(
-    source: Source, keys: list[_keys.Key], keep: int, progress: Progress | None
+    source: Source, keys: list[_keys.Key], detail: Detail, progress: Progress | None
 ) -> Iterator[Record]:
     try:
-        from iwarp.capture._files import BOMB, CaptureFile
+        from iwarp.capture._net.files import BOMB, CaptureFile
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "reading a capture needs scapy: pip install 'iwarp[capture]'", name=error.name
@@ -61,7 +67,7 @@ def _records(
 
     with _open(source) as file:
         capture = CaptureFile(file, progress)
-        analyser = Analyser(keys=keys, keep=keep, prompt=capture.live)
+        analyser = Analyser(detail=detail, keys=keys, prompt=capture.live)
         yield from analyser.read(capture.frames())
     if capture.problem:
         text = f"the file {capture.problem}; what it holds up to here has been read"

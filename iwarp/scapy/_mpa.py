@@ -17,8 +17,8 @@ from scapy.packet import Packet
 
 from iwarp.accel import crc32c
 from iwarp.accel._python import fpdu_size
-from iwarp.capture import _boundaries
-from iwarp.capture._startup import ERDMA
+from iwarp.capture._mpa import boundaries as _boundaries
+from iwarp.capture._mpa.startup import ERDMA
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 from iwarp.scapy._ddp import header_class
 from iwarp.scapy._layer import Layer

@@ -12,14 +12,15 @@ from scapy.sessions import DefaultSession
 from scapy.supersocket import IterSocket
 from scapy.utils import RawPcapReader
 
-from iwarp.capture import _boundaries, _startup
-from iwarp.capture._esp import Decryptor
-from iwarp.capture._exchange import Exchange
+from iwarp.capture._mpa import boundaries as _boundaries
+from iwarp.capture._mpa import startup as _startup
+from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._net.esp import Decryptor
+from iwarp.capture._net.packets import RAW_IP, Unwrapper
 from iwarp.capture._observer import Sighting
-from iwarp.capture._packets import RAW_IP, Unwrapper
-from iwarp.capture._reassembler import Reassembler
 from iwarp.capture._records import PEER, Sender, Stamp
 from iwarp.capture._rules import Rule
+from iwarp.capture._tcp.reassembler import Reassembler
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
 from iwarp.scapy._mpa import FPDU, FPDUs, MPAReply, MPARequest, split

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from iwarp.capture import _keys
+from iwarp.capture._net import keys as _keys
 from tests.capture.packets import Result, ethernet
 from tests.capture.test_files import V4, V6, check
 

@@ -226,5 +226,5 @@ def test_blocks_that_say_nothing_of_packets_are_not_read(kind):
 
 
 def test_interfaces_have_a_limit(monkeypatch):
-    monkeypatch.setattr("iwarp.capture._files.MAX_INTERFACES", 5)
+    monkeypatch.setattr("iwarp.capture._net.files.MAX_INTERFACES", 5)
     assert "over 5 interfaces" in Result(section([1] * 6, [])).finding.text

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from iwarp.capture._conversation import MAX_REPORTS
+from iwarp.capture._rdmap.conversation import MAX_REPORTS
 from tests import wire
 from tests.capture.packets import ACK, FIN, RST, SERVER, Result, Talk, pcap, response, send, write
 from tests.wire import C, M, R, S, block

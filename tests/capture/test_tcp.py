@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from iwarp.capture import _boundaries, _flow, _reassembler
+from iwarp.capture._mpa import boundaries as _boundaries
+from iwarp.capture._tcp import flow as _flow
+from iwarp.capture._tcp import reassembler as _reassembler
 from tests import wire
 from tests.capture import mangling
 from tests.capture.packets import CLIENT, SERVER, Result, Talk, pcap, response, send, write

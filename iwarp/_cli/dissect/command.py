@@ -15,6 +15,13 @@ def add_to(commands: common.Commands) -> None:
     add, number = parser.add_argument, common.whole_number
     add("files", nargs="+", metavar="FILE", help="pcap or pcapng, gzipped or not; - is stdin")
     add("--connection", type=number(1, 1 << 62), metavar="N", help="show only this connection")
+    add("--merge", action="store_true", help="read the files as one capture, in time order")
+    add("--commands", action="store_true", help="show each storage command and its status")
+    add(
+        "--protocol",
+        choices=["nvme", "rpc", "smbd", "iser"],
+        help="the protocol above RDMAP (default: recognise it for each connection)",
+    )
     form = parser.add_mutually_exclusive_group().add_argument
     form("--timeline", action="store_true", help="print a line for each message")
     form("--json", action="store_true", help="print JSON Lines")

@@ -9,16 +9,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import IO
 
-from iwarp._cli.dissect import views, wording
+from iwarp._cli.dissect import choice, views, wording
 from iwarp._cli.output import complain, printable
-from iwarp.capture import Connection, Finding, Unreadable, _keys, dissect
+from iwarp.capture import Connection, Finding, Unreadable, dissect
+from iwarp.capture._net import keys as _keys
 from iwarp.capture._records import Record
 
 _SHOWN = 64  # octets of payload in a line of text
-_CAPTURES = ".pcap", ".pcapng", ".cap", ".gz"
 _MAX_KEY_FILE = 1 << 20
 _PATIENCE = 1.0  # seconds before progress is shown
 
@@ -27,47 +26,13 @@ def run(arguments: argparse.Namespace) -> int:
     logging.getLogger("scapy.runtime").disabled = True  # we say what is wrong with a file
     reading = _Reading(arguments)
     with ExitStack() as stack:
-        chosen = [stack.enter_context(view) for view in _views(arguments)]
+        chosen = [stack.enter_context(view) for view in choice.choose(arguments)]
         status = max(reading.read(name, chosen) for name in arguments.files)
     if arguments.connection and status < 2 and 0 < reading.ids < arguments.connection:
         raise ValueError(
             f"there is no connection {arguments.connection}: the last is {reading.ids}"
         )
     return status
-
-
-def _views(arguments: argparse.Namespace) -> Iterator[views.View]:
-    if arguments.extract:
-        yield views.Extractor(Path(arguments.extract))
-    if arguments.html:
-        from iwarp._cli.dissect.html.page import Page
-
-        if arguments.html == "-" and (arguments.json or arguments.timeline):
-            raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")
-        if arguments.html != "-":
-            _check_page(Path(arguments.html))
-        yield Page(arguments.html, payloads=arguments.payloads)
-    several = len(arguments.files) > 1
-    if arguments.json:
-        yield views.Json(several=several, payloads=arguments.payloads)
-    elif arguments.timeline or (arguments.payloads and not arguments.html):
-        yield views.Timeline(several=several, payloads=arguments.payloads)
-    elif arguments.html != "-":
-        yield views.Summary(several=several)
-
-
-def _check_page(path: Path) -> None:
-    """`--html *.pcap0` is an easy slip, and the capture may be the only one of its failure."""
-    try:
-        path.parent.stat()  # now, and not after the long work
-        is_other = path.suffix.lower() in _CAPTURES
-        if path.is_file():
-            with path.open("rb") as file:
-                is_other |= file.read(64).lstrip()[:1] not in (b"", b"<")
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
-    if is_other:
-        raise ValueError(f"--html names the page to write, and {path} is not a page")
 
 
 class _Reading:
@@ -79,6 +44,8 @@ class _Reading:
             self._keep = arguments.max_payload
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
+        self._commands = choice.needs_commands(arguments)
+        self._protocol: str | None = arguments.protocol
         self.ids = 0  # connections are numbered on through the files
 
     def read(self, name: str, chosen: list[views.View]) -> int:
@@ -97,7 +64,12 @@ class _Reading:
         base, hints = self.ids, []
         with _source(name) as source, _progress(label, hidden=self._busy) as progress:
             records = dissect(
-                source, esp_keys=self._keys, max_payload=self._keep, progress=progress
+                source,
+                esp_keys=self._keys,
+                max_payload=self._keep,
+                progress=progress,
+                commands=self._commands,
+                protocol=self._protocol,
             )
             for record in records:
                 id = _renumber(record, base)

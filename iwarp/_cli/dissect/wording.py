@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from iwarp._causes import describe
 from iwarp.capture import Connection, Finding, Message, Startup, Totals
-from iwarp.capture._assembly import TITLES
+from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._rules import Rule
 
 _SHOWN = 64  # octets of payload or private data

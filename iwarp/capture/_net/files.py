@@ -17,7 +17,7 @@ from typing import IO, Any
 from scapy.error import Scapy_Exception
 from scapy.utils import RawPcapNgReader, RawPcapReader
 
-from iwarp.capture._packets import LINK_TYPES, Frame, unknown_link_type
+from iwarp.capture._net.packets import LINK_TYPES, Frame, unknown_link_type
 from iwarp.capture._records import Unreadable
 
 MAX_BLOCK = 16 << 20

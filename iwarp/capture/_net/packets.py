@@ -7,8 +7,8 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 
-from iwarp.capture._esp import Decryptor
-from iwarp.capture._fragments import Fragments
+from iwarp.capture._net.esp import Decryptor
+from iwarp.capture._net.fragments import Fragments
 
 Frame = tuple[int, bytes, int, float]  # link type, octets, length on the wire, time
 # Addresses and ports, sequence and acknowledgment numbers, flags, payload, octets cut from it.

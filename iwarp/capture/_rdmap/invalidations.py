@@ -8,7 +8,7 @@ capture has all that the owner has said since, and the STag is nowhere in it.
 from collections import deque
 from itertools import islice
 
-from iwarp.capture._assembly import HEAD, TITLES, Assembly
+from iwarp.capture._rdmap.assembly import HEAD, TITLES, Assembly
 from iwarp.capture._records import Message
 from iwarp.capture._rules import Fault, Rule
 

@@ -8,9 +8,9 @@ answer never comes before its question, however the capture has shuffled them.
 import heapq
 from typing import NamedTuple
 
-from iwarp.capture._exchange import Exchange
+from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._mpa.stream import Stream
 from iwarp.capture._records import Stamp
-from iwarp.capture._stream import Stream
 
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 MASK = 0xFFFFFFFF

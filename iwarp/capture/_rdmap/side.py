@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import describe
-from iwarp.capture import _handshake, _operations
-from iwarp.capture._assembly import TITLES, Assembler, Assembly, Report
-from iwarp.capture._invalidations import Invalidations
+from iwarp.capture._mpa import handshake as _handshake
 from iwarp.capture._observer import Sighting
+from iwarp.capture._rdmap import operations as _operations
+from iwarp.capture._rdmap.assembly import TITLES, Assembler, Assembly, Report
+from iwarp.capture._rdmap.invalidations import Invalidations
+from iwarp.capture._rdmap.requests import Requests
 from iwarp.capture._records import PEER, Message, Record, Sender, Stamp, Totals
-from iwarp.capture._requests import Requests
 from iwarp.capture._rules import Fault, Rule
 from iwarp.ddp._headers import TaggedHeader, parse_header
 from iwarp.mpa import Rtr

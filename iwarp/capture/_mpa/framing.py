@@ -4,13 +4,13 @@ from typing import Protocol
 
 from iwarp.accel._backend import scan
 from iwarp.accel._python import BAD_CRC, BAD_MARKER
-from iwarp.capture import _boundaries
-from iwarp.capture._boundaries import MARKER_INTERVAL, Clues, is_header
-from iwarp.capture._damage import explain
+from iwarp.capture._mpa import boundaries as _boundaries
+from iwarp.capture._mpa.boundaries import MARKER_INTERVAL, Clues, is_header
+from iwarp.capture._mpa.damage import explain
 from iwarp.capture._observer import Observer, Sighting
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Fault, Rule
-from iwarp.capture._window import Window
+from iwarp.capture._tcp.window import Window
 from iwarp.ddp._headers import T_FLAG
 from iwarp.mpa._deframer import Run
 

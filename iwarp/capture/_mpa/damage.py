@@ -2,7 +2,7 @@
 
 from iwarp.accel import crc32c
 from iwarp.accel._python import BAD_CRC
-from iwarp.capture._boundaries import marker_places, pointer_due
+from iwarp.capture._mpa.boundaries import marker_places, pointer_due
 from iwarp.capture._rules import Fault, Rule
 from iwarp.mpa._deframer import BadFpdu
 from iwarp.rdmap._tolerances import unsummed_terminate

@@ -1,6 +1,6 @@
 """The RDMAP headers that follow DDP's: read into a message's fields, and checked for size."""
 
-from iwarp.capture._assembly import TITLES, Assembly
+from iwarp.capture._rdmap.assembly import TITLES, Assembly
 from iwarp.capture._rules import Fault, Rule
 from iwarp.rdmap._headers import (
     ATOMIC_RESPONSE,

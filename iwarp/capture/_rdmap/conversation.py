@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from iwarp._addresses import show
-from iwarp.capture import _handshake, _private_data
-from iwarp.capture._assembly import TITLES
-from iwarp.capture._exchange import Exchange
+from iwarp.capture._detail import Detail
+from iwarp.capture._mpa import handshake as _handshake
+from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._observer import Sighting
+from iwarp.capture._rdmap.assembly import TITLES
+from iwarp.capture._rdmap.side import Side
 from iwarp.capture._records import PEER, Connection, Record, Sender, Stamp, Startup
 from iwarp.capture._rules import Rule
-from iwarp.capture._side import Side
+from iwarp.capture._ulp import private_data as _private_data
 from iwarp.mpa import Rtr, StartupFrame
 from iwarp.rdmap._headers import Opcode
 
@@ -35,7 +37,7 @@ class Conversation:
         self,
         id: int,
         exchange: Exchange,
-        keep: int,
+        detail: Detail,
         emit: Callable[[Record], None],
         hung_up: Callable[["Conversation"], None],
         earlier: "Conversation | None",
@@ -43,7 +45,8 @@ class Conversation:
         self.id, self.exchange, self._emit = id, exchange, emit
         self._hung_up, self._earlier = hung_up, earlier
         self._sides = {
-            sender: Side(id, sender, keep, emit, partial(self.report, sender)) for sender in PEER
+            sender: Side(id, sender, detail.keep, emit, partial(self.report, sender))
+            for sender in PEER
         }
         for sender, side in self._sides.items():
             side.peer = self._sides[PEER[sender]]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from iwarp.capture._keys import ANY_SPI, Key
+from iwarp.capture._net.keys import ANY_SPI, Key
 from iwarp.capture._rules import Fault, Rule
 
 _MAX_NAMED = 16  # SPIs that get a finding of their own

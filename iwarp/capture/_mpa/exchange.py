@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from iwarp._addresses import Address
+from iwarp.capture._mpa.stream import Stream
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender
-from iwarp.capture._stream import Stream
-from iwarp.capture._window import Batch
+from iwarp.capture._tcp.window import Batch
 from iwarp.mpa import StartupFrame
 
 

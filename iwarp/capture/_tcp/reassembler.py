@@ -4,12 +4,12 @@ import ipaddress
 from collections.abc import Callable, Iterator
 
 from iwarp._addresses import Address
-from iwarp.capture._exchange import Exchange
-from iwarp.capture._flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._net.packets import Segment
 from iwarp.capture._observer import Observer
-from iwarp.capture._packets import Segment
 from iwarp.capture._records import Stamp
-from iwarp.capture._window import Batch
+from iwarp.capture._tcp.flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._tcp.window import Batch
 
 MAX_FLOWS = 8192
 MAX_BUFFERED = 32 << 20

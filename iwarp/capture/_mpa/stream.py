@@ -3,12 +3,13 @@
 from enum import Enum, auto
 from typing import Protocol
 
-from iwarp.capture import _boundaries, _startup
-from iwarp.capture._framing import Connection, Framing
+from iwarp.capture._mpa import boundaries as _boundaries
+from iwarp.capture._mpa import startup as _startup
+from iwarp.capture._mpa.framing import Connection, Framing
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Rule
-from iwarp.capture._window import Batch, Window
+from iwarp.capture._tcp.window import Batch, Window
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
 

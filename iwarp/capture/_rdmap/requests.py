@@ -7,7 +7,7 @@ capture was taken, it never shows more outstanding than the requester had.
 import struct
 from collections import deque
 
-from iwarp.capture._assembly import TITLES, Assembly
+from iwarp.capture._rdmap.assembly import TITLES, Assembly
 from iwarp.capture._records import PEER, Message, Totals
 from iwarp.capture._rules import Fault, Rule
 from iwarp.rdmap._tolerances import FREE_EMPTY_READS, inbound_read_limit

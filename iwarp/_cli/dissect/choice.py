@@ -1,0 +1,48 @@
+"""Which views the arguments ask for."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from iwarp._cli.dissect import views
+
+_CAPTURES = ".pcap", ".pcapng", ".cap", ".gz", ".xz", ".bz2", ".zst", ".lz4"
+
+
+def needs_commands(arguments: argparse.Namespace) -> bool:
+    """The summary and the page always show them; JSON and the timeline only when asked."""
+    return bool(arguments.commands or arguments.html or not (arguments.json or arguments.timeline))
+
+
+def choose(arguments: argparse.Namespace) -> Iterator[views.View]:
+    if arguments.extract:
+        yield views.Extractor(Path(arguments.extract))
+    if arguments.html:
+        from iwarp._cli.dissect.html.page import Page
+
+        if arguments.html == "-" and (arguments.json or arguments.timeline):
+            raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")
+        if arguments.html != "-":
+            _check_page(Path(arguments.html))
+        yield Page(arguments.html, payloads=arguments.payloads)
+    several = len(arguments.files) > 1 and not arguments.merge
+    if arguments.json:
+        yield views.Json(several=several, payloads=arguments.payloads)
+    elif arguments.timeline or (arguments.payloads and not arguments.html):
+        yield views.Timeline(several=several, payloads=arguments.payloads)
+    elif arguments.html != "-":
+        yield views.Summary(several=several)
+
+
+def _check_page(path: Path) -> None:
+    """`--html *.pcap0` is an easy slip, and the capture may be the only one of its failure."""
+    try:
+        path.parent.stat()  # now, and not after the long work
+        is_other = path.suffix.lower() in _CAPTURES
+        if path.is_file():
+            with path.open("rb") as file:
+                is_other |= file.read(64).lstrip()[:1] not in (b"", b"<")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
+    if is_other:
+        raise ValueError(f"--html names the page to write, and {path} is not a page")

@@ -1,0 +1,11 @@
+"""How far into each connection the caller wants to see."""
+
+from typing import NamedTuple
+
+PROTOCOLS = "nvme", "rpc", "smbd", "iser"
+
+
+class Detail(NamedTuple):
+    keep: int = 0  # octets of each message's payload
+    commands: bool = False
+    protocol: str | None = None  # of every connection, in place of the one that is recognised

@@ -1,0 +1,1 @@
+"""From a connection's octets to its startup frames and FPDUs."""

@@ -1,0 +1,1 @@
+"""From FPDUs to messages, judged by the rules of DDP and RDMAP."""

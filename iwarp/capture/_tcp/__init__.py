@@ -1,0 +1,1 @@
+"""From TCP segments to each connection's octets, in order."""

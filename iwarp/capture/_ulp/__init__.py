@@ -1,0 +1,1 @@
+"""The upper layer protocols that run over RDMAP."""
