@@ -11,8 +11,25 @@ A frame passes through these, in order:
 
 from iwarp._pickles import publish as _publish
 from iwarp.capture._dissect import dissect
-from iwarp.capture._records import Connection, Finding, Message, Startup, Totals, Unreadable
+from iwarp.capture._records import (
+    Command,
+    Connection,
+    Finding,
+    Message,
+    Startup,
+    Totals,
+    Unreadable,
+)
 
-__all__ = ["Connection", "Finding", "Message", "Startup", "Totals", "Unreadable", "dissect"]
+__all__ = [
+    "Command",
+    "Connection",
+    "Finding",
+    "Message",
+    "Startup",
+    "Totals",
+    "Unreadable",
+    "dissect",
+]
 
 _publish(globals())

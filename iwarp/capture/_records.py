@@ -117,6 +117,45 @@ class Message(_Fields):
     code: int | None = None
     swapped: bool | None = None
     payload: bytes | None = None
+    # With `commands`: the `packet` and `id` of the command that it belongs to
+    command_packet: int | None = None
+    command_id: int | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle of the first release lacks the later fields."""
+        self.command_packet = self.command_id = None
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
+
+@dataclass(slots=True, kw_only=True)
+class Command(_Fields):
+    """One request of a storage protocol, with its response and its data transfers.
+
+    It is yielded after its response, or before its `Connection` if it has none. `packet` and
+    `time` are the request's, and `sender` sent it. `latency` is in seconds, and is None if the
+    capture has no response. `octets` counts the data that it moved, and `stags` are the STags
+    that it advertised. `transfers` counts its RDMA Reads and Writes. `stall` says what held it up,
+    where the capture shows that.
+    """
+
+    _type = "command"
+
+    connection: int
+    sender: Sender
+    packet: int
+    time: float
+    protocol: str
+    name: str
+    id: int
+    status: str | None = None
+    failed: bool = False
+    latency: float | None = None
+    octets: int = 0
+    stags: tuple[int, ...] = ()
+    transfers: int = 0
+    response_packet: int | None = None
+    stall: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -185,4 +224,4 @@ class Connection(_Fields):
     ended_by: Sender | None
 
 
-Record = Startup | Message | Finding | Connection
+Record = Startup | Message | Command | Finding | Connection

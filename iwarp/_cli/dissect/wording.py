@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from iwarp._causes import describe
-from iwarp.capture import Connection, Finding, Message, Startup, Totals
+from iwarp.capture import Command, Connection, Finding, Message, Startup, Totals
 from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._rules import Rule
 
@@ -31,13 +31,17 @@ def octets(data: bytes, total: int = 0) -> str:
     return (repr(text) if readable else data[:_SHOWN].hex()) + more
 
 
-def title(record: Startup | Message) -> str:
+def title(record: Startup | Message | Command) -> str:
+    if isinstance(record, Command):
+        return record.name
     if isinstance(record, Message):
         return TITLES[record.op]
     return "MPA Request" if record.sender == "initiator" else "MPA Reply"
 
 
-def contents(record: Startup | Message) -> str:
+def contents(record: Startup | Message | Command) -> str:
+    if isinstance(record, Command):
+        return record.status or "no response"
     parts = _startup(record) if isinstance(record, Startup) else _message(record)
     return ", ".join(parts)
 
