@@ -24,6 +24,7 @@ class Tcp:
     flags: int = ACK
     data: bytes = b""
     time: float = 0.0
+    window: int = 0xFFFF
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -36,7 +37,7 @@ class Tcp:
         numbers = self.seq % 2**32, self.ack % 2**32
         head = struct.pack(">HHII", self.source[1], self.sink[1], *numbers)
         timestamps = bytes([1, 1, 8, 10]) + bytes(8)
-        return head + struct.pack(">BBH4x", 0x80, self.flags, 0xFFFF) + timestamps + self.data
+        return head + struct.pack(">BBH4x", 0x80, self.flags, self.window) + timestamps + self.data
 
     def ip(self):
         return ip(self.source[0], self.sink[0], 6, self.tcp())

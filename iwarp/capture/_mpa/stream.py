@@ -9,6 +9,7 @@ from iwarp.capture._mpa.framing import Connection, Framing
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Rule
+from iwarp.capture._tcp.delays import Delays
 from iwarp.capture._tcp.window import Batch, Window
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
@@ -41,6 +42,7 @@ class Stream:
         "_snapped",
         "_state",
         "_unproven",
+        "delays",
         "ending",
         "framing",
         "from_start",
@@ -57,6 +59,7 @@ class Stream:
         self.sender: Sender = "initiator"  # until the exchange knows
         self.from_start = False  # the capture has its SYN
         self.ending: tuple[Stamp, bool] | None = None  # and whether that was a reset
+        self.delays = Delays()
         self.window = Window()
         self.framing = Framing(self, exchange)
 

@@ -11,8 +11,9 @@ from iwarp.capture._net.esp import Decryptor
 from iwarp.capture._net.fragments import Fragments
 
 Frame = tuple[int, bytes, int, float]  # link type, octets, length on the wire, time
-# Addresses and ports, sequence and acknowledgment numbers, flags, payload, octets cut from it.
-Segment = tuple[bytes, int, int, int, bytes, int]
+# Addresses and ports, sequence and acknowledgment numbers, flags, window, payload, and the octets
+# that the capture cut from it.
+Segment = tuple[bytes, int, int, int, int, bytes, int]
 
 ETHERNET, RAW_IP = 1, 101
 # For each link type, the size of its header and where its EtherType is, if it has one.
@@ -37,10 +38,10 @@ _MAX_HEADERS = 16
 _IPV4 = struct.Struct(">BxHHHxB2x8s").unpack_from
 _IPV6 = struct.Struct(">4xHBx32s").unpack_from
 _IPV6_FRAGMENT = struct.Struct(">BxHI").unpack_from
-_TCP_HEADER = struct.Struct(">4sIIBB").unpack_from
+_TCP_HEADER = struct.Struct(">4sIIBBH").unpack_from
 # Nearly every frame is Ethernet, IPv4 with no options, and TCP: one call reads all three.
-_USUAL: Callable[[bytes], tuple[bytes, int, int, int, bytes, int, int, int, int]]
-_USUAL = struct.Struct(">12x3sxH2xHxB2x12sIIBB").unpack_from
+_USUAL: Callable[[bytes], tuple[bytes, int, int, int, bytes, int, int, int, int, int]]
+_USUAL = struct.Struct(">12x3sxH2xHxB2x12sIIBBH").unpack_from
 
 
 def unknown_link_type(number: int) -> str:
@@ -57,14 +58,14 @@ class Unwrapper:
     def segment(self, link_type: int, data: bytes, length: int) -> Segment | None:
         if link_type == ETHERNET:
             try:
-                kind, total, fragment, protocol, key, seq, ack, words, flags = _USUAL(data)
+                kind, total, fragment, protocol, key, seq, ack, words, flags, window = _USUAL(data)
             except struct.error:
                 pass  # too short for TCP, but not for a last fragment
             else:
                 start, end = 34 + (words >> 4 << 2), 14 + total
                 usual = kind == b"\x08\x00\x45" and protocol == _TCP and not fragment & 0x3FFF
                 if usual and 54 <= start <= end <= len(data):
-                    return key, seq, ack, flags, data[start:end], 0
+                    return key, seq, ack, flags, window, data[start:end], 0
         try:
             return self._link(link_type, data, length if length > len(data) else len(data))
         except (struct.error, IndexError):  # cut inside a header
@@ -131,9 +132,9 @@ def _is_esp(data: bytes, at: int, end: int) -> bool:
 
 
 def _tcp(addresses: bytes, data: bytes, at: int, end: int) -> Segment | None:
-    ports, seq, ack, words, flags = _TCP_HEADER(data, at)
+    ports, seq, ack, words, flags, window = _TCP_HEADER(data, at)
     start = at + (words >> 4 << 2)
     if not at + 20 <= start <= end:
         return None
     payload = data[start:end]
-    return addresses + ports, seq, ack, flags, payload, end - start - len(payload)
+    return addresses + ports, seq, ack, flags, window, payload, end - start - len(payload)

@@ -24,6 +24,8 @@ NEAR = 1 << 24  # a number further ahead than this belongs to some other connect
 # that the receiver has acknowledged will not be sent again, so only the capture can be late.
 _PATIENCE_PACKETS = 64
 _PATIENCE_ACKNOWLEDGED, _PATIENCE_LOST = 1.0, 120.0
+# Seconds within which a packet is taken for a mirror's copy, or for one that was overtaken.
+_AT_ONCE = 0.003
 
 
 def distance(seq: int, base: int) -> int:
@@ -48,8 +50,10 @@ class Half:
         "ended",
         "flow",
         "flowing",
+        "fresh",
         "held",
         "next",
+        "open",
         "origin",
         "overtaken",
         "peer",
@@ -70,6 +74,8 @@ class Half:
         self.stray: int | None = None  # the position of the last segment beyond any window
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
+        self.open = False  # it has advertised a window, and the last was not zero
+        self.fresh = 0, 0.0  # the packet and time of its last new octets
 
     def position(self, seq: int) -> int:
         base = self.next if self.origin is not None else self.held[0].position if self.held else seq
@@ -85,6 +91,30 @@ class Half:
             return False
         return self.origin is None or 0 < distance(ack, self.next) < NEAR
 
+    def advertise(self, window: int, stamp: Stamp) -> None:
+        """Only a change counts, since tools that make up TCP headers may leave every window 0."""
+        if self.open != bool(window):
+            self.open, delays = bool(window), self.peer.stream.delays
+            (delays.window_opened if window else delays.window_closed)(stamp)
+
+    def note_if_repeated(self, position: int, size: int, stamp: Stamp) -> None:
+        """The loss came after the capture point if the octets were seen, and before it if not."""
+        end, ack = position + size, self.peer.ack
+        if self.origin is None or position > self.next:
+            return
+        if position < self.next:
+            arrived = ack is not None and 0 <= distance(ack, end) < NEAR
+            if size == 1 or arrived:  # a keep-alive, a window probe or a needless copy
+                return
+            began = Stamp(*self.fresh)
+            asked_for = ack == position & MASK and end < self.next  # RFC 5681 section 3.2
+        elif self.held and self.held[0].position > position:
+            began, asked_for = Stamp(self.held[0].packet, self.held[0].time), False
+        else:
+            return
+        if asked_for or stamp.time - began.time > _AT_ONCE:
+            self.stream.delays.retransmitted(began, stamp)
+
     def deliver(self, held: _Held) -> None:
         stream, stamp = self.stream, Stamp(held.packet, held.time)
         seen, size = self.next - held.position, len(held.payload) + held.missing
@@ -94,7 +124,7 @@ class Half:
                 stream.data(payload, held.packet, held.time)
             if held.missing:
                 stream.gap(size - seen - len(payload), stamp, snapped=True)
-            self.next = held.position + size
+            self.next, self.fresh = held.position + size, max(self.fresh, stamp)
         # A FIN that lies behind what has been delivered is not of this connection.
         if flags := held.flags & ~self.ended & (RST if seen > size else FIN | RST):
             self.ended, self.flowing = self.ended | flags, False
@@ -153,6 +183,8 @@ class Flow:
             if abs(ahead) > _WINDOW and not flags & RST:
                 self._take_stray(half, held)
             else:
+                if payload or missing:
+                    half.note_if_repeated(position, len(payload) + missing, stamp)
                 self._hold(half, held)
         self._drain()
         self.hurry(stamp)

@@ -48,11 +48,11 @@ class Reassembler:
         self.evicted = 0  # iWARP connections that were dropped while open
 
     def add(self, segment: Segment, packet: int, time: float) -> None:
-        key, seq, ack, flags, payload, missing = segment
+        key, seq, ack, flags, window, payload, missing = segment
         if packet >= self._next_sweep:
             self._sweep(Stamp(packet, time))
         half = self._halves.get(key)
-        if half and flags & _KINDS == ACK and not missing:
+        if half and flags & _KINDS == ACK and window and half.open and not missing:
             # The usual cases: a bare ACK, or the octets that are due, with nothing to wait for.
             flow = half.flow
             if not (flow.held or flow.finished):
@@ -62,7 +62,7 @@ class Reassembler:
                 due = seq == half.next & MASK and half.flowing
                 if due and (ack == half.settled or not half.peer.owes(ack)):
                     half.next += len(payload)
-                    half.settled = ack
+                    half.settled, half.fresh = ack, (packet, time)
                     half.stream.data(payload, packet, time)
                     return
         if not half or half.flow.is_new(half, seq, flags, len(payload)):
@@ -71,7 +71,10 @@ class Reassembler:
             half = self._open(key)
         if not half.flow.finished:
             half.flow.last_time = time
-            half.flow.add(half, seq, ack, flags, payload, missing, Stamp(packet, time))
+            stamp = Stamp(packet, time)
+            if not flags & RST:
+                half.advertise(window, stamp)
+            half.flow.add(half, seq, ack, flags, payload, missing, stamp)
             self._unswept += len(payload)
             if self._unswept > _SWEEP_OCTETS:
                 self._next_sweep = 0
