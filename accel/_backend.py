@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import warnings
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ if TYPE_CHECKING or BACKEND != "python":
 else:
     import iwarp.accel._python as native
 
-FAST_PATH = hasattr(native, "FastPath")  # it has no twin, and only Linux has it
+FAST_PATH = sys.platform == "linux" and hasattr(native, "FastPath")  # it has no twin
 crc32c, frame, scan = native.crc32c, native.frame, native.scan
 place, gather = native.place, native.gather
 

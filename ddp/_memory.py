@@ -6,8 +6,8 @@ from typing import Self
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._locks import RLock
 from iwarp.accel._backend import FAST_PATH, native
-from iwarp.ddp._remote import MAX_OFFSET, RemoteBuffer
-from iwarp.ddp._stags import STAGS
+from iwarp.ddp._remote import MAX_OFFSET, MAX_STAG, RemoteBuffer
+from iwarp.ddp._stags import STAGS, Domain
 
 # A region's rights are the sum of these. An enum's arithmetic would double the cost of registering.
 REMOTE_READ, REMOTE_WRITE, REMOTE_ATOMIC = 1, 2, 4
@@ -35,7 +35,6 @@ class StagEntry:
     """
 
     __slots__ = (
-        "__weakref__",
         "_installed",
         "domain",
         "end",
@@ -51,11 +50,12 @@ class StagEntry:
 
     def __init__(
         self,
-        domain: dict[int, "StagEntry"],
+        domain: Domain,
         view: memoryview,
         offset: int,
         rights: int,
         stream: object,
+        stag: int | None = None,
     ) -> None:
         self.domain = domain
         self.view: memoryview | None = view
@@ -65,11 +65,11 @@ class StagEntry:
         self.lock = RLock()  # a signal handler may close it in the middle of a copy
         self.parent: StagEntry | None = None
         self.windows: set[StagEntry] = set()
-        self.stag = STAGS.allocate(self)
+        self.stag = stag or STAGS.allocate(domain)
         self._installed: object = None
         if FAST_PATH:
-            owner = identity(domain, stream)
-            self._installed = native.register(*owner, self.stag, rights, offset, view)
+            owner, user = identity(domain, stream)
+            self._installed = native.register(owner, user, self.stag, rights, offset, view)
         domain[self.stag] = self
 
     @classmethod
@@ -96,7 +96,7 @@ class StagEntry:
             return
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
-                STAGS.retire(self.stag)  # first, or for a moment it would seem another domain's
+                STAGS.retire(self.stag)
                 del self.domain[self.stag]
             dead = self  # is forgotten, unless a close of its parent must still reach its windows
             while dead.parent and dead.view is None and not dead.windows:
@@ -105,8 +105,10 @@ class StagEntry:
 
     def close(self) -> None:
         self.revoke()
+        if not self.windows:  # and after `revoke`, none can be opened
+            return
         with STAGS.lock:
-            windows = list(self.windows) if self.windows else ()
+            windows = list(self.windows)
         for window in windows:
             window.close()
 
@@ -114,7 +116,7 @@ class StagEntry:
 def _renew_locks() -> None:
     """A thread that was copying when the process forked is not there to release its lock."""
     STAGS.renew_locks()
-    for entry in STAGS.owners():
+    for entry in STAGS.entries():
         entry.lock = RLock()
 
 
@@ -126,8 +128,8 @@ class ProtectionDomain:
     """A set of memory regions that the connections given this domain can all reach."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, StagEntry] = {}
-        self._closed = False
+        self._entries = Domain()
+        self._closed = self._used = False
 
     @property
     def closed(self) -> bool:
@@ -141,13 +143,14 @@ class ProtectionDomain:
         remote_write: bool = False,
         remote_atomic: bool = False,
         offset: int = 0,
+        stag: int | None = None,
     ) -> "MemoryRegion":
         """Opens `buffer` to every connection of the domain. Peers find its start at `offset`.
 
         No peer may invalidate such a region: for that, use `Connection.register`.
         """
         rights = rights_of(remote_read, remote_write, remote_atomic)
-        return register(self, buffer, rights, offset, stream=None)
+        return register(self, buffer, rights, offset, stag, stream=None)
 
     def close(self) -> None:
         """Closes every region of the domain."""
@@ -219,19 +222,32 @@ class MemoryRegion:
         self.close()
 
 
-def entries_of(pd: ProtectionDomain) -> dict[int, StagEntry]:
+def entries_of(pd: ProtectionDomain) -> Domain:
     return pd._entries
 
 
 def register(
-    pd: ProtectionDomain, buffer: Buffer, rights: int, offset: int, stream: object
+    pd: ProtectionDomain, buffer: Buffer, rights: int, offset: int, stag: int | None, stream: object
 ) -> MemoryRegion:
     view = octets(buffer, writable=bool(rights & (REMOTE_WRITE | REMOTE_ATOMIC)))
-    offset = integer("offset", offset, 0, MAX_OFFSET - len(view))
+    if offset or type(offset) is not int:
+        offset = integer("offset", offset, 0, MAX_OFFSET + 1 - (len(view) or 1))
     with STAGS.lock:
-        if pd.closed:
+        if pd._closed:
             raise ValueError("the protection domain is closed")
-        return MemoryRegion(pd, StagEntry(pd._entries, view, offset, rights, stream))
+        if stag is not None:
+            stag = _free_stag(pd._entries, stag)
+        if not pd._used:
+            STAGS.add(pd._entries)
+            pd._used = True
+        return MemoryRegion(pd, StagEntry(pd._entries, view, offset, rights, stream, stag))
+
+
+def _free_stag(domain: Domain, stag: int) -> int:
+    stag = integer("stag", stag, 1, MAX_STAG)  # adapters reserve STag 0
+    if (entry := domain.get(stag)) and entry.is_valid():
+        raise ValueError(f"STag {stag:#010x} is already in use in this protection domain")
+    return stag
 
 
 def open_window(
@@ -254,9 +270,8 @@ def open_window(
     with STAGS.lock:
         if not whole.is_valid() or (view := whole.view) is None or pd.closed:
             raise ValueError("the region is closed or invalidated")
-        entry = StagEntry(
-            whole.domain, view[start : start + length], whole.offset + start, rights, stream
-        )
+        offset = whole.offset + start & MAX_OFFSET  # an empty window may lie at the very end
+        entry = StagEntry(whole.domain, view[start : start + length], offset, rights, stream)
         entry.parent = whole
         whole.windows.add(entry)
         return MemoryRegion(pd, entry)

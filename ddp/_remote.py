@@ -28,8 +28,8 @@ class RemoteBuffer:
             return  # the usual case, in a fifth of the time
         for name, high in (("stag", MAX_STAG), ("offset", MAX_OFFSET), ("length", MAX_OFFSET)):
             object.__setattr__(self, name, integer(name, getattr(self, name), 0, high))
-        if self.offset + self.length > MAX_OFFSET:
-            raise ValueError("offset plus length does not fit in 64 bits")
+        if self.offset + self.length > MAX_OFFSET + 1:
+            raise ValueError("the offset of its last octet does not fit in 64 bits")
 
     def __repr__(self) -> str:
         return (
@@ -50,7 +50,7 @@ class RemoteBuffer:
         start, stop = self._position(part.start, 0), self._position(part.stop, self.length)
         if not 0 <= start <= stop <= self.length:
             raise ValueError(f"the slice {start}:{stop} is out of range for {self.length} octets")
-        return type(self)(self.stag, self.offset + start, stop - start)
+        return type(self)(self.stag, self.offset + start & MAX_OFFSET, stop - start)
 
     def _position(self, index: int | None, default: int) -> int:
         position = default if index is None else operator.index(index)

@@ -26,11 +26,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_drawn.clear)
 
 
+class Domain(dict[int, Any]):
+    """One protection domain's entries, by STag."""
+
+    __slots__ = ("__weakref__",)
+
+
 class StagTable:
-    """One table for all domains, so that another domain's STag is told from an unknown one."""
+    """It knows all domains, so that another domain's STag is told from an unknown one."""
 
     def __init__(self) -> None:
-        self._owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._domains: weakref.WeakValueDictionary[int, Domain] = weakref.WeakValueDictionary()
         self._retired: OrderedDict[int, None] = OrderedDict()
         self.renew_locks()
 
@@ -39,20 +45,22 @@ class StagTable:
         # One for all STags, since two may cover the same memory (RFC 7306 section 5.3).
         self.atomic_lock = threading.Lock()
 
-    def __contains__(self, stag: int) -> bool:
-        return stag in self._owners
+    def add(self, domain: Domain) -> None:
+        self._domains[id(domain)] = domain
 
-    def owners(self) -> list[Any]:
-        return list(self._owners.values())
+    def is_foreign(self, stag: int, ours: Domain) -> bool:
+        with self.lock:
+            return any(stag in each for each in self._domains.values() if each is not ours)
 
-    def allocate(self, owner: object) -> int:
-        while (stag := random_stag()) in self._owners or stag in self._retired:
+    def entries(self) -> list[Any]:
+        return [entry for domain in self._domains.values() for entry in domain.values()]
+
+    def allocate(self, domain: Domain) -> int:
+        while (stag := random_stag()) in domain or stag in self._retired:
             pass
-        self._owners[stag] = owner
         return stag
 
     def retire(self, stag: int) -> None:
-        del self._owners[stag]
         self._retired[stag] = None
         if len(self._retired) > _QUARANTINE:
             self._retired.popitem(last=False)

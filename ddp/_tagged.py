@@ -59,12 +59,12 @@ class TaggedBuffers:
 
     def find(self, stag: int) -> StagEntry | None:
         """The domain's entry, if it is valid."""
-        entry = self._entries.get(stag)
+        entry: StagEntry | None = self._entries.get(stag)
         return entry if entry and entry.is_valid() else None
 
     def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
-        entry = self._entries.get(stag)
-        if not (entry.is_valid() if entry else stag in STAGS):
+        entry: StagEntry | None = self._entries.get(stag)
+        if not (entry.is_valid() if entry else STAGS.is_foreign(stag, self._entries)):
             cause, fault = access.invalid, "which is not registered, or no longer valid"
         elif entry is None or entry.stream not in (None, self):
             cause, fault = access.foreign, "which belongs to another connection or domain"
@@ -72,16 +72,16 @@ class TaggedBuffers:
             # DDP has no code for this, so a Write takes RDMAP's, as it does on Chelsio adapters.
             right = f"remote_{access.name.split()[0]}".lower()
             cause, fault = Cause.ACCESS_RIGHTS, f"which was registered without {right}"
+        elif entry.offset <= offset and offset + length <= entry.end:
+            return entry  # whose last octet may be the last that 64 bits can address
         elif offset + length > MAX_OFFSET:
             cause, fault = access.wrap, f"where {length} octets at {offset:#x} wrap past 64 bits"
-        elif offset < entry.offset or offset + length > entry.end:
+        else:
             cause = access.bounds
             fault = (
                 f"where {length} octets at {offset:#x} lie outside"
                 f" the region, {entry.offset:#x} to {entry.end:#x}"
             )
-        else:
-            return entry
         raise Violation(cause, f"the peer's {access.name} names STag {stag:#010x}, {fault}")
 
     def place(self, run: Run, stag: int, offset: int) -> None:

@@ -17,6 +17,10 @@ def close_in_children(sock: socket.socket) -> socket.socket:
     return sock
 
 
+def is_ours(sock: socket.socket) -> bool:
+    return sock in _ours
+
+
 def _let_go() -> None:
     for sock in _ours:
         with suppress(OSError):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._errors import ListenError
-from iwarp._forks import close_in_children
+from iwarp._forks import close_in_children, is_ours
 from iwarp.mpa._framer import DEFAULT_EMSS
 
 if sys.platform == "linux":  # now, since a later import would fail for want of a descriptor
@@ -141,9 +141,13 @@ def is_listening(sock: socket.socket) -> bool:
 
 
 def stop_listening(sock: socket.socket) -> None:
-    """Frees the port now, even if a forked child still has the descriptor."""
+    """Frees the port now, even if a child that is starting still has the descriptor.
+
+    A socket that the application made is only closed, since other processes may listen on it too.
+    """
     try:
-        sock.shutdown(socket.SHUT_RDWR)
+        if is_ours(sock):
+            sock.shutdown(socket.SHUT_RDWR)
     except OSError:
         pass
     sock.close()

@@ -102,10 +102,11 @@ class Connection:
         remote_write: bool = False,
         remote_atomic: bool = False,
         offset: int = 0,
+        stag: int | None = None,
     ) -> MemoryRegion:
         """Opens `buffer` to this connection's peer alone, which may also invalidate it."""
         rights = rights_of(remote_read, remote_write, remote_atomic)
-        return register(self.pd, buffer, rights, offset, self._buffers)
+        return register(self.pd, buffer, rights, offset, stag, self._buffers)
 
     def window(
         self,

@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job inherits SIGINT as ignored, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--no-fast-path"):
         importlib.import_module("iwarp._endpoint.transport.fast_path").ENABLED = False
     config.addinivalue_line("markers", "matrix(group, row, role=): a case of the siw matrix")

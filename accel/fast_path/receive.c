@@ -204,7 +204,9 @@ size_t execute(struct qp *qp, const uint8_t *data, size_t size)
         qp->n.phase_in = phase_after(in.phase, in.run.wire_size);
         done += in.run.wire_size;
     }
-    if (qp->n.max_unread && qp->held + qp->n.held >= qp->n.max_unread)
+    const struct work *first = qp->at[UNREAD].head; /* in the loan, it takes no memory of ours */
+    const int64_t lent = first && !first->memory ? (int64_t)first->done : 0;
+    if (qp->n.max_unread && qp->held - lent + qp->n.held >= qp->n.max_unread)
         miss(qp); /* it is for Python to stop reading */
     return done;
 }

@@ -1,7 +1,7 @@
 /* The memory that STags open to peers, as Python has registered it. Any thread may use this. */
 #include "qp.h"
 
-enum { BUCKETS = 1 << 14 }; /* STags are random, so their low bits spread them */
+enum { BUCKETS = 1 << 14 };
 
 static struct region *buckets[BUCKETS];
 /* A copy holds it for reading. So once a region has been removed, nothing touches its memory. */
@@ -11,12 +11,19 @@ void table_lock(void) { pthread_rwlock_wrlock(&lock); }
 void table_unlock(void) { pthread_rwlock_unlock(&lock); }
 void table_after_fork(void) { pthread_rwlock_init(&lock, NULL); }
 
+/* Most STags are random, but many domains may each have chosen the same one. */
+static struct region **bucket(long long domain, uint32_t stag)
+{
+    return &buckets[(stag ^ (unsigned long long)domain >> 6) % BUCKETS];
+}
+
 void region_add(struct region *region)
 {
     table_lock();
     region->valid = true;
-    region->next = buckets[region->stag % BUCKETS];
-    buckets[region->stag % BUCKETS] = region;
+    struct region **first = bucket(region->domain, region->stag);
+    region->next = *first;
+    *first = region;
     table_unlock();
 }
 
@@ -24,7 +31,7 @@ void region_remove(struct region *region)
 {
     table_lock();
     region->valid = false;
-    struct region **link = &buckets[region->stag % BUCKETS];
+    struct region **link = bucket(region->domain, region->stag);
     while (*link && *link != region)
         link = &(*link)->next;
     *link = *link ? region->next : NULL;
@@ -35,12 +42,10 @@ void region_remove(struct region *region)
 static struct region *find(const struct qp *qp, uint32_t stag)
 {
     pthread_rwlock_rdlock(&lock);
-    struct region *region = buckets[stag % BUCKETS];
-    while (region && !(region->stag == stag && region->valid))
+    struct region *region = *bucket(qp->n.domain, stag);
+    while (region && !(region->stag == stag && region->domain == qp->n.domain && region->valid))
         region = region->next;
-    const bool is_open = region && region->domain == qp->n.domain &&
-                         (!region->stream || region->stream == qp->n.stream);
-    return is_open ? region : NULL;
+    return region && (!region->stream || region->stream == qp->n.stream) ? region : NULL;
 }
 
 /* Returns the memory if the access passes every check of RFC 5041 section 7.1. Either way, the

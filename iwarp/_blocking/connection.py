@@ -14,7 +14,7 @@ from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
 from iwarp._endpoint.cm.request import BaseRequest
-from iwarp._endpoint.connection import BaseConnection
+from iwarp._endpoint.connection import BaseConnection, discarded_on_failure
 from iwarp._endpoint.options import Options, Settings, SetupOptions
 from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
 from iwarp._endpoint.queues.inbox import Message
@@ -214,7 +214,10 @@ class Connection(BaseConnection):
 
     @property
     def _needs_close(self) -> bool:
-        return self._qp.has_buffered_sends and not self._waitq.inherited
+        if self._waitq.inherited:
+            return False
+        with self._waitq.lock:
+            return self._qp.has_buffered_sends
 
     def _finish(self, timeout: float | None) -> None:
         """Closes while another exception is on its way, which matters more than ours."""
@@ -266,4 +269,5 @@ def connect(
     **options: Unpack[Options],
 ) -> Connection:
     """Connects to an iWARP peer by host and port, or takes over the connected socket `sock`."""
-    return Connection(**options).connect(host, port, sock=sock, wait=wait)
+    with discarded_on_failure(Connection(**options)) as conn:
+        return conn.connect(host, port, sock=sock, wait=wait)

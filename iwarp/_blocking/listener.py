@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
@@ -12,6 +12,7 @@ from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
 from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
 from iwarp._endpoint.cm.request import BaseRequest
+from iwarp._endpoint.connection import discarded_on_failure
 from iwarp._endpoint.options import Options
 from iwarp._errors import Closed
 
@@ -21,8 +22,9 @@ class Request(BaseRequest):
 
     def accept(self, **options: Unpack[Options]) -> Connection:
         """Accepts, with these options over the listener's. It does not wait for the peer."""
-        with self._pending.answering():
-            return Connection(**{**self._pending.settings.given, **options}).accept(self)
+        merged: dict[str, Any] = {**self._pending.settings.given, **options}
+        with self._pending.answering(), discarded_on_failure(Connection(**merged)) as conn:
+            return conn.accept(self)
 
     def reject(
         self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None

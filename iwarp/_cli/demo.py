@@ -98,17 +98,16 @@ def _draw(story: _Story) -> None:
     from iwarp._cli.dissect import wording
 
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table("client", "", "server", "octets", "contents", box=box.SIMPLE_HEAD)
-    table.columns[3].justify = "right"
-    for column in table.columns[:3]:
-        column.no_wrap = True
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column(no_wrap=True)
+    table.add_column("message", no_wrap=True)
+    table.add_column("octets", justify="right", no_wrap=True)
+    table.add_column("contents")
     for crossing in story.crossings:
-        outward = crossing.sender == "initiator"
-        title = wording.title(crossing)
-        ends = (title, "->", "") if outward else ("", "<-", title)
-        style = "cyan" if outward else "green"
-        table.add_row(*ends, str(crossing.wire_length), wording.gist(crossing), style=style)
-    console.print("Two iWARP endpoints on loopback. This crossed the wire:")
+        arrow, style = ("->", "cyan") if crossing.sender == "initiator" else ("<-", "green")
+        cells = wording.title(crossing), str(crossing.wire_length), wording.gist(crossing)
+        table.add_row(arrow, *cells, style=style)
+    console.print("A client (->) and a server (<-) talk on loopback. This crossed the wire:\n")
     console.print(table)
-    console.print(f"Agreed: {summary(story.client.negotiated)}.")
+    console.print(f"\nAgreed: {summary(story.client.negotiated)}.")
     console.print(f"The client wrote {_GREETING!r} into the server's memory and read it back.")

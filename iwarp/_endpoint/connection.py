@@ -1,8 +1,9 @@
 """The methods of a connection that never wait, and so are the same in both front ends."""
 
 import socket
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
@@ -23,6 +24,8 @@ from iwarp.mpa._negotiation import make_request
 from iwarp.rdmap._counters import Counters
 from iwarp.rdmap._entries import Entry
 from iwarp.rdmap._work import SendWork
+
+C = TypeVar("C", bound="BaseConnection")
 
 
 class BaseConnection(Posting):
@@ -88,17 +91,20 @@ class BaseConnection(Posting):
         remote_write: bool = False,
         remote_atomic: bool = False,
         offset: int = 0,
+        stag: int | None = None,
     ) -> MemoryRegion:
         """Opens `buffer` to this connection's peer alone, which finds its start at `offset`.
 
         The peer may also invalidate the region. To share memory, use `ProtectionDomain.register`.
         """
+        self._waitq.check_not_inherited()
         return self._qp.protocol.register(
             buffer,
             remote_read=remote_read,
             remote_write=remote_write,
             remote_atomic=remote_atomic,
             offset=offset,
+            stag=stag,
         )
 
     def window(
@@ -112,6 +118,7 @@ class BaseConnection(Posting):
         remote_atomic: bool = False,
     ) -> MemoryRegion:
         """Opens part of a region to this connection's peer alone, which may also invalidate it."""
+        self._waitq.check_not_inherited()
         return self._qp.protocol.window(
             region,
             start,
@@ -199,6 +206,19 @@ class BaseConnection(Posting):
             with self._waitq.lock:
                 self._qp.check_unused()
                 self._qp.accept(pending.claim_for_accept(settings, self._transport.loop), settings)
+
+
+@contextmanager
+def discarded_on_failure(connection: C) -> Iterator[C]:
+    """For a connection that the caller has not been given, and so could never close.
+
+    Its completion queues would otherwise keep it for good.
+    """
+    try:
+        yield connection
+    except BaseException:
+        connection.disconnect(abrupt=True)
+        raise
 
 
 def is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:

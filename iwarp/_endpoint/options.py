@@ -115,6 +115,8 @@ class Settings:
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError("on_event must be callable")
         self.pcap: Recording | None = recording(get("pcap"))
+        if self.pcap:  # or its heirs would take a relative path anew, perhaps in another folder
+            self.given["pcap"] = self.pcap
 
     def answer_to(self, request: StartupFrame) -> Offer:
         """A responder's offer. A depth that is to follow the peer's does so if the peer has one."""

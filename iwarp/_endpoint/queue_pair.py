@@ -1,6 +1,5 @@
 """One connection from set-up to close, and where each of the state machine's events goes."""
 
-import copy
 import socket
 from collections.abc import Callable
 from math import inf
@@ -17,6 +16,7 @@ from iwarp._endpoint.queues.cq import BaseCompletionQueue, completions_of
 from iwarp._endpoint.queues.events import Event, EventChannel, EventKind
 from iwarp._endpoint.queues.inbox import Inbox
 from iwarp._endpoint.queues.rq import ReceiveQueue, receives_of
+from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
 from iwarp._endpoint.transport.fast_path import FastPath
 from iwarp._endpoint.transport.linger import Linger
@@ -178,7 +178,7 @@ class QueuePair:
         if not self._established:
             assert self.protocol.error
             self.transport.delivery.report(self.protocol.error)
-            raise copy.copy(self.protocol.error)
+            raise to_raise(self.protocol.error)
 
     # Events
 
@@ -283,18 +283,13 @@ class QueuePair:
         if self._inbox:
             self._inbox.clear()
         try:
-            linger.leave_to_caller(timeout is not None)
-            if transport.sock:
-                yield (lambda: not transport.sock), deadline
-            if transport.sock:
-                linger.give_up(f"the close timed out after {timeout:g} s")
+            yield from linger.wait(timeout, deadline)
         finally:
-            linger.leave_to_caller(False)
             if self.protocol.ended:
                 self._release_memory()
         refusal = self.protocol.error if self._established else None
         if first and (loss := transport.delivery.unreported_loss(refusal, reported)):
-            raise copy.copy(loss)
+            raise to_raise(loss)
 
     def _release_memory(self) -> None:
         if not self.settings.pd:

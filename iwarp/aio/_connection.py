@@ -5,9 +5,9 @@ import socket
 from math import inf
 from typing import Self, TypeVar, Unpack, overload
 
-from iwarp._arguments import Buffer, Buffers, octets
+from iwarp._arguments import Buffer, Buffers, octets, seconds
 from iwarp._endpoint.cm.request import BaseRequest
-from iwarp._endpoint.connection import BaseConnection
+from iwarp._endpoint.connection import BaseConnection, discarded_on_failure
 from iwarp._endpoint.options import Options, SetupOptions
 from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
 from iwarp._endpoint.queues.inbox import Message
@@ -33,9 +33,9 @@ class Connection(BaseConnection):
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        super().__init__(AsyncioLoop(), options)
-        if self._qp.settings.busy_poll:
+        if seconds("busy_poll", options.get("busy_poll", 0)):
             raise ValueError("busy_poll is for the blocking front end: it would hold up the loop")
+        super().__init__(AsyncioLoop(), options)
 
     @staticmethod
     def _make_cq(depth: int) -> CompletionQueue:
@@ -212,6 +212,7 @@ def connect(
     """As `iwarp.connect`. Await it, or give it to `async with`."""
 
     async def connecting() -> Connection:
-        return await Connection(**options).connect(host, port, sock=sock, wait=wait)
+        with discarded_on_failure(Connection(**options)) as conn:
+            return await conn.connect(host, port, sock=sock, wait=wait)
 
     return Opening(connecting())

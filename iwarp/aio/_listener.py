@@ -1,12 +1,13 @@
 """The asyncio Listener and its requests. Each method is documented in the blocking ones."""
 
 import socket
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
 from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
 from iwarp._endpoint.cm.request import BaseRequest
+from iwarp._endpoint.connection import discarded_on_failure
 from iwarp._endpoint.options import Options
 from iwarp._errors import Closed
 from iwarp.aio._connection import Connection
@@ -21,8 +22,9 @@ class Request(BaseRequest):
         """Await it, or give it to `async with`."""
 
         async def accepting() -> Connection:
-            with self._pending.answering():
-                return await Connection(**{**self._pending.settings.given, **options}).accept(self)
+            merged: dict[str, Any] = {**self._pending.settings.given, **options}
+            with self._pending.answering(), discarded_on_failure(Connection(**merged)) as conn:
+                return await conn.accept(self)
 
         return Opening(accepting())
 

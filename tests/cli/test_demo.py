@@ -53,3 +53,11 @@ def test_output_that_cannot_be_written(arguments):
     with open("/dev/full", "w") as full:
         done = subprocess.run([*IWARP, *arguments], stdout=full, stderr=subprocess.PIPE, text=True)
     assert "No space left" in complaint(done, 2)
+
+
+def test_each_message_has_one_line_of_an_80_column_terminal():
+    lines = iwarp("demo", env={**os.environ, "COLUMNS": "80"}).stdout.splitlines()
+    rows = lines[4 : lines.index("", 4)]
+    assert len(rows) >= 10
+    assert [row for row in rows if row[:2] not in ("->", "<-") or "…" in row] == []
+    assert lines[lines.index("", 4) + 1].startswith("Agreed")

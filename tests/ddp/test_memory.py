@@ -70,7 +70,7 @@ def test_buffers_that_are_refused(buffer, error, words):
 
 def test_a_region_must_end_within_64_bits():
     with pytest.raises(ValueError, match="offset"):
-        ProtectionDomain().register(bytes(8), offset=2**64 - 8)
+        ProtectionDomain().register(bytes(8), offset=2**64 - 7)
 
 
 @pytest.mark.parametrize("closing", ["region", "domain"])
@@ -150,5 +150,5 @@ def test_the_quarantine_of_stags_is_bounded(monkeypatch):
     monkeypatch.setattr(_stags, "_QUARANTINE", 2)
     table = _stags.StagTable()
     for _ in range(3):
-        table.retire(table.allocate(table))
-    assert table.allocate(table) == 1
+        table.retire(table.allocate({}))
+    assert table.allocate({}) == 1

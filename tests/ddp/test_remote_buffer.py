@@ -41,7 +41,7 @@ def test_only_plain_slices():
         REMOTE[::2]
 
 
-@pytest.mark.parametrize("fields", [(2**32, 0, 0), (-1, 0, 0), (1, 2**64, 0), (1, 2**64 - 4, 4)])
+@pytest.mark.parametrize("fields", [(2**32, 0, 0), (-1, 0, 0), (1, 2**64, 0), (1, 2**64 - 4, 5)])
 def test_fields_must_fit_the_wire(fields):
     with pytest.raises(ValueError, match=r"must be from|64 bits"):
         RemoteBuffer(*fields)

@@ -101,6 +101,43 @@ with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False) as
 
 
 @posix_only
+def test_a_forked_child_cannot_register_on_its_parents_connection():
+    program = """
+import os, iwarp, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+conn, pd = iwarp.Connection(), iwarp.ProtectionDomain()
+region = conn.register(b"memory")
+if os.fork() == 0:
+    for call in lambda: conn.register(b""), lambda: conn.window(region, 0, 1):
+        try:
+            call()
+        except iwarp.Error as error:
+            print("parent process" in str(error))
+    print(pd.register(b"its own copy").valid)
+else:
+    os.wait()
+"""
+    assert python(program).communicate()[0].split() == ["True"] * 3
+
+
+@posix_only
+def test_a_child_that_closes_its_listener_leaves_a_shared_socket_listening():
+    program = """
+import os, socket, iwarp, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+shared = socket.create_server(("127.0.0.1", 0))
+if os.fork() == 0:
+    iwarp.listen(sock=shared).close()
+    os._exit(0)
+with iwarp.listen(sock=shared) as listener:
+    os.wait()
+    iwarp.connect(*listener.address, wait=False, private_data=b"heard")
+    print(listener.next_request(20).private_data)
+"""
+    assert python(program).communicate()[0] == "b'heard'\n"
+
+
+@posix_only
 def test_ctrl_c_during_a_wait_leaves_the_connection_usable():
     program = """
 import iwarp, signal, sys

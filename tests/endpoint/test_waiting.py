@@ -54,7 +54,7 @@ def test_a_timeout_with_a_message_half_sent_aborts(rig):
     conn, peer = rig.against_model()
     with pytest.raises(iwarp.Timeout, match=r"half sent.*not reading"):
         conn.send(bytes(128 << 20), timeout=0.2)
-    with pytest.raises(iwarp.Timeout, match="aborted"):
+    with pytest.raises(iwarp.ConnectionLost, match="aborted"):
         conn.send(b"")
     with pytest.raises(ConnectionResetError):
         while peer.sock.recv(1 << 20):

@@ -121,6 +121,7 @@ def test_a_lack_of_memory_in_the_hand_back_is_a_memory_error():
                     testing.remove_mem_hooks()
             except MemoryError:
                 failures += 1
+                fast.reclaim([])  # under a tracer, the failure can come before the call
             else:
                 assert [returned[1][3], *returned[2][1:]] == [b"so far", b"in", b"out"]
         buffer.clear()

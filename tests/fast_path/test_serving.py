@@ -18,6 +18,7 @@ from iwarp._blocking import wait
 from iwarp._blocking.waker import Waker
 from iwarp._endpoint.transport import fast_path
 from tests import wire
+from tests.endpoint.fronts import plain
 from tests.peer import Peer, wait_until
 from tests.safety.test_threads import KINDS
 
@@ -342,3 +343,14 @@ def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
     assert conn.recv(20).data == b"the parent's"
     conn.send(b"first")
     assert peer.next().ulpdu == wire.send(1, b"first")
+
+
+def test_a_send_in_the_callers_buffer_does_not_count_as_unread(rig):
+    """Or it would be a miss, and be copied out of that buffer and back."""
+    conn, peer = rig.against_model(max_unread=4096)
+    buffer, fast = bytearray(60_000), plain(conn)._fast
+    receiving = rig.later(conn.recv_into, buffer, 20)
+    wait_until(lambda: fast.lent and fast.wanted)
+    peer.send(wire.send(1, b"x" * len(buffer)))
+    assert (receiving.result(), buffer) == (len(buffer), b"x" * len(buffer))
+    assert (fast.lent, fast.fpdus) == (True, 0)  # it has never been reclaimed

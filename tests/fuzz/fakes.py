@@ -96,7 +96,7 @@ def repeatable(runtime):
         (transport, "now", lambda: runtime.time),
         (linger, "now", lambda: runtime.time),
         (_stags, "os", SimpleNamespace(urandom=lambda size: (next(numbers) % 2**32).to_bytes(4))),
-        (_stags.STAGS, "_owners", weakref.WeakValueDictionary()),
+        (_stags.STAGS, "_domains", weakref.WeakValueDictionary()),
         (_stags, "_drawn", []),
         (_stags.STAGS, "_retired", OrderedDict()),
     ]

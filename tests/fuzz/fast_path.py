@@ -111,7 +111,7 @@ class Play:
         self.regions = [
             own,
             conn.window(own, 8, 40, **ALL),
-            conn.pd.register(self.guarded(64), offset=2**64 - 65, **ALL),
+            conn.pd.register(self.guarded(64), offset=2**64 - 64, **ALL),
             conn.register(self.guarded(64), remote_read=True),
             conn.register(self.guarded(64), remote_write=True),
             conn.register(self.guarded(64)),

@@ -25,10 +25,10 @@ def test_the_fast_path_carries_the_traffic(siw, op):
         pytest.skip("there is no fast path here")
     siw.use_ip(4)
     port = siw.new_port()
-    stock = f"rping -s -a {siw.address} -S" if op == "ping" else f"ib_{op}_bw -R -F -n 200 -s"
+    stock = f"rping -s -a {siw.address} -S" if op == "ping" else f"ib_{op}_bw -R -F -n 600 -s"
     server = siw.serve(f"{stock} 3001 -p {port}", port)
     ours = ["ping"] if op == "ping" else ["perf", op]
-    ours += [f"{siw.address}:{port}", "--size=3001", "--count=200", "--json"]
+    ours += [f"{siw.address}:{port}", "--size=3001", "--count=600", "--json"]
     command = [*TIED, sys.executable, "-c", LOGGING, *ours]
     log = subprocess.run(command, capture_output=True, text=True, check=True, timeout=100).stderr
     server.finish()

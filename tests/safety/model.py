@@ -67,7 +67,8 @@ class Model:
     def _span(self, right, stag, offset, length):
         grant = self._usable(stag)
         require(right in grant.rights, "no right")
-        require(offset + length < 2**64, "wrap")
+        is_last = offset + length == grant.offset + len(grant.span) and offset >= grant.offset
+        require(offset + length < 2**64 or is_last, "wrap")
         start = offset - grant.offset
         require(start >= 0, "before the start")
         require(start + length <= len(grant.span), "past the end")

@@ -59,7 +59,9 @@ class World:
 
     def register(self):
         size = self.random.choice([0, 1, 8, 24, 64, 64, 200])
-        offset = self.random.choice([0, 0, 3, 4096, 2**32 - 8, 2**63, 2**64 - 1 - size])
+        offset = self.random.choice(
+            [0, 0, 3, 4096, 2**32 - 8, 2**63, 2**64 - 1 - size, 2**64 - max(size, 1)]
+        )
         (view, span), (rights, options) = self.allocate(size), self.some(RIGHTS)
         domain, bound = self.random.choice([("ours", 1)] * 3 + [("ours", 0), ("other", 0)])
         owner = self.machine.conn if bound else self.domains[domain]
@@ -77,7 +79,8 @@ class World:
             start = self.random.randint(0, len(whole.span))
             span = whole.span[start : self.random.randint(start, len(whole.span))]
             rights, options = self.some(whole.rights)
-            grant = Grant(span, whole.offset + start, rights, whole.domain, whole.connection, whole)
+            offset = (whole.offset + start) % 2**64  # of an empty one at the very end
+            grant = Grant(span, offset, rights, whole.domain, whole.connection, whole)
             self.keep(region.window(start, len(span), **options), grant)
 
     def withdraw(self, stag=None):

@@ -2,6 +2,8 @@
 
 import math
 import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import iwarp
 from iwarp._cli.perf.plan import Plan, Result
@@ -10,7 +12,10 @@ PORT = 18515
 
 # Later versions exchange their options, but not with a peer that announces this one.
 _VERSION = b"6.06\0"
-_RECORD = struct.Struct(">16xI4xQ24x")  # of its fields, only the STag and offset matter to iWARP
+_RECORD = struct.Struct(">16xI4xQ")  # of its fields, only the STag and offset matter to iWARP
+# Release 26.04.17 added a field after those. The version does not tell, as 6.28 has had both sizes.
+# Either takes a shorter record than its own, so we begin with the shorter and follow the peer.
+_RECORD_SIZES = 56, 64
 _MIB = 1 << 20
 
 
@@ -22,16 +27,27 @@ class Control:
     def __init__(self, conn: iwarp.Connection, *, client: bool, timeout: float) -> None:
         self._conn, self.client, self._timeout = conn, client, timeout
         self.ours = iwarp.RemoteBuffer(0, 0, 0)  # what each record advertises
+        self._record_size = min(_RECORD_SIZES)
 
-    def _exchange(self, data: bytes, *, patient: bool = False) -> bytes:
+    def _receive(self, sizes: tuple[int, ...], *, patient: bool = False) -> bytes:
+        data = self._conn.recv(None if patient else self._timeout).data
+        if len(data) not in sizes:
+            due = " or ".join(map(str, sizes))
+            raise PerfFailed(f"the peer sent {len(data)} octets where {due} were due")
+        return data
+
+    @contextmanager
+    def _exchanging(self, ours: Callable[[], bytes]) -> Iterator[None]:
+        """The block is to receive the peer's half."""
         if self.client:
-            self._conn.send(data, timeout=self._timeout)
-        answer = self._conn.recv(None if patient else self._timeout).data
-        if len(answer) != len(data):
-            raise PerfFailed(f"the peer sent {len(answer)} octets where {len(data)} were due")
+            self._conn.send(ours(), timeout=self._timeout)
+        yield
         if not self.client:
-            self._conn.send(data, timeout=self._timeout)
-        return answer
+            self._conn.send(ours(), timeout=self._timeout)
+
+    def _exchange(self, data: bytes) -> bytes:
+        with self._exchanging(lambda: data):
+            return self._receive((len(data),))
 
     def open(self, plan: Plan) -> Plan | None:
         """Returns the peer's plan if it is an `iwarp perf`, which puts it after the version."""
@@ -45,8 +61,13 @@ class Control:
     def records(self, count: int, *, patient: bool = False) -> tuple[int, int]:
         """Exchanges so many, and returns the STag and offset in the last."""
         for _ in range(count):
-            answer = self._exchange(_RECORD.pack(self.ours.stag, self.ours.offset), patient=patient)
-        return _RECORD.unpack(answer)
+            with self._exchanging(self._record):
+                answer = self._receive(_RECORD_SIZES, patient=patient)
+                self._record_size = len(answer)
+        return _RECORD.unpack_from(answer)
+
+    def _record(self) -> bytes:
+        return _RECORD.pack(self.ours.stag, self.ours.offset).ljust(self._record_size, b"\0")
 
     def report(self, ours: Result | None) -> Result | None:
         """Exchanges the figures of a one-sided bandwidth test, and returns the peer's."""

@@ -13,7 +13,7 @@ def play(control: Control, traffic: Traffic, plan: Plan) -> Iterator[Result]:
     control.records(1)
     control.ours = traffic.region.remote
     stag, offset = control.records(4 if plan.latency and plan.op != "send" else 3)
-    traffic.remote = iwarp.RemoteBuffer(stag, offset, min(max(*plan.sizes, 4), 2**64 - 1 - offset))
+    traffic.remote = iwarp.RemoteBuffer(stag, offset, min(max(*plan.sizes, 4), 2**64 - offset))
 
     last = None
     for size in plan.sizes:

@@ -1,6 +1,5 @@
 """A listener's requests, from their arrival until the application takes them."""
 
-import copy
 import socket
 from collections.abc import Awaitable, Mapping
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.cm.request import BaseRequest, ListenerShared, PendingRequest, pending_of
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HANDLER_GRACE
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
@@ -136,7 +136,7 @@ class BaseListener(Generic[R]):
             yield (lambda: self._untaken or self._end), deadline
         if self._untaken:
             return self._request_type(self._take(next(iter(self._untaken))))
-        raise copy.copy(self._end) if self._end else Timeout("no request came in time")
+        raise to_raise(self._end) if self._end else Timeout("no request came in time")
 
     def _close(self) -> Steps[None]:
         self._closed, self._end = True, Closed("the listener is closed")

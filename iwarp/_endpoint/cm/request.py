@@ -1,6 +1,5 @@
 """A client's MPA Request, from its arrival until it is answered."""
 
-import copy
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from iwarp._endpoint.cm.acceptor import Arrival
 from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues.events import EventChannel
+from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.loop import EventLoop, Timer
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._errors import Error, Timeout
@@ -102,7 +102,7 @@ class PendingRequest:
 
     def _claim(self, answer: Error | str) -> None:
         if isinstance(self._answer, Error):
-            raise copy.copy(self._answer)
+            raise to_raise(self._answer)
         if self._answer:
             raise ValueError(f"the request has already been {self._answer}")
         self._answer = answer

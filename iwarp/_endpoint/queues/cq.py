@@ -1,6 +1,5 @@
 """Completions, and the queues on which posted work reports them."""
 
-import copy
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 
 from iwarp._arguments import integer
 from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
 from iwarp._endpoint.runtime.loop import Condition, EventLoop, Steps, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
@@ -214,7 +214,7 @@ class Completions(HandlerQueue[Completion]):
                 raise Timeout(f"no {what} came in time{why}")
 
     def _why_none(self) -> Error:
-        return copy.copy(self._end) if self._end else Closed("the completion queue is closed")
+        return to_raise(self._end) if self._end else Closed("the completion queue is closed")
 
     def _stall(self) -> RecvStall | None:
         return next(filter(None, (each.stall() for each in self._attached)), None)

@@ -36,6 +36,11 @@ class WaitQueue:
     def inherited(self) -> bool:
         return isinstance(self.lock, _Inherited)
 
+    def check_not_inherited(self) -> None:
+        """For a call that does not take the lock, which would raise this."""
+        if type(self.lock) is _Inherited:
+            self.lock.__enter__()
+
     def notify(self) -> None:
         """Wakes the waiters whose conditions now hold. To be called under the lock."""
         for waker, condition in self.waiters.items():

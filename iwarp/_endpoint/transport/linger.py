@@ -3,7 +3,7 @@
 from math import inf
 
 import iwarp._sockets as sockets
-from iwarp._endpoint.runtime.loop import WRITABLE, Timer, now
+from iwarp._endpoint.runtime.loop import WRITABLE, Steps, Timer, now
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Timeout
 
@@ -19,17 +19,27 @@ HOLDING = "a responder may not send before the initiator has (see the option sen
 class Linger:
     """Every method needs the connection's lock, except the one that the event loop calls."""
 
-    __slots__ = ("_has_user_timeout", "_progress", "_progressed", "_timer", "_transport")
+    __slots__ = ("_deadlines", "_progress", "_progressed", "_timer", "_transport")
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._has_user_timeout = False
+        self._deadlines: dict[object, float] = {}  # of the closes that are waiting, oldest first
         self._timer: Timer | None = None
         self._progress, self._progressed = (0, 0), 0.0
 
-    def leave_to_caller(self, has_timeout: bool) -> None:
+    def wait(self, timeout: float | None, deadline: float) -> Steps[None]:
         """A close that has a timeout of its own decides how long the peer has for our messages."""
-        self._has_user_timeout = has_timeout
+        transport, caller = self._transport, object()
+        try:
+            if timeout is not None:
+                self._deadlines[caller] = deadline
+            if transport.sock:
+                yield (lambda: not transport.sock), deadline
+            # An earlier close that is still waiting keeps the time that it was given.
+            if transport.sock and next(iter(self._deadlines.values())) <= deadline:
+                self._give_up(f"the close timed out after {timeout:g} s")
+        finally:
+            self._deadlines.pop(caller, None)
 
     def advance(self, writing: bool) -> None:
         """To be called whenever anything has happened on a connection that is ending."""
@@ -62,12 +72,12 @@ class Linger:
                 self._progress, self._progressed = progress, now()
             if transport.sent_fin and not unacknowledged:
                 timeout = _FIN_TIMEOUT
-            elif self._has_user_timeout:
+            elif self._deadlines:
                 timeout = inf
             else:
                 timeout = _DATA_TIMEOUT if unacknowledged or self._stuck else _ANSWER_TIMEOUT
             if now() - self._progressed >= timeout:
-                self.give_up(f"nothing has moved for {timeout:g} s")
+                self._give_up(f"nothing has moved for {timeout:g} s")
             else:
                 self._timer = transport.loop.call_later(_CHECK_INTERVAL, self._check)
 
@@ -75,7 +85,7 @@ class Linger:
     def _stuck(self) -> bool:
         return bool(self._transport.interest & WRITABLE) or self._transport.protocol.holding
 
-    def give_up(self, why: str) -> None:
+    def _give_up(self, why: str) -> None:
         """Ends a close that the peer has not answered. Reads that it still owes are flushed."""
         transport, protocol = self._transport, self._transport.protocol
         assert transport.sock

@@ -1,10 +1,10 @@
 """The socket-like calls: each does one thing and waits for it."""
 
-import copy
 from math import inf
 from typing import Literal, TypeVar
 
 from iwarp._endpoint.queues.inbox import Inbox, Message, RecvStall
+from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.loop import Steps, deadline_after, now
 from iwarp._endpoint.transport.linger import HOLDING
 from iwarp._endpoint.transport.transport import Transport
@@ -27,7 +27,7 @@ class Calls:
 
     def _failure(self, error: Error) -> Error:
         self._transport.delivery.report(error)
-        return copy.copy(error)  # one exception raised in many places would gather tracebacks
+        return to_raise(error)
 
     # Sends, Writes, Reads and atomics
 
@@ -100,11 +100,11 @@ class Calls:
             transport.reclaim()
             try:
                 if not work.done:
-                    self._time_out(work)
+                    self._time_out(work, stalled=deadline == inf)
             finally:
                 transport.progress()
 
-    def _time_out(self, work: SendWork) -> None:
+    def _time_out(self, work: SendWork, *, stalled: bool) -> None:
         name, answered = type(work).__name__, isinstance(work, ReadOrAtomic)
         why = "the peer has not answered" if answered else "the peer is not reading"
         if stall := self._transport.stall():
@@ -116,8 +116,9 @@ class Calls:
         if answered:
             wqe_of(work).detach()
             raise Timeout(f"the {name} timed out: {why}")
-        if not wqe_of(work).half_sent:
-            # What is left is at most a record, which cannot be taken back.
+        if stalled or not wqe_of(work).half_sent:
+            # It cannot be taken back. What is left is at most a record, or else the caller set no
+            # time limit, and would rather have it go on from a copy than lose the connection.
             self._transport.delivery.buffer(work)
             return
         error = Timeout(f"the {name} timed out half sent, so the connection was aborted: {why}")

@@ -6,6 +6,7 @@ from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues.cq import Completion, Completions, completions_of
 from iwarp._endpoint.queues.inbox import RecvStall
 from iwarp._endpoint.queues.rq import ReceiveQueue, completion_of, receives_of
+from iwarp._endpoint.runtime.endings import afterwards
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Error, QueueFull
 from iwarp.rdmap import Receive
@@ -39,7 +40,8 @@ class WorkQueues:
         self._owns_cq = not settings.cq
         for queue in (self._send_cq, self._recv_cq):
             queue.attach(self)
-        if transport.protocol.ended:
+        self._flushed = transport.protocol.ended
+        if self._flushed:
             self.flush()
 
     def stall(self) -> RecvStall | None:
@@ -96,7 +98,8 @@ class WorkQueues:
         id, op, signalled = work.context
         if work.error:
             self._transport.delivery.report(work.error)
-            self._sent.append(Completion(id, op, self._connection, 0, work.error))
+            error = afterwards(work.error) if self._flushed else work.error
+            self._sent.append(Completion(id, op, self._connection, 0, error))
         elif not signalled:
             self._unsignalled += 1
         else:
@@ -135,7 +138,8 @@ class WorkQueues:
         """Once the connection has ended, fails its own receives."""
         error = self._transport.protocol.error
         assert error
-        if self._receives and (flushed := self._receives.flush(error, self._connection)):
+        told, self._flushed = afterwards(error) if self._flushed else error, True
+        if self._receives and (flushed := self._receives.flush(told, self._connection)):
             self._transport.delivery.report(error)
             self._received += flushed
         self.publish()
