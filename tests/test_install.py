@@ -131,8 +131,7 @@ def test_with_no_compiler_no_symlinks_and_no_extra(outside, sources):
     capture = shutil.copy(min(ROOT.glob("pcaps/*.pcap")), environment.home)
     os.chmod(capture, 0o644)
     done = environment.iwarp("dissect", capture)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.endswith("iwarp: dissect needs scapy: pip install 'iwarp[capture]'\n")
+    assert (done.returncode, "Connection 1: " in done.stdout) == (0, True)
 
 
 def test_the_wheel_holds_every_file_of_the_package_under_one_name(sources):

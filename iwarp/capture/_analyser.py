@@ -1,16 +1,19 @@
-"""From frames to records. This needs neither a file nor scapy."""
+"""From frames to records. This needs no file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from iwarp._addresses import Address
 from iwarp.capture._detail import Detail
 from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._net import census as _census
 from iwarp.capture._net.esp import Decryptor
 from iwarp.capture._net.keys import Key
-from iwarp.capture._net.packets import Frame, Unwrapper, unknown_link_type
+from iwarp.capture._net.links import Frame, unknown_link_type
+from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._rdmap.conversation import Conversation
 from iwarp.capture._records import Record, Stamp, Unreadable
 from iwarp.capture._rules import Fault, Rule
+from iwarp.capture._tcp.extent import Extent
 from iwarp.capture._tcp.reassembler import MAX_FLOWS, Reassembler
 
 _FALLBACK_WITHIN = 10.0  # seconds
@@ -22,17 +25,24 @@ def _parties(exchange: Exchange) -> tuple[str, Address]:
 
 
 class Analyser:
-    def __init__(self, *, detail: Detail, keys: Iterable[Key] = (), prompt: bool = False) -> None:
-        self._detail = detail
-        self._esp = Decryptor(keys)
-        self._unwrapper = Unwrapper(self._esp)
-        self._reassembler = Reassembler(self._observe, prompt=prompt)
+    def __init__(
+        self,
+        *,
+        detail: Detail,
+        keys: Iterable[Key] = (),
+        on_connection: Callable[[int, Extent], object] | None = None,
+    ) -> None:
+        self._detail, self._on_connection = detail, on_connection
+        self._unwrapper = Unwrapper(Decryptor(keys))
+        self._reassembler = Reassembler(self._observe, prompt=False)
         self._records: list[Record] = []
         self._suspended: list[Conversation] = []  # hung up on, so a fallback may follow
         self._ids = 0
         self.last = Stamp(0, 0.0)
 
-    def read(self, frames: Iterable[Frame]) -> Iterator[Record]:
+    def read(self, frames: Iterable[Frame], *, prompt: bool = False) -> Iterator[Record]:
+        """With `prompt`, each record comes as soon as its last frame has, which is slower."""
+        self._reassembler = Reassembler(self._observe, prompt=prompt)
         records, unwrap, add = self._records, self._unwrapper.segment, self._reassembler.add
         packet, time = 0, 0.0
         for packet, (link_type, data, length, time) in enumerate(frames, 1):
@@ -43,7 +53,7 @@ class Analyser:
                     records.clear()
         self.last = Stamp(packet, time)
         unknown = self._unwrapper.unknown_links
-        if packet and unknown.total() == packet:
+        if unknown and unknown.total() + self._unwrapper.notes == packet:
             raise Unreadable(unknown_link_type(next(iter(unknown))))
         for _ in self._reassembler.finish():
             yield from records
@@ -54,11 +64,15 @@ class Analyser:
         for rule, text in self._faults():
             yield rule.finding(text, self.last)
 
+    def contents(self) -> str:
+        """What the frames held, once they have been read."""
+        unwrapper = self._unwrapper
+        packets = self.last.packet - unwrapper.notes
+        tcp = packets - unwrapper.others.total() - unwrapper.unknown_links.total()
+        return _census.describe(packets, unwrapper.others, tcp, self._reassembler.ports)
+
     def _faults(self) -> Iterator[Fault]:
-        yield from self._esp.faults()
-        for number, count in self._unwrapper.unknown_links.items():
-            text = f"{unknown_link_type(number)}, so its packets ({count} in all) were not read"
-            yield Rule.UNKNOWN_LINK_TYPE, text
+        yield from self._unwrapper.faults()
         if count := self._reassembler.evicted:
             text = f"more than {MAX_FLOWS} connections were open at once, so the longest idle"
             yield Rule.LIMIT, f"{text} ({count} in all) were ended early, and may appear twice"
@@ -67,6 +81,8 @@ class Analyser:
         earlier = self._earlier(exchange)
         self._ids += not earlier
         id = earlier.id if earlier else self._ids
+        if self._on_connection:
+            self._on_connection(id, exchange.extent)
         return Conversation(
             id, exchange, self._detail, self._records.append, self._suspend, earlier
         )

@@ -2,23 +2,21 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 from iwarp._arguments import integer
 from iwarp.capture._analyser import Analyser
 from iwarp.capture._detail import PROTOCOLS, Detail
 from iwarp.capture._net import keys as _keys
-from iwarp.capture._records import Record, Unreadable
-from iwarp.capture._rules import Rule
-
-Source = str | os.PathLike[str] | IO[bytes]
-Progress = Callable[[int, int | None], object]
+from iwarp.capture._net.files.merge import Files, Input, Progress
+from iwarp.capture._records import Record
+from iwarp.capture._tcp.extent import Extent
 
 
 def dissect(
-    source: Source,
+    source: Input | Iterable[Input],
     *,
     esp_keys: str | Iterable[str] = (),
     max_payload: int = 0,
@@ -26,49 +24,64 @@ def dissect(
     commands: bool = False,
     protocol: str | None = None,
 ) -> Iterator[Record]:
-    """Reads a capture, from a path or a binary file, and yields what happens in it.
+    """Reads a capture, and yields a record for each thing that happens in it.
 
-    A `Connection` comes last of its records. `esp_keys` are texts such as "0x1001:aes-gcm:KEY",
-    or whole key files. Each message keeps up to `max_payload` octets of its payload. `progress`
-    is called with the octets read so far, and the file's size if it has one.
+    `source` is a path or a binary file. A list of them is read as one capture, in time order.
+    A connection's `Connection` record comes after all of its other records. `Unreadable` is raised
+    if a file is missing or is no capture.
+
+    `esp_keys` are texts such as "0x1001:aes-gcm:KEY", or the contents of key files. Each message
+    keeps up to `max_payload` octets of its payload. `progress` is called with the number of octets
+    read so far and the total size, which is None for a pipe.
+
+    With `commands`, the storage protocol above RDMAP is decoded too, and a `Command` is yielded for
+    each of its commands. `protocol` is "nvme", "rpc", "smbd" or "iser". It names that protocol for
+    every connection, in place of the one that is recognised.
     """
-    if isinstance(source, io.TextIOBase) or not (_is_path(source) or hasattr(source, "read")):
-        raise TypeError(f"source must be a path or a binary file, not {type(source).__name__}")
+    sources = _sources(source)
     texts = [esp_keys] if isinstance(esp_keys, str) else esp_keys
     keys = [key for text in texts for key in _keys.parse(text)]
     if protocol not in (None, *PROTOCOLS):
         raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
     detail = Detail(integer("max_payload", max_payload, 0, 1 << 62), commands, protocol)
-    return _records(source, keys, detail, progress)
+    return Dissection(sources, keys, detail, progress).records()
 
 
-def _is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)
+def _sources(source: Any) -> list[Input]:
+    def is_one(each: object) -> bool:
+        return isinstance(each, str | os.PathLike) or hasattr(each, "read")
+
+    several = isinstance(source, Iterable) and not isinstance(source, bytes | bytearray)
+    sources = list(source) if several and not is_one(source) else [source]
+    for each in sources:
+        if isinstance(each, io.TextIOBase) or not is_one(each):
+            raise TypeError(f"source must be a path or a binary file, not {type(each).__name__}")
+    if not sources:
+        raise ValueError("source must name at least one file")
+    return sources
 
 
-def _open(source: Source) -> AbstractContextManager[IO[bytes]]:
-    if not isinstance(source, str | os.PathLike):
-        return nullcontext(source)
-    try:
-        return open(source, "rb")
-    except OSError as error:
-        raise Unreadable(str(error.strerror).lower()) from error
+class Dissection:
+    """One reading of a capture. The command line asks it for more than the records.
 
+    `on_connection` is called with a connection's number before its first record. After a fallback
+    it is called again, for the second TCP connection.
+    """
 
-def _records(
-    source: Source, keys: list[_keys.Key], detail: Detail, progress: Progress | None
-) -> Iterator[Record]:
-    try:
-        from iwarp.capture._net.files import BOMB, CaptureFile
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "reading a capture needs scapy: pip install 'iwarp[capture]'", name=error.name
-        ) from None
+    def __init__(
+        self,
+        sources: Sequence[Input],
+        keys: list[_keys.Key],
+        detail: Detail,
+        progress: Progress | None,
+        on_connection: Callable[[int, Extent], object] | None = None,
+    ) -> None:
+        self.files = Files(sources, progress)
+        self.analyser = Analyser(detail=detail, keys=keys, on_connection=on_connection)
 
-    with _open(source) as file:
-        capture = CaptureFile(file, progress)
-        analyser = Analyser(detail=detail, keys=keys, prompt=capture.live)
-        yield from analyser.read(capture.frames())
-    if capture.problem:
-        text = f"the file {capture.problem}; what it holds up to here has been read"
-        yield (Rule.LIMIT if capture.problem is BOMB else Rule.CUT_OFF).finding(text, analyser.last)
+    def records(self) -> Iterator[Record]:
+        with ExitStack() as stack:
+            frames = self.files.open(stack)
+            yield from self.analyser.read(frames, prompt=self.files.live)
+        for rule, text in self.files.faults():
+            yield rule.finding(text, self.analyser.last)

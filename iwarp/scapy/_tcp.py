@@ -16,7 +16,8 @@ from iwarp.capture._mpa import boundaries as _boundaries
 from iwarp.capture._mpa import startup as _startup
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._net.esp import Decryptor
-from iwarp.capture._net.packets import RAW_IP, Unwrapper
+from iwarp.capture._net.links import RAW_IP
+from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._observer import Sighting
 from iwarp.capture._records import PEER, Sender, Stamp
 from iwarp.capture._rules import Rule

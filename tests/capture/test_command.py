@@ -197,11 +197,11 @@ def without_scapy(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
-def test_only_dissect_needs_scapy(tmp_path):
+def test_no_command_needs_scapy(tmp_path):
     done = without_scapy("demo", "--pcap", tmp_path / "demo.pcap")
     assert (done.returncode, "'hello, RDMA'" in done.stdout) == (0, True)
     assert Result(tmp_path / "demo.pcap").ops["send"] == 3
-    assert "iwarp[capture]" in complaint(without_scapy("dissect", tmp_path / "demo.pcap"), 2)
+    assert "1 connection" in without_scapy("dissect", tmp_path / "demo.pcap").stdout
 
 
 def test_ping_records_at_both_ends(tmp_path):

@@ -183,7 +183,7 @@ def test_a_damaged_file_gives_what_it_holds(data):
         (b"hello\n", "begins with b'hell'"),
         (gzip.compress(b"hello"), "not a pcap"),
         (b"\x1f\x8b" + bytes(50), "cannot be read"),
-        (b"\x28\xb5\x2f\xfd" + bytes(50), "zstd"),
+        (b"\x28\xb5\x2f\xfd" + b"\xff" * 50, "cannot be read .zstd"),
         (pcap([])[:10], "header is cut off"),
         (PCAPNG[:10], "header is cut off"),
         (pcap(V4, link_type=105), r"link type 105 \(802.11\)"),
@@ -226,5 +226,5 @@ def test_blocks_that_say_nothing_of_packets_are_not_read(kind):
 
 
 def test_interfaces_have_a_limit(monkeypatch):
-    monkeypatch.setattr("iwarp.capture._net.files.MAX_INTERFACES", 5)
+    monkeypatch.setattr("iwarp.capture._net.files.pcapng.MAX_INTERFACES", 5)
     assert "over 5 interfaces" in Result(section([1] * 6, [])).finding.text

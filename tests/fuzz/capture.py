@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from iwarp import capture
 from iwarp._cli.dissect import views
 from iwarp._cli.dissect.html import page
-from iwarp.capture import _files, _keys  # noqa: F401 (or its late import would go uninstrumented)
+from iwarp.capture._net import keys as _keys
 from tests import wire
 from tests.capture import packets
 from tests.capture.test_files import LINKS, V4, block, section

@@ -101,7 +101,7 @@ def test_gzip_expansion(dissect, start, filling):
 
 def test_the_most_compressible_real_traffic_is_within_the_limit(monkeypatch):
     """Writes of zeros, in loopback's largest segments."""
-    monkeypatch.setattr("iwarp.capture._net.files.FREE_EXPANSION", 1 << 20)
+    monkeypatch.setattr("iwarp.capture._net.files.capture.FREE_EXPANSION", 1 << 20)
     talk = Talk(CLIENT, SERVER).start(wire.request(wire.S), wire.reply(wire.S))
     for ulpdu in write(7, 0, bytes(16 << 20), room=65_440):
         talk.send(0, ulpdu)

@@ -6,6 +6,7 @@ from iwarp._addresses import Address
 from iwarp.capture._mpa.stream import Stream
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender
+from iwarp.capture._tcp.extent import Extent
 from iwarp.capture._tcp.window import Batch
 from iwarp.mpa import StartupFrame
 
@@ -13,8 +14,8 @@ from iwarp.mpa import StartupFrame
 class Exchange:
     __slots__ = (
         "_active",
-        "_addresses",
         "_observe",
+        "extent",
         "observer",
         "reply",
         "request",
@@ -23,11 +24,11 @@ class Exchange:
 
     def __init__(
         self,
-        addresses: Callable[[], tuple[Address, Address]],
+        extent: Extent,
         observe: Callable[["Exchange"], Observer],
         batch: Batch,
     ) -> None:
-        self._addresses, self._observe = addresses, observe
+        self.extent, self._observe = extent, observe
         self.streams = Stream(self, batch), Stream(self, batch)
         self._active: Stream | None = None  # the one that sent the first SYN
         self.observer: Observer | None = None
@@ -49,7 +50,7 @@ class Exchange:
         return self.streams[self.streams[0].sender != sender]
 
     def address(self, sender: Sender) -> Address:
-        return self._addresses()[self.streams[0].sender != sender]
+        return self.extent.addresses()[self.streams[0].sender != sender]
 
     def opened(self, stream: Stream, *, active: bool) -> None:
         self._active = self._active or (stream if active else self.peer(stream))
@@ -70,8 +71,8 @@ class Exchange:
     def confirm(self, initiator: Stream | None = None) -> Observer:
         """This is iWARP. With neither a startup frame nor a SYN, the higher port initiated it."""
         if not self.observer:
-            first, second = self._addresses()
-            initiator = initiator or self._active or self.streams[first[1] < second[1]]
+            first, second = self.extent.ports
+            initiator = initiator or self._active or self.streams[first < second]
             initiator.sender, self.peer(initiator).sender = "initiator", "responder"
             self.observer = self._observe(self)
             for stream in self.streams:

@@ -1,13 +1,13 @@
 """Every TCP connection in a capture, within bounded memory."""
 
-import ipaddress
+from collections import Counter
 from collections.abc import Callable, Iterator
 
-from iwarp._addresses import Address
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._net.packets import Segment
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Stamp
+from iwarp.capture._tcp.extent import Extent, reverse
 from iwarp.capture._tcp.flow import ACK, FIN, MASK, RST, SYN, Flow, Half
 from iwarp.capture._tcp.window import Batch
 
@@ -17,19 +17,6 @@ MAX_BUFFERED = 32 << 20
 _KINDS = FIN | SYN | RST | ACK
 _AFTER_RESET = 2.0  # seconds for which segments that were under way may still appear
 _SWEEP_PACKETS, _SWEEP_OCTETS = 256, 4 << 20
-
-
-def _addresses(key: bytes) -> tuple[Address, Address]:
-    size = len(key) // 2 - 2
-    return (
-        (str(ipaddress.ip_address(key[:size])), int.from_bytes(key[-4:-2])),
-        (str(ipaddress.ip_address(key[size:-4])), int.from_bytes(key[-2:])),
-    )
-
-
-def _reverse(key: bytes) -> bytes:
-    size = len(key) // 2 - 2
-    return key[size:-4] + key[:size] + key[-2:] + key[-4:-2]
 
 
 class Reassembler:
@@ -46,6 +33,7 @@ class Reassembler:
         self._next_sweep = self._unswept = 0
         self.impatient = False  # with no SYN, begin at once, though earlier segments may yet come
         self.evicted = 0  # iWARP connections that were dropped while open
+        self.ports: Counter[int] = Counter()  # every connection, by the lower of its two
 
     def add(self, segment: Segment, packet: int, time: float) -> None:
         key, seq, ack, flags, window, payload, missing = segment
@@ -68,7 +56,7 @@ class Reassembler:
         if not half or half.flow.is_new(half, seq, flags, len(payload)):
             if not (payload or missing or flags & (SYN | FIN | RST)):
                 return
-            half = self._open(key)
+            half = self._open(key, packet)
         if not half.flow.finished:
             half.flow.last_time = time
             stamp = Stamp(packet, time)
@@ -86,25 +74,26 @@ class Reassembler:
             flow.finish()
             yield
 
-    def _open(self, key: bytes) -> Half:
+    def _open(self, key: bytes, packet: int) -> Half:
         if old := self._halves.get(key):
-            self._forget(old.flow)
+            self._forget(old.flow, packet)
         elif len(self._flows) >= MAX_FLOWS:
-            self._evict()
-        flow = Flow(
-            Exchange(lambda: _addresses(key), self._observe, self._batch), impatient=self.impatient
-        )
+            self._evict(packet)
+        extent = Extent(key, packet)
+        flow = Flow(Exchange(extent, self._observe, self._batch), impatient=self.impatient)
+        self.ports[min(extent.ports)] += 1
         self._flows[flow] = key
-        self._halves[_reverse(key)], self._halves[key] = reversed(flow.halves)
+        self._halves[reverse(key)], self._halves[key] = reversed(flow.halves)
         return flow.halves[0]
 
-    def _forget(self, flow: Flow) -> None:
+    def _forget(self, flow: Flow, packet: int) -> None:
         flow.finish()
+        flow.exchange.extent.stop = packet
         key = self._flows.pop(flow)
         del self._halves[key]
-        self._halves.pop(_reverse(key), None)
+        self._halves.pop(reverse(key), None)
 
-    def _evict(self) -> None:
+    def _evict(self, packet: int) -> None:
         """Makes room for many: other traffic goes first, and of each kind the longest idle."""
 
         def worth(flow: Flow) -> tuple[bool, float]:
@@ -114,7 +103,7 @@ class Reassembler:
         ranked = sorted(self._flows, key=worth)
         for flow in ranked[: MAX_FLOWS // 8]:
             self.evicted += worth(flow)[0]
-            self._forget(flow)
+            self._forget(flow, packet)
 
     def _sweep(self, now: Stamp) -> None:
         self._next_sweep, self._unswept = now.packet + max(_SWEEP_PACKETS, len(self._flows)), 0

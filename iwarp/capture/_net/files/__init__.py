@@ -1,0 +1,1 @@
+"""From files to frames: unpacked, read in their format, and merged."""
