@@ -49,7 +49,8 @@ class FastPath:
     ) -> int:
         """Never waits. Appends the entries that are done, and returns the status.
 
-        `held` and `wanted` are as in the numbers.
+        Those that are unsignalled are only counted in the status. `held` and `wanted` are as in
+        the numbers.
         """
 
     def numbers(self) -> bytes: ...

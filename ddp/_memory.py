@@ -92,8 +92,6 @@ class StagEntry:
                     native.deregister(self._installed)
                 self.view = None
                 view.release()  # with no GIL, dropping another thread's object may not free it
-        if not self.parent and self.domain.get(self.stag) is not self:
-            return
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
                 STAGS.retire(self.stag)
@@ -104,7 +102,8 @@ class StagEntry:
                 dead = dead.parent
 
     def close(self) -> None:
-        self.revoke()
+        if self.parent or self.domain.get(self.stag) is self:  # or else that is wholly done
+            self.revoke()
         if not self.windows:  # and after `revoke`, none can be opened
             return
         with STAGS.lock:

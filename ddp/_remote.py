@@ -13,7 +13,7 @@ MAX_OFFSET = (1 << 64) - 1
 _PACKED = struct.Struct(">IQQ")
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, repr=False, init=False)
 class RemoteBuffer:
     """A range of registered memory as its peer addresses it. Slice it to name a part."""
 
@@ -21,15 +21,20 @@ class RemoteBuffer:
     offset: int
     length: int
 
-    def __post_init__(self) -> None:
-        stag, offset, length = self.stag, self.offset, self.length
+    def __init__(self, stag: int, offset: int, length: int) -> None:
+        # A target makes one for each request, so the usual case is spared the slower checks.
         are_plain = type(stag) is type(offset) is type(length) is int
-        if are_plain and 0 <= stag <= MAX_STAG and 0 <= offset <= offset + length <= MAX_OFFSET:
-            return  # the usual case, in a fifth of the time
-        for name, high in (("stag", MAX_STAG), ("offset", MAX_OFFSET), ("length", MAX_OFFSET)):
-            object.__setattr__(self, name, integer(name, getattr(self, name), 0, high))
-        if self.offset + self.length > MAX_OFFSET + 1:
-            raise ValueError("the offset of its last octet does not fit in 64 bits")
+        if not (
+            are_plain and 0 <= stag <= MAX_STAG and 0 <= offset <= offset + length <= MAX_OFFSET
+        ):
+            stag = integer("stag", stag, 0, MAX_STAG)
+            offset = integer("offset", offset, 0, MAX_OFFSET)
+            length = integer("length", length, 0, MAX_OFFSET)
+            if offset + length > MAX_OFFSET + 1:
+                raise ValueError("the offset of its last octet does not fit in 64 bits")
+        _set_stag(self, stag)
+        _set_offset(self, offset)
+        _set_length(self, length)
 
     def __repr__(self) -> str:
         return (
@@ -66,3 +71,9 @@ class RemoteBuffer:
         if len(view) != _PACKED.size:
             raise ValueError(f"a packed RemoteBuffer is {_PACKED.size} octets, not {len(view)}")
         return cls(*_PACKED.unpack(view))
+
+
+# These get past `frozen` in a third of the time that `object.__setattr__` takes.
+_set_stag, _set_offset, _set_length = (
+    vars(RemoteBuffer)[name].__set__ for name in ("stag", "offset", "length")
+)

@@ -4,8 +4,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or sys.version_info < (3, 14):
+if TYPE_CHECKING:
     RLock = threading.RLock
+elif sys.version_info < (3, 14):
+    RLock = type(threading.RLock())  # without the function around it, as each region makes one
 else:
 
     class RLock(type(threading.RLock())):

@@ -45,6 +45,7 @@ FINISHED = 4
 UNDER_WAY = 8  # its message is partly framed, or has partly arrived
 COLLECTS = 16  # the buffer is a copy of what has come so far, and not the application's
 OPAQUE = 32  # a receive that only Python can fill
+QUIET = 64  # it is unsignalled, so once it is done, it need only be counted
 
 SOLICITS = [operation.solicits for operation in OPERATIONS.values()]
 INVALIDATES = [operation.invalidates for operation in OPERATIONS.values()]

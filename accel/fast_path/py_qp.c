@@ -6,7 +6,7 @@
 
 #include <errno.h>
 
-enum { BLOCKED = 1, MISSED = 2, HAS_UNREAD = 4 };
+enum { BLOCKED = 1, MISSED = 2, HAS_UNREAD = 4, EACH_QUIET = 8 };
 
 static unsigned generation = 1; /* a fork adds one */
 
@@ -141,8 +141,13 @@ static PyObject *py_progress(FastPath *self, PyObject *args)
     move_out(qp, DONE, &works);
     qp->news = qp->missed;
     qp->reported = false;
-    const long status = MISSED * qp->missed | BLOCKED * has_output(qp) | HAS_UNREAD * !!qp->held;
+    long status = MISSED * qp->missed | BLOCKED * has_output(qp) | HAS_UNREAD * !!qp->held;
     leave(qp, gil, false);
+    for (size_t left = works.count; left--;) {
+        struct work *work = pop(&works);
+        status += work->flags & QUIET ? EACH_QUIET : 0;
+        work->flags & QUIET ? free_work(work) : push(&works, work);
+    }
     return report(&works, into, true) ? PyLong_FromLong(status) : NULL;
 }
 

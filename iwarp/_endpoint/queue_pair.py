@@ -187,6 +187,8 @@ class QueuePair:
         while pending:
             if isinstance(event := pending.popleft(), tuple):
                 (self._queues or self.queues()).done(event)
+            elif isinstance(event, int):
+                (self._queues or self.queues()).done_unsignalled(event)
             elif isinstance(event, SendWork):
                 (self._queues or self.queues()).sent(event)
             else:

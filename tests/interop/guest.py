@@ -22,6 +22,7 @@ _STOCK = {
     "reply_pause_ms": 0,
 }
 _NO_PORT_MAPPER = "iwpm_register_pid: Unable to send"  # said once; siw needs no such daemon
+_BUSY_HOST = "hrtimer: interrupt took"  # the emulator was kept waiting for a core
 
 _ports = itertools.count(20000)
 
@@ -100,7 +101,7 @@ class Guest:
     def kernel_log(self):
         """Takes the kernel's new messages. A test fails if it leaves any."""
         lines = self._machine.kernel_log()
-        return [line for line in lines if not line.startswith(_NO_PORT_MAPPER)]
+        return [line for line in lines if not line.startswith((_NO_PORT_MAPPER, _BUSY_HOST))]
 
     def close(self):
         for process in self._processes:

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import signal
 import subprocess
 import time
 
@@ -91,6 +92,10 @@ def test_no_acknowledged_write_is_lost_with_our_target(siw, disk):
     ):
         writing = siw.start(fio(device, "--bs=8k", "--size=16m"))
         wait_until(lambda: time.sleep(0.02) or blocks_written() > 200)
+        # Linux fails a command that it posts just as the connection dies, where it would retry any
+        # other. So the target is stopped until the whole queue waits for it, and then killed.
+        first.send_signal(signal.SIGSTOP)
+        siw.run("until grep -qw 64 /sys/block/nvme*n1/inflight; do sleep 0.1; done")
         first.kill()
         first.wait()
         assert blocks_written() < 2048

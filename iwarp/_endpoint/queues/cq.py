@@ -146,7 +146,7 @@ class Completions(HandlerQueue[Completion]):
                 self._solicited += completion.solicited or completion.error is not None
                 if ring and completion.data is not None:
                     self._rings.append(ring)
-                self._add(completion)
+            self._add(*completions)
             self.waitq.notify()
 
     def pop(self) -> Completion:

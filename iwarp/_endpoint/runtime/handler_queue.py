@@ -28,9 +28,9 @@ class HandlerQueue(Generic[T]):
             self._add(item)
             self.waitq.notify()
 
-    def _add(self, item: T) -> None:
-        self.items.append(item)
-        if self.handler and not (self._dispatched or self.sealed):
+    def _add(self, *items: T) -> None:
+        self.items.extend(items)
+        if items and self.handler and not (self._dispatched or self.sealed):
             self._dispatched = True
             self.loop.dispatch(self)
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 ENABLED = FAST_PATH
 
-BLOCKED, MISSED, _HAS_UNREAD = 1, 2, 4  # the status that `progress` returns
+BLOCKED, MISSED, _HAS_UNREAD, _EACH_QUIET = 1, 2, 4, 8  # the status that `progress` returns
 
 # Lending and reclaiming cost as much as Python's work for a few FPDUs. So where the fast path has
 # carried fewer than this, the next chances to lend are passed over: twice as many each time.
@@ -60,6 +60,7 @@ class FastPath:
 
     __slots__ = (
         "_busy_poll",
+        "_events",
         "_fd",
         "_handover",
         "_inbox",
@@ -91,6 +92,8 @@ class FastPath:
     ) -> None:
         self._protocol, self._loop, self._inbox, self._receives = protocol, loop, inbox, receives
         self._busy_poll = int(min(busy_poll, 1e9) * 1e6)
+        # `on_events` also takes the entries of posted work, and counts of unsignalled work.
+        self._events: Any = protocol.events
         self.lent = False
         self.reads = False  # it is lent, and ORD allows Reads
         self.served = False  # it is lent, and the progress thread watches the socket
@@ -150,15 +153,16 @@ class FastPath:
         """Reads once if told to, sends what it can, and turns what is done into events."""
         returned, held = self._returned, self._inbox.held if self._inbox else 0
         status = self.native.progress(returned, read, new, held, self.wanted)
-        self.has_unread = status >= _HAS_UNREAD
+        self.has_unread = status & _HAS_UNREAD > 0
+        if status >= _EACH_QUIET:
+            self._events.append(status // _EACH_QUIET)
         if returned:
             self._collect()
         return status
 
     def _collect(self) -> None:
         """Passes on the entries that are done, and the unread Sends."""
-        returned = self._returned
-        events: Any = self._protocol.events  # `on_events` also takes the entries of posted work
+        returned, events = self._returned, self._events
         while returned and len(entry := returned[0]) > 3 and entry[8] <= UNREAD:
             context, flags, opcode = entry[:3]
             if flags & UNDER_WAY and INVALIDATES[opcode]:

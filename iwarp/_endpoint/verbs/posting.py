@@ -9,11 +9,10 @@ from iwarp._endpoint.queues.rq import posted_receive
 from iwarp._endpoint.transport.fast_path import FastPath
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._entries import FENCED, ORDERED, Entry, read_entry, send_entry, write_entry
+from iwarp.rdmap._entries import FENCED, ORDERED, QUIET, Entry, read_entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import SendWork
 
-_IN_ORDER, _FENCED = ORDERED, ORDERED | FENCED
 _SEND, _WRITE, _READ = Op.SEND, Op.WRITE, Op.READ  # an enum's members are slow to fetch
 
 
@@ -51,7 +50,8 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        context, flags = (id, _SEND, signalled), _FENCED if fence else _IN_ORDER
+        context = id, _SEND, signalled
+        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
         if self._fast.lent and (entry := send_entry(context, flags, data, solicited, invalidate)):
             self._submit_entry(entry)
         else:
@@ -66,7 +66,8 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        context, flags = (id, _WRITE, signalled), _FENCED if fence else _IN_ORDER
+        context = id, _WRITE, signalled
+        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
         if self._fast.lent and (entry := write_entry(context, flags, data, remote)):
             self._submit_entry(entry)
         else:
@@ -83,7 +84,8 @@ class Posting:
     ) -> None:
         if into is None:
             raise TypeError("post_read() needs a buffer to read into")
-        context, flags = (id, _READ, signalled), _FENCED if fence else _IN_ORDER
+        context = id, _READ, signalled
+        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
         if self._fast.reads and (entry := read_entry(context, flags, remote, into)):
             self._submit_entry(entry)
         else:
@@ -144,6 +146,12 @@ class Batch(Posting):
         self._work[0].extend(sends)
         if receives:
             self._work[1].extend(receives)
+
+    def _submit_entry(self, entry: Entry) -> None:
+        if self._work:
+            self._work[0].append(entry)
+        else:
+            self._submit((entry,), ())
 
     def __enter__(self) -> Self:
         self._work = self._work or ([], [])

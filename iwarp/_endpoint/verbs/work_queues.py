@@ -112,14 +112,19 @@ class WorkQueues:
         (id, op, signalled), flags, opcode, data, length, stag, _, _, _, received, _ = entry
         if flags & UNDER_WAY:
             invalidated = stag if INVALIDATES[opcode] else None
-            details = None, SOLICITS[opcode], invalidated, None, None, data if self._ring else None
-            self._received.append(Completion(id, op, self._connection, received, *details))
+            completion = Completion(id, op, self._connection, received, None, SOLICITS[opcode])
+            completion.invalidated, completion.data = invalidated, data if self._ring else None
+            self._received.append(completion)
             return
         self._sending -= 1
         if signalled:
             self._sent.append(Completion(id, op, self._connection, length))
         else:
             self._unsignalled += 1
+
+    def done_unsignalled(self, count: int) -> None:
+        self._sending -= count
+        self._unsignalled += count
 
     def publish(self) -> None:
         if self._sent or self._unsignalled:
