@@ -55,14 +55,14 @@ class Run:
         """The same FPDUs, each as a run of its own."""
         start, phase = self._start, self._phase
         while start < self.stop:
-            stop = start + _wanted(self._data[start : start + 6], phase)
+            stop = start + wanted(self._data[start : start + 6], phase)
             scanned = scan(self._data, start, stop, phase, False)
             assert scanned
             yield Run(self._data, start, phase, scanned)
             start, phase = stop, None if phase is None else (phase + stop - start) % 512
 
 
-def _wanted(head: Octets, phase: int | None) -> int:
+def wanted(head: Octets, phase: int | None) -> int:
     """The size of the FPDU that begins with `head`, or as much as it takes to tell that."""
     known = 6 if phase == 0 else 2  # a marker may come before the length field
     return known if len(head) < known else fpdu_size(int.from_bytes(head[known - 2 : known]), phase)
@@ -82,7 +82,7 @@ class Deframer:
         """Yields the runs that `data` completes. Each is valid until the next is asked for."""
         start = 0
         if partial := self.unfinished:
-            while missing := _wanted(partial, self.phase) - len(partial):
+            while missing := wanted(partial, self.phase) - len(partial):
                 if start == len(data):
                     return
                 piece = data[start : start + missing]

@@ -1,6 +1,7 @@
 """What the commands' arguments have in common."""
 
 import argparse
+import math
 import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -74,7 +75,16 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _hexadecimal(text: str) -> bytes:
+def seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def hexadecimal(text: str) -> bytes:
     try:
         return bytes.fromhex(text.strip().lower().removeprefix("0x").replace(":", " "))
     except ValueError:
@@ -116,7 +126,7 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
     add("--rtr", metavar="KINDS", help="any of send,write,read; or none (default: all three)")
     add("--ird", type=int, metavar="N", help="most Reads to serve at once (default: 16)")
     add("--ord", type=int, metavar="N", help="most Reads to have outstanding (default: 16)")
-    add("--private-data", type=_hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
+    add("--private-data", type=hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
     add("--mulpdu", type=int, metavar="OCTETS", help="largest ULPDU (default: from TCP's MSS)")
     add("--timeout", type=float, metavar="SECONDS", help="for each wait on the peer (default: 10)")
     add("--pcap", metavar="FILE", help="record the traffic, for iwarp dissect or Wireshark")

@@ -1,7 +1,6 @@
 """`iwarp check`: tests a peer that the user runs against the RFCs."""
 
 import argparse
-import math
 import signal
 import sys
 from collections.abc import Iterator
@@ -65,21 +64,12 @@ def add_to(commands: common.Commands) -> None:
         ("--wait", 60, "with --listen, for each connection"),
     ):
         text += f" (default: {default})"
-        add(name, type=_seconds, default=default, metavar="SECONDS", help=text)
+        add(name, type=common.seconds, default=default, metavar="SECONDS", help=text)
     parser.set_defaults(run=_run)
 
 
 def _patterns(text: str) -> list[str]:
     return text.split(",")
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,65 @@
+"""The header fields that the action `set` can change."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from iwarp.rdmap._headers import ATOMIC_REQUEST, READ_REQUEST, AtomicRequest, ReadRequest
+from iwarp.testing._segment import Segment
+
+BITS = {
+    "stag": 32,
+    "offset": 64,
+    "msn": 32,
+    "queue": 32,
+    "last": 1,
+    "opcode": 4,
+    "ddp_version": 2,
+    "rdmap_version": 2,
+    "length": 32,
+    "sink_stag": 32,
+    "sink_offset": 64,
+}
+_OF_READS = "length", "sink_stag", "sink_offset"
+
+
+class Change(NamedTuple):
+    field: str
+    value: int
+    relative: bool  # the value is added to the field
+
+
+def _request(segment: Segment) -> ReadRequest | AtomicRequest | None:
+    match segment.op, len(segment.payload):
+        case "read_request", READ_REQUEST.size:
+            return ReadRequest.unpack(segment.payload)
+        case "atomic_request", ATOMIC_REQUEST.size:
+            return AtomicRequest.unpack(segment.payload)
+    return None
+
+
+def width(segment: Segment, field: str) -> int:
+    """The bits that a field has in this segment, or 0 if the segment has no such field."""
+    if field in _OF_READS and not isinstance(_request(segment), ReadRequest):
+        return 0
+    if field in ("msn", "queue") and segment.tagged:
+        return 0
+    is_message_offset = field == "offset" and not (segment.tagged or _request(segment))
+    return 32 if is_message_offset else BITS[field]
+
+
+def changed(segment: Segment, change: Change) -> Segment:
+    """In a Read or Atomic Request, `stag` and `offset` are those of the memory that it names."""
+    name, request = change.field, _request(segment)
+    if not (bits := width(segment, name)):
+        return segment
+
+    def new(old: int) -> Any:
+        return (old * change.relative + change.value) % (1 << bits)
+
+    if request and name in ("stag", "offset", *_OF_READS):
+        name = name if hasattr(request, name) else f"source_{name}"
+        request = request._replace(**{name: new(getattr(request, name))})
+        return replace(segment, payload=request.pack())
+    if name == "opcode":
+        return replace(segment, op=new(segment.pack()[1] & 0xF))
+    return replace(segment, **{name: new(getattr(segment, name))})
