@@ -32,7 +32,7 @@ class _Fields:
         """The record as `iwarp dissect --json` prints it."""
         kind = type(self)
         if kind not in _NAMES:
-            _NAMES[kind] = [each.name for each in fields(self)]
+            _NAMES[kind] = [each.name for each in fields(self) if each.repr]
         found: dict[str, Any] = {"type": self._type} if self._type else {}
         for name in _NAMES[kind]:
             value = getattr(self, name)
@@ -76,7 +76,8 @@ class Startup(_Fields):
     application: dict[str, Any] | None  # what the private data says, where it is recognised
 
 
-@dataclass(slots=True, kw_only=True)
+# It has no slots, so that the analyser need set only those of its many fields that apply.
+@dataclass(kw_only=True)
 class Message(_Fields):
     """One RDMAP message, however many FPDUs and packets it took."""
 
@@ -120,12 +121,6 @@ class Message(_Fields):
     # With `commands`: the `packet` and `id` of the command that it belongs to
     command_packet: int | None = None
     command_id: int | None = None
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """A pickle of the first release lacks the later fields."""
-        self.command_packet = self.command_id = None
-        for name, value in state[1].items():
-            setattr(self, name, value)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -176,7 +171,11 @@ class Finding(_Fields):
 
 @dataclass(slots=True, kw_only=True)
 class Totals(_Fields):
-    """What one side sent. The latencies are those of its own Reads, in seconds."""
+    """What one side sent. The latencies are those of its own Reads, in seconds.
+
+    `empty` counts those of `messages` that only signal: the RTR, and Writes and Reads of no
+    octets. `rtr` is the operation of the RTR, if it sent one. JSON has neither field.
+    """
 
     messages: dict[str, int] = field(default_factory=dict)
     octets: dict[str, int] = field(default_factory=dict)
@@ -188,6 +187,14 @@ class Totals(_Fields):
     min_read_latency: float | None = None
     mean_read_latency: float | None = None
     max_read_latency: float | None = None
+    empty: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+    rtr: str | None = field(default=None, repr=False, compare=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle of the first release lacks the later fields."""
+        self.empty, self.rtr = {}, None
+        for name, value in state[1].items():
+            setattr(self, name, value)
 
 
 @dataclass(slots=True, kw_only=True)

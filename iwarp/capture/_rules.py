@@ -46,6 +46,18 @@ class Rule(Enum):
     WRONG_ATOMIC_RESPONSE = "wrong-atomic-response", "error", "RFC 7306 section 5.2.2"
     SWAPPED_READ = "swapped-read", "warning", "RFC 5040 section 4.4"
     NO_RESPONSE = "no-response", "warning", "RFC 5040 section 5.2.2"
+    # The upper layers
+    MALFORMED_COMMAND = "malformed-command", "error", None
+    WRONG_COMMAND_ID = "wrong-command-id", "error", None
+    OUTSIDE_BUFFER = "outside-buffer", "error", None
+    LATE_TRANSFER = "late-transfer", "error", None
+    WRONG_INVALIDATION = "wrong-invalidation", "error", None
+    CREDITS_EXCEEDED = "credits-exceeded", "error", None
+    QUEUE_DEPTH_EXCEEDED = "queue-depth-exceeded", "error", None
+    COMMAND_FAILED = "command-failed", "warning", None
+    COMMAND_LIMIT = "command-limit", "warning", None
+    STALL = "stall", "note", None
+    ENCRYPTED = "encrypted", "note", None
     # The capture itself
     GAP = "gap", "warning", None
     CUT_OFF = "cut-off", "warning", None
@@ -77,3 +89,6 @@ class Rule(Enum):
 
 
 Fault = tuple[Rule, str]
+
+_RULES = list(Rule)
+UPPER_LAYER = _RULES[_RULES.index(Rule.MALFORMED_COMMAND) : _RULES.index(Rule.ENCRYPTED) + 1]

@@ -5,13 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from iwarp._cli.dissect import views
+from iwarp._cli.dissect.hiding import WithoutCommands
 
 _CAPTURES = ".pcap", ".pcapng", ".cap", ".gz", ".xz", ".bz2", ".zst", ".lz4"
 
 
 def needs_commands(arguments: argparse.Namespace) -> bool:
     """The summary and the page always show them; JSON and the timeline only when asked."""
-    return bool(arguments.commands or arguments.html or not (arguments.json or arguments.timeline))
+    return bool(_asks_for_commands(arguments) or arguments.html or not _lists(arguments))
+
+
+def _asks_for_commands(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.commands or arguments.protocol)
+
+
+def _lists(arguments: argparse.Namespace) -> bool:
+    """Whether each message is printed."""
+    return bool(arguments.json or arguments.timeline or (arguments.payloads and not arguments.html))
 
 
 def choose(arguments: argparse.Namespace) -> Iterator[views.View]:
@@ -26,12 +36,15 @@ def choose(arguments: argparse.Namespace) -> Iterator[views.View]:
             _check_page(Path(arguments.html))
         yield Page(arguments.html, payloads=arguments.payloads)
     several = len(arguments.files) > 1 and not arguments.merge
-    if arguments.json:
-        yield views.Json(several=several, payloads=arguments.payloads)
-    elif arguments.timeline or (arguments.payloads and not arguments.html):
-        yield views.Timeline(several=several, payloads=arguments.payloads)
+    if _lists(arguments):
+        view = (views.Json if arguments.json else views.Timeline)(
+            several=several, payloads=arguments.payloads
+        )
+        yield (
+            WithoutCommands(view) if arguments.html and not _asks_for_commands(arguments) else view
+        )
     elif arguments.html != "-":
-        yield views.Summary(several=several)
+        yield (views.Commands if arguments.commands else views.Summary)(several=several)
 
 
 def _check_page(path: Path) -> None:

@@ -7,9 +7,17 @@ from iwarp._causes import describe
 from iwarp.capture import Command, Connection, Finding, Message, Startup, Totals
 from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._rules import Rule
+from iwarp.capture._ulp.parties import PATIENT
+from iwarp.capture._ulp.upper import DECODERS
 
 _SHOWN = 64  # octets of payload or private data
 _NO_DATA = "read_request", "atomic_request", "atomic_response", "terminate"
+_STALLS = {
+    "retransmission": "held up by a TCP retransmission",
+    "zero-window": "held up by a TCP zero window",
+    "ord": "held up because the ORD was used up",
+    "credits": "held up for want of credits",
+}
 
 
 def count(number: int, noun: str) -> str:
@@ -41,7 +49,7 @@ def title(record: Startup | Message | Command) -> str:
 
 def contents(record: Startup | Message | Command) -> str:
     if isinstance(record, Command):
-        return record.status or "no response"
+        return ", ".join(_command(record))
     parts = _startup(record) if isinstance(record, Startup) else _message(record)
     return ", ".join(parts)
 
@@ -112,9 +120,50 @@ def _message(message: Message) -> Iterator[str]:
     if message.request_packet:
         delay = "" if message.latency is None else f" after {seconds(message.latency)}"
         yield f"answers packet {message.request_packet}{delay}"
+    if message.command_id is not None:
+        yield f"for command {message.command_id:#x}"
     yield from ["cut"] * message.cut + ["damaged"] * message.damaged
     if message.payload:
         yield octets(message.payload, message.length)
+
+
+def _command(command: Command) -> Iterator[str]:
+    yield f"id {command.id:#x}"
+    if command.latency is None:
+        yield outcome(command)
+    else:
+        yield f"{outcome(command)} after {delay(command)}"
+    if command.octets:
+        yield count(command.octets, "octet")
+
+
+def mention(command: Command) -> str:
+    place = f"connection {command.connection}, packet {command.packet}"
+    return f"{command.name} {command.id:#x} ({place})"
+
+
+def outcome(command: Command) -> str:
+    if command.latency is not None:
+        return command.status or "answered, with a status that the capture does not show"
+    if command.name in PATIENT:
+        return "no response, which is normal until there is an event"
+    return f"no response in the capture{stall(command)}"
+
+
+def delay(command: Command) -> str:
+    return seconds(command.latency or 0) + stall(command)
+
+
+def stall(command: Command) -> str:
+    return f", {_STALLS[command.stall]}" if command.stall else ""
+
+
+def commands(protocol: str, total: int, failed: int, unanswered: int) -> str:
+    parts = [count(total, f"{DECODERS[protocol].title} command")]
+    parts += [f"{failed:,} failed"] * bool(failed) + [f"{unanswered:,} unanswered"] * bool(
+        unanswered
+    )
+    return ", ".join(parts)
 
 
 def finding(found: Finding) -> str:
@@ -133,7 +182,7 @@ def heading(connection: Connection) -> str:
     return f"Connection {connection.id}: {connection.initiator} -> {connection.responder}"
 
 
-def story(connection: Connection) -> Iterator[tuple[str, str]]:
+def story(connection: Connection, commands: str | None = None) -> Iterator[tuple[str, str]]:
     """Labels and lines."""
     if connection.first_request:
         yield "First try", f"{contents(connection.first_request)}; no Reply, so it fell back"
@@ -146,6 +195,8 @@ def story(connection: Connection) -> Iterator[tuple[str, str]]:
     for sender, totals in connection.totals.items():
         for index, line in enumerate(_totals(totals)):
             yield "" if index else sender.title(), line
+    if commands:
+        yield "Commands", commands
     span = f"packets {connection.packet} to {connection.last_packet}"
     yield "Ended", f"{_end(connection)} ({span}, {seconds(connection.duration)})"
 
@@ -171,8 +222,12 @@ def _agreed(connection: Connection) -> Iterator[str]:
 def _totals(totals: Totals) -> Iterator[str]:
     if not totals.fpdus:
         return
-    kinds = [f"{number:,} x {TITLES[op]}" for op, number in totals.messages.items()]
-    yield ", ".join(kinds) or "no message"
+    carrying = Counter(totals.messages) - Counter(totals.empty)
+    kinds = ", ".join(f"{number:,} x {TITLES[op]}" for op, number in carrying.items())
+    empty = Counter(totals.empty) - Counter([totals.rtr] if totals.rtr else [])
+    signals = ["the RTR"] * bool(totals.rtr)
+    signals += [count(number, f"empty {TITLES[op]}") for op, number in empty.items()]
+    yield "; also ".join(filter(None, (kinds, ", ".join(signals)))) or "no message"
     moved = sum(size for op, size in totals.octets.items() if op not in _NO_DATA)
     parts = [f"{count(moved, 'octet')} of data"] * bool(moved) + [count(totals.fpdus, "FPDU")]
     parts += [count(totals.good_crcs, "good CRC")] * bool(totals.good_crcs)

@@ -19,42 +19,51 @@ _QUEUE_NAMES = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
 _ANY = 1 << 32
 
 
+class Heads:
+    """How much of each message's payload the rules need, whether or not the caller wants it."""
+
+    __slots__ = "tagged", "untagged"
+
+    def __init__(self) -> None:
+        self.tagged, self.untagged = 0, HEAD
+
+
 class Assembly:
     """A message, and what is known of it beyond what users see."""
 
-    __slots__ = (
-        "abandoned",
-        "body",
-        "due",
-        "ended",
-        "headless",
-        "holed",
-        "keep",
-        "message",
-        "opcode",
-        "slack",
-    )
+    message: Message
+    opcode: int
+    ended: float  # the time of its last packet
+    body = b""  # the payload, up to its first hole
+    request: Message | None = None  # that it answers
+    headless = False  # it may have begun in a gap
+    abandoned = False  # its end never came, so it is handed on after later messages
+
+
+class _Open(Assembly):
+    """One whose segments are still arriving."""
 
     def __init__(self, message: Message, opcode: int, keep: int) -> None:
         self.message, self.opcode, self.keep = message, opcode, keep
-        self.body = bytearray()  # the payload, up to its first hole
+        self.kept = bytearray()
         self.due = message.offset or 0  # the TO or MO of the next segment
         self.slack = 0  # how far beyond that it may be, for what the capture lacks
         self.ended = message.time
-        self.headless = False  # it may have begun in a gap
         self.holed = False
-        self.abandoned = False  # its end never came, so it is handed on after later messages
 
 
 class Assembler:
-    def __init__(self, connection: int, sender: Sender, keep: int, report: Report) -> None:
+    def __init__(
+        self, connection: int, sender: Sender, keep: int, heads: Heads, report: Report
+    ) -> None:
         self._connection, self._sender, self._keep, self._report = connection, sender, keep, report
+        self._heads = heads
         self._queues = [UntaggedQueue(name) for name in _QUEUE_NAMES]
         self._unsure = set(range(len(self._queues)))  # the queues whose next MSN is unknown
         self._last_msn = 0  # on any queue
         self._shares_msns = False
         self._numbers_apart = False  # it has shown that each queue has its own sequence
-        self._open: dict[int, Assembly] = {}  # by queue, or by the complement of a tagged opcode
+        self._open: dict[int, _Open] = {}  # by queue, or by the complement of a tagged opcode
         self._after_gap = True  # the capture's own start is one
 
     def begin(self) -> None:
@@ -89,7 +98,7 @@ class Assembler:
             assembly = self._untagged(seen, key, opcode, stag, msn, offset, done)
         self._extend(assembly, seen, offset)
         if header[0] & L_FLAG:
-            done.append(self._open.pop(key))
+            done.append(self._close(key))
         self._after_gap = False
         if seen.damaged:  # its header may have misled us
             self._unsure.update(range(len(self._queues)))
@@ -110,12 +119,17 @@ class Assembler:
         if not seen.damaged:
             self._report(seen.first, rule, text)
 
-    def _abandon(self, key: int) -> Assembly:
+    def _close(self, key: int) -> Assembly:
         assembly = self._open.pop(key)
+        assembly.body = bytes(assembly.kept)
+        return assembly
+
+    def _abandon(self, key: int) -> Assembly:
+        assembly = self._close(key)
         assembly.message.cut = assembly.abandoned = True
         return assembly
 
-    def _start(self, seen: Sighting, key: int, opcode: int, offset: int | None) -> Assembly:
+    def _start(self, seen: Sighting, key: int, opcode: int, offset: int | None) -> _Open:
         packet, time = seen.first
         message = Message(
             connection=self._connection,
@@ -125,13 +139,13 @@ class Assembler:
             op=OPS[opcode],
             offset=offset,
         )
-        keep = self._keep if key < 0 else max(self._keep, HEAD)
-        assembly = self._open[key] = Assembly(message, opcode, keep)
+        keep = max(self._keep, self._heads.tagged if key < 0 else self._heads.untagged)
+        assembly = self._open[key] = _Open(message, opcode, keep)
         return assembly
 
     def _tagged(
         self, seen: Sighting, key: int, opcode: int, stag: int, offset: int, done: list[Assembly]
-    ) -> Assembly:
+    ) -> _Open:
         if assembly := self._open.get(key):
             message, empty = assembly.message, not seen.run.length
             follows = stag == message.stag and 0 <= offset - assembly.due <= assembly.slack
@@ -159,7 +173,7 @@ class Assembler:
         msn: int,
         offset: int,
         done: list[Assembly],
-    ) -> Assembly:
+    ) -> _Open:
         assembly, unsure = self._open.get(queue), queue in self._unsure
         if not assembly or assembly.message.msn != msn:
             if assembly:
@@ -197,16 +211,16 @@ class Assembler:
         else:
             self._numbers_apart |= msn <= self._last_msn
 
-    def _extend(self, assembly: Assembly, seen: Sighting, offset: int) -> None:
+    def _extend(self, assembly: _Open, seen: Sighting, offset: int) -> None:
         run, message = seen.run, assembly.message
         skipped = offset - assembly.due if run.length else 0
         if skipped:
             message.cut = assembly.holed = True
-        wanted = assembly.keep - len(assembly.body)
+        wanted = assembly.keep - len(assembly.kept)
         if wanted > 0 and not assembly.holed:
             size = min(wanted, run.length if seen.present is None else seen.present)
             run.place(memoryview(piece := bytearray(size)))
-            assembly.body += piece
+            assembly.kept += piece
         if seen.present is not None:
             message.cut = assembly.holed = True
         message.length += skipped + run.length

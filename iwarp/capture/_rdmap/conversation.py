@@ -9,11 +9,12 @@ from iwarp.capture._detail import Detail
 from iwarp.capture._mpa import handshake as _handshake
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._observer import Sighting
-from iwarp.capture._rdmap.assembly import TITLES
+from iwarp.capture._rdmap.assembly import TITLES, Heads
 from iwarp.capture._rdmap.side import Side
 from iwarp.capture._records import PEER, Connection, Record, Sender, Stamp, Startup
 from iwarp.capture._rules import Rule
 from iwarp.capture._ulp import private_data as _private_data
+from iwarp.capture._ulp.upper import Upper
 from iwarp.mpa import Rtr, StartupFrame
 from iwarp.rdmap._headers import Opcode
 
@@ -44,8 +45,10 @@ class Conversation:
     ) -> None:
         self.id, self.exchange, self._emit = id, exchange, emit
         self._hung_up, self._earlier = hung_up, earlier
+        heads = Heads()
+        self._upper = upper = self._follow(detail.protocol, heads) if detail.commands else None
         self._sides = {
-            sender: Side(id, sender, detail.keep, emit, partial(self.report, sender))
+            sender: Side(id, sender, detail.keep, heads, upper, emit, partial(self.report, sender))
             for sender in PEER
         }
         for sender, side in self._sides.items():
@@ -58,6 +61,12 @@ class Conversation:
         self.ending: _Ending | None = None
         self.suspended = False  # its story may go on in another connection
         self.over = False
+
+    def _follow(self, protocol: str | None, heads: Heads) -> Upper:
+        exchange = self.exchange
+        ports = exchange.address("responder")[1], exchange.address("initiator")[1]
+        delays = {sender: exchange.stream(sender).delays for sender in PEER}
+        return Upper(self.id, protocol, ports, delays, heads, self._emit, self.report)
 
     def _note(self, stamp: Stamp) -> None:
         self._first = self._first or stamp
@@ -77,6 +86,8 @@ class Conversation:
         shown = self._frames[sender] = self._startup(sender, frame, len(wire), stamp)
         self._emit(shown)
         self._sides[sender].begin()
+        if self._upper:
+            self._upper.startup(shown)
         if shown.application and shown.application.get("byte_swapped"):
             text = "the peer's SMB Direct IRD and ORD are byte-swapped: they should be big-endian"
             self.report(sender, stamp, Rule.SWAPPED_PRIVATE_DATA, text)
@@ -166,6 +177,8 @@ class Conversation:
             return
         for sender, side in self._sides.items():
             self._check_end(sender, side)
+        if self._upper:
+            self._upper.finish(self._last)
         if self.ending and self._unanswered and (request := self.exchange.request):
             by, stamp, _ = self.ending
             self.report(by, stamp, *_handshake.unanswered(request, by, self.ending.how))

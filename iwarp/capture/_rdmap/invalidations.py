@@ -36,7 +36,7 @@ class Invalidations:
             self.missed()
         else:
             self._count += 1
-            self._heard.appendleft(bytes(assembly.body))
+            self._heard.appendleft(assembly.body)
 
     def missed(self) -> None:
         self._count += 1

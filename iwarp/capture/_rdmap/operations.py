@@ -24,7 +24,7 @@ def decode(assembly: Assembly) -> Fault | None:
         return Rule.BAD_IMMEDIATE, text
     if not (size := FIXED_SIZES.get(opcode)):
         return None
-    length, body = message.length, bytes(assembly.body[:size])
+    length, body = message.length, assembly.body[:size]
     message.length = 0
     fault = _FIELDS[opcode](assembly, body) if len(body) == size else None
     if length != size and not message.cut:

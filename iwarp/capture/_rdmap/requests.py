@@ -72,6 +72,7 @@ class Requests:
 
     def _pair(self, assembly: Assembly) -> None:
         request, response, totals = self._pop(), assembly.message, self._totals
+        assembly.request = request
         response.request_packet, response.request_msn = request.packet, request.msn
         if response.offset == request.sink_offset:
             assembly.headless = False

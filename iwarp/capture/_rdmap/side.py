@@ -8,14 +8,22 @@ from iwarp._causes import describe
 from iwarp.capture._mpa import handshake as _handshake
 from iwarp.capture._observer import Sighting
 from iwarp.capture._rdmap import operations as _operations
-from iwarp.capture._rdmap.assembly import TITLES, Assembler, Assembly, Report
+from iwarp.capture._rdmap.assembly import TITLES, Assembler, Assembly, Heads, Report
 from iwarp.capture._rdmap.invalidations import Invalidations
 from iwarp.capture._rdmap.requests import Requests
 from iwarp.capture._records import PEER, Message, Record, Sender, Stamp, Totals
 from iwarp.capture._rules import Fault, Rule
+from iwarp.capture._ulp.upper import Upper
 from iwarp.ddp._headers import TaggedHeader, parse_header
 from iwarp.mpa import Rtr
-from iwarp.rdmap._headers import FIXED_SIZES, OPERATIONS, RTR_OPCODES, Opcode, ReadRequest
+from iwarp.rdmap._headers import (
+    FIXED_SIZES,
+    OPERATIONS,
+    RTR_OPCODES,
+    SEND_QUEUE,
+    Opcode,
+    ReadRequest,
+)
 from iwarp.rdmap._terminate import Terminate
 from iwarp.rdmap._tolerances import read_terminate
 
@@ -23,6 +31,7 @@ _RTR_KINDS = {opcode.value: kind for kind, opcode in RTR_OPCODES.items()}
 _REQUESTS = {Opcode.READ_REQUEST, Opcode.ATOMIC_REQUEST}
 _RESPONSES = {Opcode.READ_RESPONSE, Opcode.ATOMIC_RESPONSE}
 _NO_PAYLOAD = {*FIXED_SIZES, Opcode.TERMINATE}
+_SIGNALS = {Opcode.WRITE, Opcode.READ_REQUEST, Opcode.READ_RESPONSE}  # if they are empty
 _RECENT = 32  # messages in which the one that a Terminate blames is looked for
 
 
@@ -30,10 +39,18 @@ class Side:
     peer: "Side"
 
     def __init__(
-        self, id: int, sender: Sender, keep: int, emit: Callable[[Record], None], report: Report
+        self,
+        id: int,
+        sender: Sender,
+        keep: int,
+        heads: Heads,
+        upper: Upper | None,
+        emit: Callable[[Record], None],
+        report: Report,
     ) -> None:
         self._sender, self._keep, self._emit, self._report = sender, keep, emit, report
-        self._assembler = Assembler(id, sender, keep, report)
+        self._assembler = Assembler(id, sender, keep, heads, report)
+        self._upper = upper
         self._invalidations = Invalidations()
         self._recent: deque[Message] = deque(maxlen=_RECENT)
         self.totals = Totals()
@@ -52,6 +69,8 @@ class Side:
         self.whole = self.requests.all_asked = self.peer.requests.all_answered = False
         self.rtr_due = frozenset()
         self._assembler.lost(octets)
+        if self._upper:
+            self._upper.parties[self._sender].deaf = True
         self.peer._invalidations.missed()
         self.peer._invalidations.deaf = True
 
@@ -92,26 +111,46 @@ class Side:
         peer._invalidations.hear(assembly)
 
         message.cut |= assembly.headless and bool(message.length)
-        self._count(message)
+        self._count(message, opcode)
+        if upper := self._upper:
+            self._hand_up(upper, assembly)
         self._recent.appendleft(message)
         if self._keep and opcode not in _NO_PAYLOAD:  # a copy, so that we do not hold on to it
-            self._emit(replace(message, payload=bytes(assembly.body[: self._keep])))
+            self._emit(replace(message, payload=assembly.body[: self._keep]))
         else:
             self._emit(message)
         for fault in faults:
             if fault and (not message.damaged or opcode == Opcode.TERMINATE):
                 self._report(Stamp(message.packet, message.time), *fault)
+        if upper and upper.results:
+            upper.flush()
 
-    def _count(self, message: Message) -> None:
+    def _hand_up(self, upper: Upper, assembly: Assembly) -> None:
+        message, opcode, party = assembly.message, assembly.opcode, upper.parties[self._sender]
+        if OPERATIONS[opcode].queue == SEND_QUEUE:
+            upper.send(party, assembly)
+        elif not upper.decoder:
+            return
+        elif opcode == Opcode.READ_REQUEST:
+            requests = self.requests
+            upper.read_request(party, message, len(requests.outstanding) * requests.all_answered)
+        elif opcode == Opcode.READ_RESPONSE:
+            upper.read_response(party, assembly)
+        elif opcode == Opcode.WRITE and message.length:
+            upper.write(party, assembly, self.whole)
+
+    def _count(self, message: Message, opcode: int) -> None:
         totals, op = self.totals, message.op
         totals.messages[op] = totals.messages.get(op, 0) + 1
         totals.octets[op] = totals.octets.get(op, 0) + message.length
         totals.cut += message.cut
+        if message.rtr or (opcode in _SIGNALS and not (message.length or message.cut)):
+            totals.empty[op] = totals.empty.get(op, 0) + 1
 
     def _check_rtr(self, message: Message, opcode: int) -> Fault | None:
         kind = None if message.length else _RTR_KINDS.get(opcode)
         if kind in self.rtr_due:
-            self.rtr, message.rtr = kind, True
+            self.rtr, message.rtr, self.totals.rtr = kind, True, message.op
             return None
         text = f"an empty {_handshake.kinds(self.rtr_due)} was agreed as the RTR, but the peer's"
         if kind:
@@ -126,7 +165,7 @@ class Side:
             return Rule.TERMINATE, "the peer terminated the connection, and its reason is cut off"
         first = self.whole and not self.totals.messages
         provoked = bool(peer.totals.fpdus) or not peer.whole
-        reading, *others = read_terminate(bytes(assembly.body), first=first, provoked=provoked)
+        reading, *others = read_terminate(assembly.body, first=first, provoked=provoked)
         message.layer, message.etype, message.code = reading.code
         message.swapped = reading.swapped
         text = f"the peer terminated the connection: {reading.explain()}{peer._blamed(reading)}"

@@ -7,10 +7,13 @@ from iwarp.mpa import StartupFrame
 
 Fields = dict[str, Any]
 
+NVME, RPC, SMB = "NVMe-oF", "RPC-over-RDMA", "SMB Direct"
+NVME_PORTS, SMB_PORTS = (4420,), (445, 5445)
+
 _RPC_IDENTIFIER = bytes.fromhex("f6ab0e18")
-_SMB_PORTS = 445, 5445
 _MAX_DEPTH = 0x3FFF
-_NVME, _NVME_SIZE = "NVMe-oF", 32
+_WINDOWS_DEPTHS = 16, 0  # the IRD and ORD that Windows asks for
+_NVME_SIZE = 32
 _NVME_STATUS = {
     1: "the length is invalid",
     2: "the record format is invalid",
@@ -36,7 +39,7 @@ def _rpc(data: bytes) -> Fields | None:
     if not found or len(rest) < 4 or rest[0] != 1:
         return None
     return {
-        "protocol": "RPC-over-RDMA",
+        "protocol": RPC,
         "version": rest[0],
         "remote_invalidation": bool(rest[1] & 1),
         "send_size": (rest[2] + 1) * 1024,
@@ -46,7 +49,7 @@ def _rpc(data: bytes) -> Fields | None:
 
 def _nvme(frame: StartupFrame, port: int, protocol: str | None) -> Fields | None:
     """The layouts are those of Linux's nvme-rdma.h. All begin with a record format of 0."""
-    data, expected = frame.private_data, protocol == _NVME or port == 4420
+    data, expected = frame.private_data, protocol == NVME or port in NVME_PORTS
     if len(data) < (4 if frame.rejected else _NVME_SIZE) or any(data[:2]):
         return None
     if not frame.reply:
@@ -54,22 +57,26 @@ def _nvme(frame: StartupFrame, port: int, protocol: str | None) -> Fields | None
         if any(data[10:]) or not (hrqsize and hsqsize):
             return None
         sizes = {"hrqsize": hrqsize, "hsqsize": hsqsize}
-        return {"protocol": _NVME, "qid": qid, **sizes, "cntlid": cntlid}
+        return {"protocol": NVME, "qid": qid, **sizes, "cntlid": cntlid}
     value = int.from_bytes(data[2:4], "little")
     if not expected or any(data[4:]):
         return None
     if frame.rejected:
-        return {"protocol": _NVME, "status": value, "reason": _NVME_STATUS.get(value, "unknown")}
-    return {"protocol": _NVME, "crqsize": value}
+        return {"protocol": NVME, "status": value, "reason": _NVME_STATUS.get(value, "unknown")}
+    return {"protocol": NVME, "crqsize": value}
 
 
 def _smb(frame: StartupFrame, port: int, protocol: str | None) -> Fields | None:
-    """SMB Direct sends its IRD and ORD as two big-endian words where MPA has no place for them."""
-    data, expected = frame.private_data, protocol == "SMB Direct" or port in _SMB_PORTS
-    if len(data) != 8 or not (expected or (any(data) and not frame.enhanced)):
+    """SMB Direct begins with its IRD and ORD, as two big-endian words.
+
+    Any program may send two small numbers, so on another port only Windows' own are recognised.
+    """
+    data, expected = frame.private_data, protocol == SMB or port in SMB_PORTS
+    if len(data) < 8:
         return None
     for order in "><":
-        ird, ord = struct.unpack(f"{order}II", data)
-        if max(ird, ord) <= _MAX_DEPTH:
-            return {"protocol": "SMB Direct", "ird": ird, "ord": ord, "byte_swapped": order == "<"}
+        ird, ord = depths = struct.unpack_from(f"{order}II", data)
+        typical = depths == _WINDOWS_DEPTHS and not (frame.enhanced or frame.reply)
+        if max(depths) <= _MAX_DEPTH and (expected or (typical and (order == ">" or not data[8:]))):
+            return {"protocol": SMB, "ird": ird, "ord": ord, "byte_swapped": order == "<"}
     return None

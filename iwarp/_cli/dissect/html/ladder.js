@@ -1,10 +1,10 @@
-"use strict";
 // Whatever came from the capture enters the page through textContent alone.
 
 const ROW_HEIGHT = 28;
 const SPARE_ROWS = 10;
 const LISTED_FINDINGS = 200;
 const SEVERITIES = ["error", "warning", "note"];
+const OUTCOMES = ["command", "failed", "unanswered"];
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -25,6 +25,27 @@ function isFinding(row) {
   return SEVERITIES.includes(row.kind);
 }
 
+function isCommand(row) {
+  return OUTCOMES.includes(row.kind);
+}
+
+// Each command, where its request is, with its messages and their findings below it.
+function grouped(rows) {
+  const groups = new Map(rows.filter(isCommand).map((row) => [row.group, [row]]));
+  const places = [];
+  let last;
+  for (const row of rows) {
+    const follows = isFinding(row) && row.packet === last?.packet;
+    const group = groups.get(follows ? last.group : row.group);
+    if (group && !group.placed) places.push(Object.assign(group, { placed: true }));
+    if (isCommand(row)) continue;
+    if (group) group.push(row);
+    else places.push([row]);
+    if (!isFinding(row)) last = row;
+  }
+  return places.flat();
+}
+
 // Marks the rows that a long capture's page leaves out before the one with this number.
 function markOmitted(connection, number) {
   const omitted = number - 1 - (connection.rows.at(-1)?.number ?? 0);
@@ -35,11 +56,11 @@ function markOmitted(connection, number) {
 }
 
 function load() {
-  for (const [id, number, packet, time, outward, kind, title, text] of data.rows) {
+  for (const [id, number, packet, time, outward, kind, title, text, group] of data.rows) {
     const connection = connections.get(id);
     if (connection) {
       markOmitted(connection, number);
-      connection.rows.push({ number, packet, time, outward, kind, title, text });
+      connection.rows.push({ number, packet, time, outward, kind, title, text, group });
     } else if (id === null) {
       byId("about").append(element("p", `${title}: ${text}`, kind));
     }
@@ -88,8 +109,42 @@ function select(hash) {
     ...current.story.flatMap(([label, line]) => [element("dt", label), element("dd", line)]),
   );
   byId("findings").replaceChildren(...current.findings.slice(0, LISTED_FINDINGS).map(findingButton));
+  showCommands(current.commands);
   filter();
   choose(null);
+}
+
+function showCommands(commands) {
+  byId("commands").hidden = byId("grouping").hidden = !commands;
+  byId("about-connection").open = !commands; // there is room for only one of the two
+  if (!commands) return;
+  const lines = commands.table.map((cells, index) => {
+    const line = element("tr");
+    line.append(...cells.map((cell) => element(index ? "td" : "th", cell)));
+    return line;
+  });
+  byId("table").replaceChildren(...lines);
+  byId("notable").replaceChildren(...commands.notable.flatMap(notableLine));
+  for (const svg of document.querySelectorAll("#plots svg")) svg.remove();
+  byId("plots").hidden = !commands.series.bins.length;
+  if (commands.series.bins.length) {
+    const [latency, throughput] = plots(commands.series, current.time, goToCommand);
+    byId("latency").append(latency);
+    byId("throughput").append(throughput);
+  }
+}
+
+function notableLine([label, text, group]) {
+  const row = current.rows.find((each) => isCommand(each) && each.group === group);
+  const line = element("dd", row ? "" : text);
+  if (row) line.append(Object.assign(element("button", text), { onclick: () => reveal(row) }));
+  return [element("dt", label), line];
+}
+
+function goToCommand(packet) {
+  const row = current.rows.find((each) => isCommand(each) && each.packet === packet);
+  if (row) reveal(row);
+  else byId("detail").textContent = `The command of packet ${packet} is among the rows left out.`;
 }
 
 function findingButton(row) {
@@ -104,7 +159,13 @@ function filter() {
     row.words ??= `${row.title} ${row.text}`.toLowerCase();
     return words.every((word) => row.words.includes(word));
   };
-  shown = words.length ? current.rows.filter(matches) : current.rows;
+  const byCommand = current.commands && byId("group").checked;
+  const rows = byCommand ? (current.grouped ??= grouped(current.rows)) : current.rows;
+  // A command that matches brings its messages with it.
+  const wanted = new Set(
+    byCommand && words.length ? rows.filter(isCommand).filter(matches).map((row) => row.group) : [],
+  );
+  shown = words.length ? rows.filter((row) => wanted.has(row.group) || matches(row)) : rows;
   const total = count(current.rows.length, "row");
   byId("count").textContent = words.length ? `${shown.length.toLocaleString("en")} of ${total}` : total;
   byId("rungs").style.height = `${shown.length * ROW_HEIGHT}px`;
@@ -141,9 +202,10 @@ function draw() {
 }
 
 function rung(row, index) {
-  const isArrow = !isFinding(row) && row.kind !== "omitted";
+  const isArrow = !isFinding(row) && !isCommand(row) && row.kind !== "omitted";
   const direction = isArrow ? (row.outward ? "out" : "in") : "";
   const line = element("div", "", row === chosen ? "row chosen" : "row");
+  line.classList.toggle("head", isCommand(row));
   line.style.top = `${index * ROW_HEIGHT}px`;
   line.append(
     element("span", row.packet ?? ""),
@@ -157,7 +219,7 @@ function rung(row, index) {
 
 load();
 select(location.hash);
-byId("filter").oninput = filter;
+byId("filter").oninput = byId("group").onchange = filter;
 byId("packet").onchange = goToPacket;
 byId("ladder").onscroll = draw;
 new ResizeObserver(draw).observe(byId("ladder"));

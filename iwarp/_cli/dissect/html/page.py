@@ -8,20 +8,26 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import resources
 from typing import IO
 
 from iwarp._cli.dissect import wording
-from iwarp._cli.dissect.views import View, without_payload
+from iwarp._cli.dissect.figures import COLUMNS, Counts, Statistics
+from iwarp._cli.dissect.html.series import Series
+from iwarp._cli.dissect.views import View
 from iwarp._cli.output import printable
-from iwarp.capture import Connection, Finding, Message
+from iwarp.capture import Command, Connection, Finding, Message, Startup
 from iwarp.capture._records import Record
 
 # A failure is usually near the start or the end, so of a longer capture the middle is left out.
 FIRST_ROWS, LAST_ROWS, MAX_CONNECTIONS = 100_000, 25_000, 10_000
-FINDING_ROWS, _CONTEXT = 25_000, 10  # but for findings, each with the rows before it
+# Findings and the slowest commands so far are kept there too, each with the rows before it.
+FINDING_ROWS, _CONTEXT = 25_000, 10
 
-_Row = tuple[int, str]  # its place among all rows, and its JSON
+_Shown = Startup | Message | Command | Finding
+_Row = tuple[int, int, _Shown]  # its place among all rows and among its connection's
+_PAYLOAD = 64  # octets that a row shows
 
 
 def _json(value: object) -> str:
@@ -29,20 +35,70 @@ def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _asset(suffix: str) -> str:
-    return (
-        resources.files("iwarp._cli.dissect.html").joinpath(f"ladder.{suffix}").read_text("utf-8")
-    )
+def _asset(name: str) -> str:
+    return resources.files("iwarp._cli.dissect.html").joinpath(name).read_text("utf-8")
 
 
 def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
+def _row(number: int, record: _Shown) -> list[object]:
+    """The last item is the same for a command and its messages."""
+    group = None
+    if isinstance(record, Finding):
+        kind = title = str(record.severity)
+        text = wording.finding(record)
+    else:
+        kind, title, text = "startup", wording.title(record), wording.contents(record)
+    if isinstance(record, Command):
+        kind = "failed" if record.failed else "unanswered" if record.latency is None else "command"
+        group = f"{record.packet}:{record.id}"
+    elif isinstance(record, Message):
+        kind = record.op
+        if record.command_id is not None:
+            group = f"{record.command_packet}:{record.command_id}"
+    outward = int(record.sender == "initiator")
+    return [
+        record.connection,
+        number,
+        record.packet,
+        record.time,
+        outward,
+        kind,
+        title,
+        text,
+        group,
+    ]
+
+
+class _Commands:
+    """What the page says of one connection's commands."""
+
+    def __init__(self, first: Command) -> None:
+        self.counts, self._statistics = Counts(first.protocol), Statistics()
+        self._series = Series(first.time)
+
+    def add(self, command: Command) -> bool:
+        """Returns whether it is among the slowest so far."""
+        self.counts.add(command)
+        self._series.add(command)
+        return self._statistics.add(command)
+
+    def as_dict(self) -> dict[str, object]:
+        notable = [
+            [label, line, f"{command.packet}:{command.id}" if command else None]
+            for label, line, command in self._statistics.notable()
+        ]
+        table = [COLUMNS, *self._statistics.table()]
+        return {"table": table, "notable": notable, "series": self._series.as_dict()}
+
+
 class Page(View):
     def __init__(self, path: str, *, payloads: bool) -> None:
         self._path, self._payloads = path, payloads
         self._files: dict[str, None] = {}
+        self._commands: dict[int, _Commands] = {}
         self._connections: list[str] = []
         self._first: list[_Row] = []
         self._last: deque[_Row] = deque(maxlen=LAST_ROWS)
@@ -51,37 +107,38 @@ class Page(View):
         self._counts: dict[int | None, int] = {}  # of each open connection's rows
 
     def show(self, file: str, record: Record) -> None:
-        self._files[printable(os.path.basename(file))] = None
+        self._files[file] = None
         if isinstance(record, Connection):
             self._add_connection(record)
             return
-        shown = record if self._payloads else without_payload(record)
-        number = self._counts[shown.connection] = self._counts.get(shown.connection, 0) + 1
-        if isinstance(shown, Finding):
-            kind = title = str(shown.severity)
-            text = wording.finding(shown)
-        else:
-            kind = shown.op if isinstance(shown, Message) else "startup"
-            title, text = wording.title(shown), wording.contents(shown)
-        outward = int(shown.sender == "initiator")
-        row = [shown.connection, number, shown.packet, shown.time, outward, kind, title, text]
+        notable = isinstance(record, Finding)
+        if isinstance(record, Command):
+            if record.connection not in self._commands:
+                self._commands[record.connection] = _Commands(record)
+            notable = self._commands[record.connection].add(record)
+        elif isinstance(record, Message) and record.payload:
+            record = replace(record, payload=record.payload[:_PAYLOAD] if self._payloads else None)
+        number = self._counts[record.connection] = self._counts.get(record.connection, 0) + 1
         self._rows += 1
+        row = self._rows, number, record
         if len(self._first) < FIRST_ROWS:
-            self._first.append((self._rows, _json(row)))
-        elif isinstance(shown, Finding) and len(self._findings) < FINDING_ROWS:
+            self._first.append(row)
+        elif notable and len(self._findings) < FINDING_ROWS:
             before = [self._last.pop() for _ in range(min(_CONTEXT, len(self._last)))]
-            self._findings += [*before, (self._rows, _json(row))]
+            self._findings += [*before, row]
         else:
-            self._last.append((self._rows, _json(row)))
+            self._last.append(row)
 
     def _add_connection(self, connection: Connection) -> None:
         self._connections_seen += 1
+        commands = self._commands.pop(connection.id, None)
         fields = {
             "id": connection.id,
             "initiator": connection.initiator,
             "responder": connection.responder,
             "time": connection.time,
-            "story": list(wording.story(connection)),
+            "story": list(wording.story(connection, commands.counts.words() if commands else None)),
+            "commands": commands.as_dict() if commands else None,
             "severities": wording.severities(connection),
             "total": self._counts.pop(connection.id, 0),
         }
@@ -101,17 +158,19 @@ class Page(View):
             raise ValueError(f"cannot write {self._path}: {str(error.strerror).lower()}") from None
 
     def _write(self, file: IO[str]) -> None:
-        style, script = _asset("css"), _asset("js")
+        style, script = _asset("ladder.css"), _asset("plots.js") + _asset("ladder.js")
         policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
-        before, after = _asset("html").split("{data}")
+        before, after = _asset("ladder.html").split("{data}")
         file.write(before.format(policy=policy, style=style))
         file.writelines(self._data())
         file.write(after.format(script=script))
 
     def _data(self) -> Iterator[str]:
         unlisted = self._connections_seen - len(self._connections)
-        yield f'{{"files":{_json(list(self._files))},"unlisted":{unlisted},'
+        files = list(dict.fromkeys(printable(os.path.basename(each)) for each in self._files))
+        yield f'{{"files":{_json(files)},"unlisted":{unlisted},'
         yield f'"connections":[{",".join(self._connections)}],"rows":['
         rows = heapq.merge(self._first, sorted(self._findings), self._last)
-        yield from (f"{',' * bool(index)}\n{row}" for index, (_, row) in enumerate(rows))
+        for index, (_, number, record) in enumerate(rows):
+            yield f"{',' * bool(index)}\n{_json(_row(number, record))}"
         yield "]}"
