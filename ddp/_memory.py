@@ -124,7 +124,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class ProtectionDomain:
-    """A set of memory regions that the connections given this domain can all reach."""
+    """A set of memory regions. Every connection that is given it as `pd` can reach them."""
 
     def __init__(self) -> None:
         self._entries = Domain()
@@ -132,6 +132,7 @@ class ProtectionDomain:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._closed
 
     def register(
@@ -144,9 +145,10 @@ class ProtectionDomain:
         offset: int = 0,
         stag: int | None = None,
     ) -> "MemoryRegion":
-        """Opens `buffer` to every connection of the domain. Peers find its start at `offset`.
+        """Opens `buffer` to the peers of all the domain's connections, and returns the region.
 
-        No peer may invalidate such a region: for that, use `Connection.register`.
+        The arguments are those of `Connection.register`. No peer may invalidate a region that is
+        shared in this way.
         """
         rights = rights_of(remote_read, remote_write, remote_atomic)
         return register(self, buffer, rights, offset, stag, stream=None)
@@ -167,7 +169,11 @@ class ProtectionDomain:
 
 
 class MemoryRegion:
-    """Registered memory, or a window on some. It keeps its buffer from being resized or closed."""
+    """Memory that has been opened to peers, or a window on a part of it.
+
+    While the region is valid, its buffer cannot be resized or closed. A region stays open until it
+    is closed or invalidated, or its protection domain is closed, even if you drop it.
+    """
 
     __slots__ = ("_entry", "_pd")
 
@@ -180,11 +186,12 @@ class MemoryRegion:
 
     @property
     def stag(self) -> int:
+        """The 32-bit key by which a peer names the region."""
         return self._entry.stag
 
     @property
     def remote(self) -> RemoteBuffer:
-        """What a peer needs to know to use the region."""
+        """The STag, offset and length that a peer needs in order to use the region."""
         entry = self._entry
         return RemoteBuffer(entry.stag, entry.offset, entry.end - entry.offset)
 
@@ -202,16 +209,26 @@ class MemoryRegion:
         remote_write: bool = False,
         remote_atomic: bool = False,
     ) -> "MemoryRegion":
-        """Opens a part of the region under a new STag, with some or all of its rights."""
+        """Opens `length` octets of the region, from `start`, under a new STag.
+
+        The window can have some or all of the region's rights.
+        """
         rights = rights_of(remote_read, remote_write, remote_atomic)
         return open_window(self._pd, self, start, length, rights, self._entry.stream)
 
     def invalidate(self) -> None:
-        """Makes this STag dead, as a peer's Send with Invalidate does. Its windows stay open."""
+        """Withdraws this STag, as a peer's Send with Invalidate does.
+
+        An invalidated region has let go of its buffer, so it needs `close` only if it has windows,
+        which stay open until then.
+        """
         self._entry.revoke()
 
     def close(self) -> None:
-        """Deregisters the region and its windows. Once this returns, no peer touches them."""
+        """Withdraws the region and its windows. Once this returns, no peer touches their memory.
+
+        It is harmless to close a region that is already closed or invalidated.
+        """
         self._entry.close()
 
     def __enter__(self) -> Self:

@@ -15,7 +15,10 @@ _PACKED = struct.Struct(">IQQ")
 
 @dataclass(frozen=True, slots=True, repr=False, init=False)
 class RemoteBuffer:
-    """A range of registered memory as its peer addresses it. Slice it to name a part."""
+    """The address of some of a peer's registered memory: an STag, an offset and a length.
+
+    Slice it, as in `remote[8:16]`, to name a part of that memory.
+    """
 
     stag: int
     offset: int
@@ -62,11 +65,15 @@ class RemoteBuffer:
         return position + self.length if position < 0 else position
 
     def pack(self) -> bytes:
-        """20 octets, big-endian: the STag (32 bits), the offset (64) and the length (64)."""
+        """Returns 20 octets to send to a peer, which `unpack` reads.
+
+        They are the STag (32 bits), the offset (64) and the length (64), all big-endian.
+        """
         return _PACKED.pack(self.stag, self.offset, self.length)
 
     @classmethod
     def unpack(cls, data: Buffer) -> Self:
+        """Reads the 20 octets that `pack` made."""
         view = octets(data)
         if len(view) != _PACKED.size:
             raise ValueError(f"a packed RemoteBuffer is {_PACKED.size} octets, not {len(view)}")

@@ -12,7 +12,7 @@ class Closed(Error, ConnectionError):
 
 
 class ConnectionLost(Error, ConnectionError):
-    """TCP failed, or ended where the protocol allows no end."""
+    """The connection broke: TCP failed, or it ended in the middle of a message."""
 
 
 class ProtocolError(Error, ConnectionError):
@@ -20,7 +20,10 @@ class ProtocolError(Error, ConnectionError):
 
 
 class Timeout(Error, TimeoutError):
-    """A wait ran out."""
+    """A call waited for as long as it was allowed to.
+
+    If the timeout also ended the connection, later calls raise `ConnectionLost`.
+    """
 
 
 class ListenError(Error, OSError):
@@ -28,7 +31,7 @@ class ListenError(Error, OSError):
 
 
 class QueueFull(Error):
-    """A queue is at its depth, so nothing was posted."""
+    """A queue has no free place, so nothing was posted."""
 
 
 class Unreachable(Error, ConnectionError):
@@ -71,8 +74,9 @@ class Rejected(Error, ConnectionError):
 class Terminated(Error, ConnectionError):
     """A Terminate message ended the connection (RFC 5040 section 4.8).
 
-    `layer`, `etype` and `code` are what its sender meant. Linux siw swaps the first two on the
-    wire; where that leaves a second possible meaning, it is in `alternative`.
+    `sender` is "local" or "peer". `layer`, `etype` and `code` are the reason that the sender meant
+    to give. Linux siw swaps the layer and the error type on the wire. Where that leaves a second
+    possible meaning, it is in `alternative`.
     """
 
     def __init__(

@@ -57,11 +57,13 @@ class _Unposted:
 
 
 class Connection:
-    """Octets and the time go in; octets, events and the next deadline come out.
+    """One whole iWARP connection as a state machine, which has no socket and no clock.
 
-    Each Send that arrives is given `receives.take()`, which returns a `Receive` or None. By
-    default there is always one, for up to 64 MiB. After any call, send what `data_to_send` gives,
+    You give it the octets that arrive and the time. After any call, send what `data_to_send` gives,
     and take what is in `events`. It is not thread-safe.
+
+    For each Send that arrives it calls `receives.take()`, which returns a `Receive` or None. By
+    default there is always a `Receive`, for up to 64 MiB.
     """
 
     _sender: Sender
@@ -124,10 +126,12 @@ class Connection:
 
     @property
     def ended(self) -> bool:
+        """Whether the connection is over, so that no more events will come for earlier work."""
         return self._state is State.ENDED
 
     @property
     def counters(self) -> Counters:
+        """A snapshot of how much the connection has sent and received."""
         failed = self.error is not None and not isinstance(self.error, Closed)
         return snapshot(self._sent, self._received, errors=int(failed))
 
@@ -161,6 +165,7 @@ class Connection:
         self._receive_early_fpdus()
 
     def reject(self, offer: Offer) -> None:
+        """Sends an MPA Reply that refuses the Request, with the private data of `offer`."""
         rejection = make_rejection(self._request_to_answer(), offer).pack()
         self._end(Closed("the connection was rejected"))
         self._startup.unsent = rejection
@@ -317,7 +322,7 @@ class Connection:
             )
 
     def data_to_send(self) -> Octets:
-        """The next record, or what is left of it. Give each to one `send` with MSG_EOR."""
+        """Returns the next octets to send. Give each such piece to one `send`, with MSG_EOR."""
         if self._startup.unsent or not self.negotiated:
             return self._startup.unsent
         sender = self._sender
@@ -330,7 +335,7 @@ class Connection:
         return sender.unsent
 
     def sent(self, count: int) -> None:
-        """Says that TCP took so many octets of what `data_to_send` gave."""
+        """Records that TCP took the first `count` octets of what `data_to_send` gave."""
         if self._startup.unsent:
             self._sent.octets += count
             self._startup.unsent = self._startup.unsent[count:]
@@ -343,12 +348,13 @@ class Connection:
 
     @property
     def deadline(self) -> float | None:
-        """When `tick` is next needed."""
+        """The time at which `tick` is next needed, or None."""
         if timed := self._rtr_phase or self._refusal:
             return timed.deadline
         return self._reply_due if self._state is State.INITIATED and self._timeout < inf else None
 
     def tick(self, now: float) -> None:
+        """Does what has fallen due by `now`. Call it when `deadline` has passed."""
         if (deadline := self.deadline) is None or now < deadline:
             return
         if self._refusal:

@@ -22,7 +22,11 @@ class DirectionCounters:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Counters:
-    """A snapshot of what crossed the wire, so RTRs, headers and startup frames count too."""
+    """A snapshot of what has crossed the wire, including headers and the set-up.
+
+    `messages_sent` and `messages_received` count by operation, such as "write", "read_request" and
+    "send". `errors` is 1 once the connection has failed, since every error ends it.
+    """
 
     bytes_sent: int
     bytes_received: int

@@ -72,7 +72,7 @@ class SendWork(Work):
 
 
 class Send(SendWork):
-    """One of the four Sends. `invalidate` is an STag of the peer's, or its RemoteBuffer."""
+    """A Send of `data`. `invalidate` is an STag of the peer's, or its `RemoteBuffer`."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Send(SendWork):
 
 
 class Immediate(Send):
-    """Eight octets that use up one of the peer's receives, but not its buffer."""
+    """Immediate Data: 8 octets that use up one of the peer's receives, but not its buffer."""
 
     def __init__(self, data: Buffer, *, solicited: bool = False) -> None:
         super().__init__(bytes(octets(data)))
@@ -101,7 +101,7 @@ class Immediate(Send):
 
 
 class Write(SendWork):
-    """Puts `data` at the start of `remote`."""
+    """An RDMA Write, which puts `data` at the start of `remote`."""
 
     def __init__(self, data: Buffers, remote: RemoteBuffer) -> None:
         self._wqe = wqe = _aimed_at(remote, WRITE)
@@ -116,7 +116,7 @@ class ReadOrAtomic(SendWork):
 
 
 class Read(ReadOrAtomic):
-    """Fetches all of `remote`, to the start of `into` or else to `data`."""
+    """An RDMA Read of all of `remote`. The octets go to the start of `into`, or else to `data`."""
 
     def __init__(self, remote: RemoteBuffer, *, into: Buffers | None = None) -> None:
         self._wqe = wqe = _aimed_at(remote, READ)
@@ -131,6 +131,7 @@ class Read(ReadOrAtomic):
 
     @property
     def data(self) -> bytes:
+        """The octets that were read, if there was no `into`."""
         return _collected(self._wqe.sink)
 
 
@@ -187,7 +188,7 @@ class CmpSwap(Atomic):
 
 
 class Receive(Work):
-    """Takes one Send, or one Immediate Data: to `into`, or else to `data`."""
+    """Room for one Send or one Immediate Data. The payload goes to `into`, or else to `data`."""
 
     solicited = False
     invalidated: int | None = None  # the STag that the Send invalidated
@@ -199,4 +200,5 @@ class Receive(Work):
 
     @property
     def data(self) -> bytes:
+        """The Send's payload, if there was no `into`."""
         return _collected(self._wqe.sink)

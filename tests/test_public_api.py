@@ -101,10 +101,26 @@ def test_the_public_names_and_signatures_are_as_pinned():
     assert list(describe()) == PINNED.read_text().splitlines()
 
 
-def test_every_public_class_and_function_has_a_docstring():
-    things = [getattr(module, name) for module in modules() for name in module.__all__]
-    things = [each for each in things if callable(each) and not hasattr(each, "fields_desc")]
-    assert [each for each in things if not each.__doc__] == []
+def undocumented(path, thing):
+    if not thing.__doc__ or thing.__doc__.startswith(f"{thing.__name__}("):  # a dataclass's own
+        yield path
+    for name in dir(thing) if inspect.isclass(thing) else ():
+        member = inspect.getattr_static(thing, name, None)
+        member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+        if name[0] != "_" and inspect.isfunction(member) and is_ours(member):
+            yield from undocumented(f"{path}.{name}", member)
+
+
+def test_every_public_class_function_method_and_property_has_a_docstring():
+    things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules() for name in m.__all__}
+    # A scapy layer's methods are scapy's interface.
+    things = {p: t for p, t in things.items() if callable(t) and not hasattr(t, "fields_desc")}
+    assert [found for each in things.items() for found in undocumented(*each)] == []
+
+
+def test_the_reference_has_a_page_for_each_public_module():
+    pages = PINNED.parents[1].glob("docs/reference/iwarp*.rst")
+    assert sorted(page.stem for page in pages) == [module.__name__ for module in modules()]
 
 
 if __name__ == "__main__":

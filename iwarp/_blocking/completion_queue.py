@@ -14,10 +14,12 @@ from iwarp._errors import Closed
 
 
 class CompletionQueue(BaseCompletionQueue):
-    """Where the posted work of one or more connections reports, each in the order of posting.
+    """The queue on which one or more connections report posted work that has finished.
 
-    At most `depth` work requests may be under way or unpolled; one more is a `QueueFull` at the
-    call that posts it. A `handler` gets the completions one at a time, on a thread of iwarp's.
+    Each work request takes one of the `depth` places from when it is posted until its completion is
+    taken. If there is no free place, the call that posts raises `QueueFull`.
+
+    If you give a `handler`, it is called with each completion in turn, on a thread of iwarp's.
     """
 
     def __init__(
@@ -42,7 +44,10 @@ class CompletionQueue(BaseCompletionQueue):
         return poller
 
     def poll(self, limit: int | None = None) -> list[Completion]:
-        """Takes the completions that are there now, oldest first. It works after `close` too."""
+        """Takes the completions that are there now, oldest first, and at most `limit` of them.
+
+        It never waits, and it still works after `close`.
+        """
         if not self._completions.items:
             if poller := self._poller():
                 poller.poll_once(keep=not self._completions.selected)
@@ -51,9 +56,9 @@ class CompletionQueue(BaseCompletionQueue):
         return self._completions.poll(limit)
 
     def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
-        """Takes the oldest completion, waiting for one.
+        """Waits for a completion, and takes the oldest.
 
-        With `solicited`, first waits until the queue holds one that is solicited or flushed.
+        With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
         """
         completions, deadline = self._completions, deadline_after(timeout)
         if not solicited and self._wait_briefly(deadline):
@@ -90,7 +95,7 @@ class CompletionQueue(BaseCompletionQueue):
         return run(self._completions.waitq, steps, self._poller())
 
     def close(self) -> None:
-        """Refuses new work and wakes waiters. The handler is not called again."""
+        """Refuses new work, and wakes those who wait. The handler is not called again."""
         if may_close(self._completions.waitq, self.close):
             run(self._completions.waitq, self._completions.close())
 

@@ -34,8 +34,11 @@ W = TypeVar("W", bound=SendWork)
 class Connection(BaseConnection):
     """One RDMA connection. Any number of threads may use it at once.
 
-    `iwarp.connect` and `Request.accept` make one. Make it yourself to register memory or post
-    receives before the handshake, and then call its `connect` or `accept`.
+    You usually get one from `iwarp.connect` or `Request.accept`. Make one yourself if you must
+    register memory or post receives before the handshake, and then call its `connect` or `accept`.
+
+    Every `timeout` is in seconds, and a call that runs out of time raises `Timeout`. Close the
+    connection when you are done, or use it in a `with` block: dropping it does not close it.
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
@@ -54,7 +57,10 @@ class Connection(BaseConnection):
 
     @property
     def cq(self) -> CompletionQueue:
-        """Where posted work completes: the option `cq`, or else a queue of the connection's own."""
+        """The completion queue on which posted work is reported.
+
+        It is the option `cq` if that was given, and otherwise a queue of the connection's own.
+        """
         cq: CompletionQueue = self._cq or self._own_cq()
         return cq
 
@@ -67,7 +73,11 @@ class Connection(BaseConnection):
         wait: bool = True,
         **options: Unpack[SetupOptions],
     ) -> Self:
-        """Connects as the initiator. Without `wait`, returns at once, and events tell the rest."""
+        """Connects to a listening peer, and returns this connection.
+
+        Give a host and a port, or a connected socket as `sock`. With `wait=False`, the call returns
+        at once, and the `on_event` handler learns how the set-up ended.
+        """
         self._connect(host, port, sock, options)
         if wait:
             try:
@@ -78,7 +88,7 @@ class Connection(BaseConnection):
         return self
 
     def accept(self, request: BaseRequest, **options: Unpack[SetupOptions]) -> Self:
-        """Accepts a request with this connection."""
+        """Accepts a listener's request with this connection, and returns this connection."""
         self._accept(request, options)
         return self
 
@@ -110,7 +120,12 @@ class Connection(BaseConnection):
         invalidate: RemoteBuffer | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Sends one message, and returns when `data` may be reused."""
+        """Sends `data` as one message, and returns when `data` may be reused.
+
+        `data` is a buffer, or a list of buffers to join. `solicited` marks the message as one that
+        should wake the peer. `invalidate` names a region of the peer's, which the peer then
+        withdraws as the message arrives.
+        """
         if (
             not self._fast.lent
             or self._call(send_entry([], 0, data, solicited, invalidate), timeout) is None
@@ -120,12 +135,19 @@ class Connection(BaseConnection):
     def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
     ) -> None:
-        """Sends 8 octets of Immediate Data (RFC 7306)."""
+        """Sends exactly 8 octets as Immediate Data (RFC 7306).
+
+        The peer receives them as the `immediate` of a message or a completion.
+        """
         work = Immediate(data, solicited=solicited)
         self._perform(work, timeout)
 
     def recv(self, timeout: float | None = None) -> Message:
-        """The peer's next message. After the last one, raises what ended the connection."""
+        """Waits for the peer's next message, and returns it.
+
+        Once the connection has ended and its last message has been taken, this raises the error
+        that ended it. After an orderly close, that error is `Closed`.
+        """
         fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
         if (
             fast.lent
@@ -136,7 +158,11 @@ class Connection(BaseConnection):
         return run(self._waitq, self._calls.recv(deadline), self._poller)
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
-        """Puts the next message at the start of `buffer`, and returns its length."""
+        """Waits for the next message, puts it at the start of `buffer`, and returns its length.
+
+        If the message does not fit, this raises `ValueError` and keeps the message for a later
+        call.
+        """
         with octets(buffer, writable=True) as view:
             fast, deadline = self._fast, deadline_after(timeout)
             if self._waitq.is_reentrant_call():
@@ -151,7 +177,11 @@ class Connection(BaseConnection):
                 raise
 
     def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
-        """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
+        """Writes `data` to the start of `remote`, which is memory of the peer's.
+
+        The call returns when `data` may be reused, which can be before the data has arrived. The
+        peer's program is not told of a Write, so follow it with a Send if it must know.
+        """
         if not self._fast.lent or self._call(write_entry([], 0, data, remote), timeout) is None:
             self._perform(Write(data, remote), timeout)
 
@@ -164,7 +194,11 @@ class Connection(BaseConnection):
     def read(
         self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
     ) -> bytes | int:
-        """Reads all of `remote`. Returns the octets; or with `into`, fills that and counts them."""
+        """Reads all of `remote`, which is memory of the peer's, and returns the octets.
+
+        With `into`, which is a buffer or a list of buffers, the octets go there and the call
+        returns how many there were. If ORD Reads are already outstanding, this Read waits its turn.
+        """
         if self._fast.reads:
             result: bytes | int | None = self._call(read_entry([], 0, remote, into), timeout)
             if result is not None:
@@ -174,14 +208,21 @@ class Connection(BaseConnection):
         return work.data if into is None else work.length
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits until the peer has placed every earlier Write and Send, by an empty Read."""
+        """Waits until the peer has placed every earlier Write and Send.
+
+        It does so with an empty Read, so the connection's ORD must be 1 or more.
+        """
         if not self._fast.reads or self._call(flush_entry([]), timeout) is None:
             self._perform(Flush(), timeout)
 
     def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
     ) -> int:
-        """Atomically adds to the 64 bits at the start of `remote`, and returns what they were."""
+        """Atomically adds `value` to the first 64 bits of `remote`, and returns their old value.
+
+        A bit that is set in `mask` passes no carry on, which divides the 64 bits into separate
+        counters (RFC 7306 section 5.1.1).
+        """
         work = FetchAdd(remote, value, mask=mask)
         return self._perform(work, timeout).original
 
@@ -195,14 +236,19 @@ class Connection(BaseConnection):
         swap_mask: int = ALL_ONES,
         timeout: float | None = None,
     ) -> int:
-        """Atomically swaps the 64 bits at `remote` if they match, and returns what they were."""
+        """Atomically stores `swap` in the first 64 bits of `remote`, if they equal `compare`.
+
+        It returns their old value either way. Only the bits in `compare_mask` are compared, and
+        only those in `swap_mask` are stored.
+        """
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
         return self._perform(work, timeout).original
 
     def close(self, timeout: float | None = None) -> None:
-        """Delivers what was sent, then closes. Raises if that failed and no call has said so.
+        """Delivers what was sent, and then closes the connection.
 
-        With no `timeout`, it waits for as long as the peer makes progress.
+        It raises an error only if something may not have reached the peer and no earlier call has
+        reported that. With no `timeout`, it waits for as long as the peer makes progress.
         """
         if not may_close(self._waitq, lambda: self._finish(timeout)):
             return
@@ -268,6 +314,11 @@ def connect(
     wait: bool = True,
     **options: Unpack[Options],
 ) -> Connection:
-    """Connects to an iWARP peer by host and port, or takes over the connected socket `sock`."""
+    """Connects to an iWARP peer, and returns the `Connection`.
+
+    Give a host and a port, or hand over a connected socket as `sock`. It raises `Unreachable` if no
+    peer answers, and `Rejected` if the peer refuses. With `wait=False`, it returns at once, and the
+    `on_event` handler learns how the set-up ended.
+    """
     with discarded_on_failure(Connection(**options)) as conn:
         return conn.connect(host, port, sock=sock, wait=wait)

@@ -18,10 +18,16 @@ from iwarp._errors import Closed
 
 
 class Request(BaseRequest):
-    """A client's request to connect. One with no answer within the `timeout` is rejected."""
+    """A client's request to connect, which you accept or reject.
+
+    A request that has no answer within the listener's `timeout` is rejected.
+    """
 
     def accept(self, **options: Unpack[Options]) -> Connection:
-        """Accepts, with these options over the listener's. It does not wait for the peer."""
+        """Accepts the request, and returns the `Connection` without waiting for the client.
+
+        Options given here take the place of the listener's.
+        """
         merged: dict[str, Any] = {**self._pending.settings.given, **options}
         with self._pending.answering(), discarded_on_failure(Connection(**merged)) as conn:
             return conn.accept(self)
@@ -29,16 +35,20 @@ class Request(BaseRequest):
     def reject(
         self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
     ) -> None:
-        """Refuses. `ird` and `ord` can tell the peer what would have been needed."""
+        """Refuses the request. The client gets `private_data`, which can say why.
+
+        `ird` and `ord` can tell the client which depths would have been accepted.
+        """
         self._pending.reject(private_data, ird, ord)
 
 
 class Listener(BaseListener[Request]):
-    """Made by `iwarp.listen`. It reads its clients' requests in the background."""
+    """A listening port, which `listen` makes. It reads clients' requests in the background."""
 
     _request_type = Request
 
     def next_request(self, timeout: float | None = None) -> Request:
+        """Waits for a client's request, and returns it."""
         return run(self._waitq, self._next_request(timeout))
 
     def close(self) -> None:
@@ -70,9 +80,13 @@ def listen(
     max_connections: int = MAX_CONNECTIONS,
     **options: Unpack[Options],
 ) -> Listener:
-    """Listens on `host` (127.0.0.1 by default) and `port` (any free one by default).
+    """Listens for clients, and returns the `Listener`.
 
-    Or takes over `sock`: a listening socket, or a connected one, which gives one request.
+    The default host is 127.0.0.1, and the default port is any free one. You can instead hand over a
+    socket as `sock`: a listening one, or a connected one, which gives one request.
+
+    `backlog` limits the clients that are being set up, and `max_connections` limits all clients.
+    The options are the defaults for the connections that you accept.
     """
     check_handler(options.get("on_event"))
     settings = ListenerSettings(backlog, max_connections, options)

@@ -50,27 +50,32 @@ class BaseConnection(Posting):
 
     @property
     def negotiated(self) -> Negotiated:
-        """What the MPA Request and Reply agreed."""
+        """What the two sides agreed during set-up, and the peer's private data."""
         if negotiated := self._qp.protocol.negotiated:
             return negotiated
         raise ValueError("the connection was not established, so nothing is negotiated")
 
     @property
     def peer(self) -> Address | None:
+        """The peer's host and port, or None before `connect` or `accept`."""
         return self._qp.peer
 
     @property
     def address(self) -> Address | None:
-        """This end's host and port."""
+        """This end's host and port, or None before TCP is connected."""
         return self._qp.local
 
     @property
     def pd(self) -> ProtectionDomain:
+        """The protection domain: the option `pd`, or else one that closes with the connection."""
         return self._qp.protocol.pd
 
     @property
     def error(self) -> Error | None:
-        """None while the connection is usable; then why it is not, which may be a `Closed`."""
+        """The error that ended the connection, or None while it is usable.
+
+        After an orderly close by either side, it is a `Closed`.
+        """
         return self._qp.protocol.error
 
     @property
@@ -80,6 +85,7 @@ class BaseConnection(Posting):
 
     @property
     def counters(self) -> Counters:
+        """A snapshot of how much the connection has sent and received."""
         with self._waitq.lock:
             return self._transport.counters
 
@@ -93,9 +99,13 @@ class BaseConnection(Posting):
         offset: int = 0,
         stag: int | None = None,
     ) -> MemoryRegion:
-        """Opens `buffer` to this connection's peer alone, which finds its start at `offset`.
+        """Opens `buffer` to this connection's peer alone, and returns the region.
 
-        The peer may also invalidate the region. To share memory, use `ProtectionDomain.register`.
+        The peer gets only the rights that you name, and addresses the buffer's first octet as
+        `offset`. It may also invalidate the region. The STag is random unless you choose one with
+        `stag`, for a peer that has it fixed; a chosen STag is easier for others to guess.
+
+        To open memory to several connections, use `ProtectionDomain.register`.
         """
         self._waitq.check_not_inherited()
         return self._qp.protocol.register(
@@ -117,7 +127,11 @@ class BaseConnection(Posting):
         remote_write: bool = False,
         remote_atomic: bool = False,
     ) -> MemoryRegion:
-        """Opens part of a region to this connection's peer alone, which may also invalidate it."""
+        """Opens `length` octets of `region`, from `start`, to this connection's peer alone.
+
+        The window has an STag of its own, which the peer may invalidate, and no right that the
+        region lacks.
+        """
         self._waitq.check_not_inherited()
         return self._qp.protocol.window(
             region,
@@ -149,11 +163,18 @@ class BaseConnection(Posting):
             )
 
     def batch(self) -> Batch:
-        """For `with conn.batch() as batch:`, whose work shares system calls and TCP segments."""
+        """Returns a `Batch`, in whose `with` block you can post many work requests at once.
+
+        They share system calls and TCP segments, which is quicker than posting them one by one.
+        """
         return Batch(self._submit, self._fast)
 
     def disconnect(self, *, abrupt: bool = False) -> None:
-        """Begins an orderly end, and does not wait for it. If `abrupt`, resets TCP at once."""
+        """Begins an orderly close, and returns without waiting for it.
+
+        With `abrupt=True`, it resets the TCP connection at once, and all unfinished work is
+        flushed.
+        """
         if self._waitq.is_reentrant_call():
             self._transport.loop.call_later(0, lambda: self.disconnect(abrupt=abrupt))
             return

@@ -11,7 +11,10 @@ from iwarp.aio._wait import run, run_fairly
 
 
 class CompletionQueue(BaseCompletionQueue):
-    """As `iwarp.CompletionQueue`. The `handler` runs on the loop, and may be async."""
+    """The queue on which one or more connections report posted work that has finished.
+
+    It is like `iwarp.CompletionQueue`, but the `handler` runs on the event loop and may be async.
+    """
 
     def __init__(
         self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
@@ -19,6 +22,10 @@ class CompletionQueue(BaseCompletionQueue):
         self._completions = Completions(AsyncioLoop(), depth, handler)
 
     async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
+        """Waits for a completion, and takes the oldest.
+
+        With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
+        """
         completions = self._completions
         return await run_fairly(
             completions.waitq, completions.wait(deadline_after(timeout), solicited)
@@ -39,6 +46,7 @@ class CompletionQueue(BaseCompletionQueue):
         return await run_fairly(self._completions.waitq, steps)
 
     async def close(self) -> None:
+        """Refuses new work, and wakes those who wait. The handler is not called again."""
         if not self._completions.waitq.inherited:
             await run(self._completions.waitq, self._completions.close())
 

@@ -26,10 +26,11 @@ W = TypeVar("W", bound=SendWork)
 
 
 class Connection(BaseConnection):
-    """As `iwarp.Connection`, for any number of tasks on the loop that made it.
+    """One RDMA connection, for any number of tasks on the event loop that made it.
 
-    Cancelling a call leaves the connection usable. A cancelled `recv` loses no message; a cancelled
-    `send` or `write` goes whole or not at all; and no cancelled call touches its buffer again.
+    Its methods are those of `iwarp.Connection`, which describes them in full. Cancelling a call
+    leaves the connection usable. A cancelled `recv` loses no message. A cancelled `send` or `write`
+    goes whole or not at all. No cancelled call touches its buffer again.
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
@@ -43,6 +44,7 @@ class Connection(BaseConnection):
 
     @property
     def cq(self) -> CompletionQueue:
+        """The completion queue on which posted work is reported."""
         cq: CompletionQueue = self._cq or self._own_cq()
         return cq
 
@@ -55,6 +57,7 @@ class Connection(BaseConnection):
         wait: bool = True,
         **options: Unpack[SetupOptions],
     ) -> Self:
+        """Connects to a listening peer, and returns this connection."""
         self._connect(host, port, sock, options)
         if wait:
             try:
@@ -65,6 +68,7 @@ class Connection(BaseConnection):
         return self
 
     async def accept(self, request: BaseRequest, **options: Unpack[SetupOptions]) -> Self:
+        """Accepts a listener's request with this connection, and returns this connection."""
         self._accept(request, options)
         return self
 
@@ -97,6 +101,7 @@ class Connection(BaseConnection):
         invalidate: RemoteBuffer | int | None = None,
         timeout: float | None = None,
     ) -> None:
+        """Sends `data` as one message, and returns when `data` may be reused."""
         if not (
             self._fast.lent
             and await self._call(send_entry([], 0, data, solicited, invalidate), timeout)
@@ -106,9 +111,11 @@ class Connection(BaseConnection):
     async def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
     ) -> None:
+        """Sends exactly 8 octets as Immediate Data (RFC 7306)."""
         await self._perform(Immediate(data, solicited=solicited), timeout)
 
     async def recv(self, timeout: float | None = None) -> Message:
+        """Waits for the peer's next message, and returns it."""
         fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
         if must_yield():
             await asyncio.sleep(0)
@@ -120,6 +127,7 @@ class Connection(BaseConnection):
         return await run(self._waitq, self._calls.recv(deadline))
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
+        """Puts the next message at the start of `buffer`, and returns its length."""
         with octets(buffer, writable=True) as view:
             return await run_fairly(
                 self._waitq, self._calls.recv_into(view, deadline_after(timeout))
@@ -128,6 +136,7 @@ class Connection(BaseConnection):
     async def write(
         self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None
     ) -> None:
+        """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
         if not (self._fast.lent and await self._call(write_entry([], 0, data, remote), timeout)):
             await self._perform(Write(data, remote), timeout)
 
@@ -142,15 +151,18 @@ class Connection(BaseConnection):
     async def read(
         self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
     ) -> bytes | int:
+        """Reads all of `remote`. It returns the octets, or with `into`, how many it put there."""
         work = await self._perform(Read(remote, into=into), timeout)
         return work.data if into is None else work.length
 
     async def flush(self, timeout: float | None = None) -> None:
+        """Waits until the peer has placed every earlier Write and Send."""
         await self._perform(Flush(), timeout)
 
     async def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
     ) -> int:
+        """Atomically adds to the first 64 bits of `remote`, and returns their old value."""
         return (await self._perform(FetchAdd(remote, value, mask=mask), timeout)).original
 
     async def cmp_swap(
@@ -163,11 +175,17 @@ class Connection(BaseConnection):
         swap_mask: int = ALL_ONES,
         timeout: float | None = None,
     ) -> int:
+        """Atomically swaps the first 64 bits of `remote` if they match, and returns their old
+        value.
+        """
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
         return (await self._perform(work, timeout)).original
 
     async def close(self, timeout: float | None = None) -> None:
-        """If this is cancelled, the close goes on for as long as the loop runs."""
+        """Delivers what was sent, and then closes the connection.
+
+        If the call is cancelled, the close goes on for as long as the event loop runs.
+        """
         if self._waitq.inherited:  # a forked child's exit must not close what is its parent's
             return
         try:
@@ -209,7 +227,7 @@ def connect(
     wait: bool = True,
     **options: Unpack[Options],
 ) -> Opening[Connection]:
-    """As `iwarp.connect`. Await it, or give it to `async with`."""
+    """Connects to an iWARP peer, as `iwarp.connect` does. Await it, or use it in `async with`."""
 
     async def connecting() -> Connection:
         with discarded_on_failure(Connection(**options)) as conn:

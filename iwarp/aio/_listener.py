@@ -16,10 +16,10 @@ from iwarp.aio._wait import Opening, run, run_fairly
 
 
 class Request(BaseRequest):
-    """As `iwarp.Request`."""
+    """A client's request to connect, which you accept or reject. See `iwarp.Request`."""
 
     def accept(self, **options: Unpack[Options]) -> Opening[Connection]:
-        """Await it, or give it to `async with`."""
+        """Accepts the request, and gives the `Connection`. Await it, or use it in `async with`."""
 
         async def accepting() -> Connection:
             merged: dict[str, Any] = {**self._pending.settings.given, **options}
@@ -31,18 +31,21 @@ class Request(BaseRequest):
     async def reject(
         self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
     ) -> None:
+        """Refuses the request. The client gets `private_data`, which can say why."""
         self._pending.reject(private_data, ird, ord)
 
 
 class Listener(BaseListener[Request]):
-    """As `iwarp.Listener`."""
+    """A listening port, which `listen` makes. See `iwarp.Listener`."""
 
     _request_type = Request
 
     async def next_request(self, timeout: float | None = None) -> Request:
+        """Waits for a client's request, and returns it."""
         return await run_fairly(self._waitq, self._next_request(timeout))
 
     async def close(self) -> None:
+        """Stops listening, and rejects the requests not yet taken. Connections stay open."""
         if not self._waitq.inherited:
             await run(self._waitq, self._close())
 
@@ -71,7 +74,7 @@ def listen(
     max_connections: int = MAX_CONNECTIONS,
     **options: Unpack[Options],
 ) -> Opening[Listener]:
-    """As `iwarp.listen`. Await it, or give it to `async with`."""
+    """Listens for clients, as `iwarp.listen` does. Await it, or use it in `async with`."""
 
     async def listening() -> Listener:
         loop, settings = AsyncioLoop(), ListenerSettings(backlog, max_connections, options)

@@ -18,7 +18,7 @@ Handler = Callable[[Connection], Awaitable[object]]
 
 
 class Server:
-    """Made by `serve`."""
+    """A listener that runs a handler for each client. `serve` makes one."""
 
     def __init__(self, listener: Listener, handler: Handler, options: Options) -> None:
         self._listener, self._handler, self._options = listener, handler, options
@@ -29,6 +29,7 @@ class Server:
 
     @property
     def address(self) -> Address:
+        """The host and port that the server listens on."""
         return self._listener.address
 
     async def _accept(self) -> None:
@@ -46,7 +47,7 @@ class Server:
                 log.faults.exception("the handler for %s failed", show(request.peer))
 
     async def serve_forever(self) -> None:
-        """Waits until the server is closed. If cancelled, closes it."""
+        """Waits until the server is closed. If the wait is cancelled, it closes the server."""
         try:
             await self._closed.wait()
         except asyncio.CancelledError:

@@ -152,3 +152,13 @@ def test_the_quarantine_of_stags_is_bounded(monkeypatch):
     for _ in range(3):
         table.retire(table.allocate({}))
     assert table.allocate({}) == 1
+
+
+def test_a_chosen_stag_is_one_regions_at_a_time_in_each_domain():
+    with ProtectionDomain() as pd, ProtectionDomain() as other:
+        first = pd.register(b"", stag=7)
+        assert (first.stag, other.register(b"", stag=7).stag) == (7, 7)
+        with pytest.raises(ValueError, match="already in use"):
+            pd.register(b"", stag=7)
+        first.close()
+        assert (pd.register(b"", stag=7).valid, first.valid) == (True, False)

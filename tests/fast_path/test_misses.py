@@ -73,6 +73,17 @@ def test_a_miss_ends_as_it_would_with_no_fast_path(monkeypatch, name, cuts):
     assert (b"before" in memory[16:22], b"after" in memory) == (True, code is None)
 
 
+@pytest.mark.parametrize("spoiled", [0, 1], ids=["first", "second"])
+def test_nothing_is_placed_from_an_fpdu_with_a_bad_crc(rig, spoiled):
+    conn, peer = rig.against_model()
+    stag = conn.register(memory := bytearray(8), remote_write=True).stag
+    fpdus = [bytearray(wire.fpdu(wire.write(stag, at, b"data", last=at > 0))) for at in (0, 4)]
+    fpdus[spoiled][-1] ^= 1
+    assert conn._fast.lent
+    peer.raw(b"".join(fpdus))
+    assert (peer.next().code, memory) == ((2, 0, 2), (b"data" * spoiled).ljust(8, b"\0"))
+
+
 def test_a_send_where_nothing_receives(rig):
     conn, peer = rig.against_model(receives="none")
     assert conn._fast.lent

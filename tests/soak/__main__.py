@@ -1,6 +1,6 @@
 """Connection churn and mixed checked traffic over a lossy link. It needs root and nftables.
 
-uv run python -m tests.soak
+uv run --extra test python -m tests.soak
 """
 
 import argparse

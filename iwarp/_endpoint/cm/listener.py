@@ -67,11 +67,12 @@ class BaseListener(Generic[R]):
 
     @property
     def address(self) -> Address:
-        """The host and port that it is bound to."""
+        """The host and port that the listener is bound to."""
         return self._address
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._closed
 
     def _arrived(self, arrival: Arrival) -> None:

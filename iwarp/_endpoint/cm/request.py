@@ -163,24 +163,28 @@ class BaseRequest:
 
     @property
     def peer(self) -> Address:
+        """The client's host and port."""
         return self._pending.peer
 
     @property
     def private_data(self) -> bytes:
+        """The octets that the client's program sent with its request."""
         return self._pending.frame.private_data
 
     @property
     def revision(self) -> int:
+        """The revision of MPA that the client asks for: 1 or 2."""
         return self._pending.frame.revision
 
     @property
     def ird(self) -> int | None:
-        """The initiator's IRD, or None if its Request does not say, as in revision 1."""
+        """How many Reads the client will serve at once, or None if it does not say."""
         enhanced = self._pending.frame.enhanced
         return enhanced.ird if enhanced else None
 
     @property
     def ord(self) -> int | None:
+        """How many Reads the client wants to have outstanding, or None if it does not say."""
         enhanced = self._pending.frame.enhanced
         return enhanced.ord if enhanced else None
 

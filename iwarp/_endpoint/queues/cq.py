@@ -20,7 +20,7 @@ _STREAK = 3  # so many reports in a row make a connection the busiest
 
 
 class Op(StrEnum):
-    """The kind of work that completed."""
+    """The kind of work that a completion reports."""
 
     SEND = "send"
     RECV = "recv"
@@ -32,7 +32,7 @@ class Op(StrEnum):
 
 
 class Status(StrEnum):
-    """How work turned out."""
+    """Whether work was done, or was flushed because its connection ended first."""
 
     DONE = "done"
     FLUSHED = "flushed"  # the connection ended first; the completion's `error` says how
@@ -40,7 +40,15 @@ class Status(StrEnum):
 
 @dataclass(slots=True)
 class Completion:
-    """The one report of a posted work request, whose buffers are now the application's again."""
+    """The report that a posted work request has finished. Its buffers are yours again.
+
+    `id` is what you posted it with, and `length` counts the octets of its payload. If the work was
+    flushed, `error` says why. `connection` is None for a receive that was flushed from a shared
+    queue.
+
+    A receive has the `solicited`, `invalidated` and `immediate` of a `Message`. If it came from a
+    ring of receives, `data` holds the message. For an atomic, `original` is the old value.
+    """
 
     id: Any
     op: Op
@@ -59,6 +67,7 @@ class Completion:
 
     @property
     def status(self) -> Status:
+        """`Status.FLUSHED` if there is an `error`, and otherwise `Status.DONE`."""
         return Status.FLUSHED if self.error else Status.DONE
 
 
@@ -251,18 +260,23 @@ class BaseCompletionQueue:
 
     @property
     def depth(self) -> int:
+        """The most work requests that may be unfinished or have a completion waiting here."""
         return self._completions.depth
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._completions.sealed
 
     def poll(self, limit: int | None = None) -> list[Completion]:
-        """Takes the completions that are there now, oldest first. It works after `close` too."""
+        """Takes the completions that are there now, oldest first, and at most `limit` of them.
+
+        It never waits, and it still works after `close`.
+        """
         return self._completions.poll(limit)
 
     def fileno(self) -> int:
-        """A descriptor for `selectors`, readable for as long as there are completions."""
+        """Returns a descriptor for `selectors`, which is readable while there are completions."""
         return self._completions.fileno()
 
 

@@ -10,7 +10,7 @@ from iwarp._errors import Closed, Error, Rejected, Unreachable
 
 
 class EventKind(StrEnum):
-    """A step in a connection's life."""
+    """The kinds of `Event`."""
 
     REQUEST = "request"
     ESTABLISHED = "established"
@@ -22,7 +22,12 @@ class EventKind(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
-    """`private_data`, `ird` and `ord` are what the peer's Request, Reply or rejection held."""
+    """A step in a connection's life, as the `on_event` handler is told of it.
+
+    A REQUEST event has a `request` to answer, and every other kind has a `connection`.
+    `private_data`, `ird` and `ord` are what the peer sent during set-up. `error` says why a
+    connection failed or ended.
+    """
 
     kind: EventKind
     connection: Any = None

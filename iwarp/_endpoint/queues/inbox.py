@@ -12,7 +12,12 @@ _OVERHEAD = 512  # about what holding a message costs, beyond its octets
 
 
 class Message(NamedTuple):
-    """A Send from the peer, or its Immediate Data."""
+    """One message from the peer, as `recv` returns it.
+
+    `data` is the payload of a Send, and `solicited` says whether the peer marked it so.
+    `invalidated` is the STag of ours that the Send invalidated, if any. For Immediate Data,
+    `immediate` holds the 8 octets and `data` is empty.
+    """
 
     data: bytes
     solicited: bool = False

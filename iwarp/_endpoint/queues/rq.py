@@ -111,10 +111,11 @@ class SharedReceives(ReceiveQueue):
 
 
 class SharedReceiveQueue:
-    """Receives that any connection made with `srq=` may use. They all complete on `cq`.
+    """Posted receives that all connections with the option `srq` draw on. They complete on `cq`.
 
-    It holds at most `depth` receives. With `size`, it is a ring: it keeps that many posted by
-    itself, each for a Send of up to `size` octets, which then comes as its completion's `data`.
+    The queue holds at most `depth` receives. If you give a `size`, it is a ring: it keeps `depth`
+    receives posted by itself. Each takes a Send of up to `size` octets, which you get as the
+    completion's `data`.
     """
 
     def __init__(
@@ -130,14 +131,17 @@ class SharedReceiveQueue:
 
     @property
     def cq(self) -> Any:
+        """The completion queue on which the receives are reported."""
         return self._cq
 
     @property
     def depth(self) -> int:
+        """The most receives that may be posted at once."""
         return self._queue.depth
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._queue.closed
 
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:

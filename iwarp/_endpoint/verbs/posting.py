@@ -17,12 +17,7 @@ _SEND, _WRITE, _READ = Op.SEND, Op.WRITE, Op.READ  # an enum's members are slow 
 
 
 class Posting:
-    """None of these waits. A list of buffers is gathered from, or scattered to, as one.
-
-    The buffers are the connection's until the completion, which carries `id`. Work that is not
-    `signalled` completes only if it is flushed; it is done once later work has completed. Work
-    with a `fence` starts only when all earlier Reads and atomics have been answered.
-    """
+    """None of these waits. A list of buffers is gathered from, or scattered to, as one."""
 
     _fast: FastPath
 
@@ -37,7 +32,11 @@ class Posting:
         self._submit((work,), ())
 
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
-        """Offers a buffer for one Send or Immediate Data. Needs `receives="posted"`."""
+        """Offers a buffer, or a list of buffers to fill in turn, for one of the peer's Sends.
+
+        The connection needs the option `receives="posted"`. The completion carries `id`, and its
+        `length` says how much arrived.
+        """
         self._submit((), (posted_receive(buffer, id),))
 
     def post_send(
@@ -50,6 +49,14 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
+        """Queues a Send of `data`, and returns without waiting. See `send` for its arguments.
+
+        These hold for every `post_*` method. The completion carries `id`, which can be any object.
+        Leave the buffers alone until that completion has come. With `signalled=False`, there is a
+        completion only if the work is flushed, and the work is done once later work has completed.
+        With `fence=True`, the work starts only when all earlier Reads and atomics have been
+        answered. A full queue raises `QueueFull`.
+        """
         context = id, _SEND, signalled
         flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
         if self._fast.lent and (entry := send_entry(context, flags, data, solicited, invalidate)):
@@ -66,6 +73,10 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
+        """Queues a Write of `data` to the start of `remote`, and returns without waiting.
+
+        It completes when TCP has taken the data. See `post_send` for the other arguments.
+        """
         context = id, _WRITE, signalled
         flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
         if self._fast.lent and (entry := write_entry(context, flags, data, remote)):
@@ -82,6 +93,12 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
+        """Queues a Read of all of `remote` into a buffer or list of buffers, and does not wait.
+
+        It completes when the data has arrived. A Read that is posted beyond the ORD is no error: it
+        waits in the queue, with all work behind it, until an earlier Read has been answered. See
+        `post_send` for the other arguments.
+        """
         if into is None:
             raise TypeError("post_read() needs a buffer to read into")
         context = id, _READ, signalled
@@ -100,7 +117,11 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        """Sends 8 octets of Immediate Data. After a Write, that is verbs' Write with immediate."""
+        """Queues exactly 8 octets of Immediate Data, and returns without waiting.
+
+        A Write followed by this is what the verbs call a Write with immediate. See `post_send` for
+        the other arguments.
+        """
         self._post(Immediate(data, solicited=solicited), (id, Op.IMMEDIATE, signalled), fence)
 
     def post_fetch_add(
@@ -113,6 +134,10 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
+        """Queues a `fetch_add`, and returns without waiting.
+
+        The completion's `original` is the old value. See `post_send` for the other arguments.
+        """
         self._post(FetchAdd(remote, value, mask=mask), (id, Op.FETCH_ADD, signalled), fence)
 
     def post_cmp_swap(
@@ -127,12 +152,20 @@ class Posting:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
+        """Queues a `cmp_swap`, and returns without waiting.
+
+        The completion's `original` is the old value. See `post_send` for the other arguments.
+        """
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
         self._post(work, (id, Op.CMP_SWAP, signalled), fence)
 
 
 class Batch(Posting):
-    """Collects work, and posts all of it or none when its `with` block ends without an error."""
+    """Collects work requests, and posts them together when its `with` block ends.
+
+    `Connection.batch` makes one. If the block raises an exception, or the queues cannot take all of
+    the work, none of it is posted.
+    """
 
     def __init__(
         self, submit: Callable[[Sequence[SendWork | Entry], Sequence[Entry]], None], fast: FastPath
