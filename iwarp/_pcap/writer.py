@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import iwarp._log as log
@@ -21,6 +22,7 @@ ETHERNET = 1
 
 _FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 1 << 18, ETHERNET)  # nanoseconds
 _RECORD = struct.Struct("<IIII")
+_EXCERPT = 1 << 20
 
 _files: dict[str, "_File"] = {}
 _files_lock = threading.Lock()
@@ -89,6 +91,43 @@ class Recording:
         return tapped
 
 
+def _records(frames: list[bytes], nanoseconds: int) -> bytes:
+    when = divmod(nanoseconds, 10**9)
+    return b"".join(_RECORD.pack(*when, len(frame), len(frame)) + frame for frame in frames)
+
+
+class Excerpt(Recording):
+    """Keeps the first and the last MiB in memory, and passes everything on to a `whole` one."""
+
+    def __init__(self, whole: Recording | None = None) -> None:
+        super().__init__()
+        self._whole = whole
+        self.clear()
+
+    def clear(self) -> None:
+        self._head, self._tail, self._tail_size = bytearray(_FILE_HEADER), deque[bytes](), 0
+
+    def pcap(self) -> bytes:
+        return b"".join([self._head, *self._tail])
+
+    def write(self, frames: list[bytes], nanoseconds: int) -> None:
+        if self._whole:
+            self._whole.write(frames, nanoseconds)
+        records = _records(frames, nanoseconds)
+        if len(self._head) < _EXCERPT:
+            self._head += records
+            return
+        self._tail.append(records)
+        self._tail_size += len(records)
+        while self._tail_size - len(self._tail[0]) >= _EXCERPT:
+            self._tail_size -= len(self._tail.popleft())
+
+    def remove(self, ends: frozenset[Address]) -> None:
+        super().remove(ends)
+        if self._whole:
+            self._whole.remove(ends)
+
+
 class _File(Recording):
     """It is open only while it has connections, and unbuffered, so that a crash loses nothing."""
 
@@ -113,8 +152,7 @@ class _File(Recording):
         return file
 
     def write(self, frames: list[bytes], nanoseconds: int) -> None:
-        when = divmod(nanoseconds, 10**9)
-        rest = b"".join(_RECORD.pack(*when, len(frame), len(frame)) + frame for frame in frames)
+        rest = _records(frames, nanoseconds)
         try:
             while rest and not self._failed:
                 self._file = self._file or self.open()

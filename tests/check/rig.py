@@ -1,8 +1,8 @@
 import contextlib
 import socket
 
-from iwarp._check import runner
-from iwarp._check.target import Target
+from iwarp.check import _runner as runner
+from iwarp.check._survey import SurveyedTarget
 from tests.check.stack import Model
 
 ROLES = "responder", "initiator"
@@ -14,11 +14,11 @@ def modelled(role, fault=None, *, timeout=4, wait=20, **options):
     with contextlib.ExitStack() as stack:
         if role == "responder":
             model = Model(fault, **options)
-            target = Target(model.address, timeout=timeout)
+            target = SurveyedTarget(model.address, timeout=timeout)
         else:
             server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             model = Model(fault, connect=server.getsockname(), **options)
-            target = Target(server, wait=wait, timeout=timeout)
+            target = SurveyedTarget(server, wait=wait, timeout=timeout)
         stack.callback(model.stop)
         target.survey()
         yield model, target

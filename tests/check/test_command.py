@@ -14,8 +14,8 @@ import pytest
 
 import iwarp as library
 from iwarp._addresses import show
-from iwarp._check import runner
 from iwarp.capture import dissect
+from iwarp.check import _runner as runner
 from iwarp.testing import Peer, Segment
 from tests import wire
 from tests.check.stack import Model
@@ -28,7 +28,7 @@ from iwarp._cli import main
 while True:
     main(["ping", *sys.argv[1:]])
 """
-NEED_REVISION_2 = {case.title for case in runner.CASES if case.rfc == 6581} | {
+NEED_REVISION_2 = {case.title for case in runner.CASES if case.spec == 6581} | {
     *("reads-in-order", "reads-beyond-ird", "atomic-order", "rtr-awaited"),
     "crc-off",  # and this needs --no-crc
 }

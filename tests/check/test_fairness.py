@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from iwarp._check import runner
-from iwarp._check.verdicts import Gone
+from iwarp.check import _runner as runner
+from iwarp.check._verdicts import Gone
 from tests import wire
 from tests.check.rig import ROLES, modelled, results, verdicts
 from tests.check.stack import BAD_CRC, NO_BUFFER, Fatal, HangUp, Stream
@@ -79,7 +79,7 @@ def test_an_unusual_peer_fails_nothing(role):
     with modelled(role, stream=Unusual, timeout=2) as (_, target):
         found = results(target, runner.choose(role, skip=["cut-*", "*marker*"]))
     assert verdicts(found, "fail") == {}
-    skips = {title for title in verdicts(found, "skip") if found[title].case.rfc != 7306}
+    skips = {title for title in verdicts(found, "skip") if found[title].case.spec != 7306}
     assert skips - {"private-data-longest"} == {
         *("crc-off", "crc-terminate", "mpa-error-quotes-nothing")
     }

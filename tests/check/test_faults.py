@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from iwarp._check import runner
+from iwarp.check import _runner as runner
 from tests import wire
 from tests.check.rig import ROLES, modelled, results, verdicts
 

@@ -4,8 +4,8 @@ import re
 import subprocess
 import sys
 
-from iwarp._check import runner
-from iwarp._check.verdicts import SWAPPED
+from iwarp.check import _runner as runner
+from iwarp.check._verdicts import SWAPPED
 from tests.check.test_command import by_verdict
 from tests.interop.guest import PATIENCE
 from tests.interop.namespace import TIED
@@ -49,7 +49,7 @@ AS_INITIATOR = {
     "insufficient-ird": SWAPPED,
 }
 SKIPS = {
-    *(case.title for case in runner.CASES if case.rfc == 7306 or "marker" in case.title),
+    *(case.title for case in runner.CASES if case.spec == 7306 or "marker" in case.title),
     *("crc-one-sided", "write-forbidden"),
 } - {"markers-sent"}
 

@@ -83,6 +83,9 @@ class Relay:
             raise ValueError(f"the relay would connect to itself, at {show(target)}")
         stop, self._stopper = socket.socketpair()
         self._route = Route(target, resolved, timeout, file, stop)
+        self._selector = selectors.DefaultSelector()
+        for each in (self._server, stop):
+            self._selector.register(each, selectors.EVENT_READ)
         self._on_event = on_event
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._changed = threading.Condition()
@@ -141,11 +144,9 @@ class Relay:
 
     def _accept(self) -> None:
         numbers = itertools.count(1)
-        with selectors.DefaultSelector() as selector:
-            for each in (self._server, self._route.stop):
-                selector.register(each, selectors.EVENT_READ)
+        with self._selector:
             while True:
-                selector.select()
+                self._selector.select()
                 with self._changed:
                     self._changed.wait_for(
                         lambda: self._closing or len(self._threads) < MAX_CONNECTIONS

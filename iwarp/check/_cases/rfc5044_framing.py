@@ -3,25 +3,17 @@
 from collections.abc import Sequence
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases, due, judge
-from iwarp._check.dialogue import Dialogue
-from iwarp._check.link import EMPTY_READ, EMPTY_WRITE, Link
-from iwarp._check.steps import (
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._case import due
+from iwarp.check._cases.steps import (
     dropped,
     in_pieces,
     unless_dropped,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    HungUp,
-    Silence,
-    Skipped,
-    Unexpected,
-    code_of,
-    require,
-    words,
-)
+from iwarp.check._dialogue import Dialogue
+from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Silence, Unexpected, code_of, judge, words
 from iwarp.testing import Segment
 
 cases = Cases(5044)
@@ -34,21 +26,21 @@ _INTERVAL = 512
 
 
 @case("4.1", "One, two or three octets of pad bring an FPDU to a multiple of four.")
-def pad_lengths(target: Target) -> str:
+def pad_lengths(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 1, 3, 6))
     return dialogue.answered()
 
 
 @case("4.1", "The value of the pad is ignored, except that the CRC covers it.")
-def pad_ignored(target: Target) -> str:
+def pad_ignored(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 5), pad=0xFF)
     return dialogue.answered()
 
 
 @case("4.1", "The pad is sent as zeros.", "zeros after Read Responses of 1, 2 and 3 octets")
-def pad_zero(target: Target) -> str:
+def pad_zero(target: SurveyedTarget) -> str:
     dialogue, memory = target.open_memory()
     link = dialogue.link
     link.send(Segment("write", b"\xff" * 8, stag=memory.stag, offset=memory.offset))
@@ -62,7 +54,7 @@ def pad_zero(target: Target) -> str:
 
 
 @case("4.1", "Where neither side asks for CRCs, the CRC field is not checked.")
-def crc_off(target: Target) -> str:
+def crc_off(target: SurveyedTarget) -> str:
     link = target.connect()
     if link.shake(crc=False).crc:
         raise Skipped("the peer asks for CRCs")
@@ -74,12 +66,12 @@ def crc_off(target: Target) -> str:
 # Markers from the peer
 
 
-def _first_fpdu(target: Target, link: Link) -> Segment:
+def _first_fpdu(target: SurveyedTarget, link: Link) -> Segment:
     if link.initiator:
         link.pass_rtr()
         link.send(EMPTY_WRITE if link.ird == 0 else EMPTY_READ)
     try:
-        return link.receive()
+        return link.recv_fpdu()
     except Silence:
         if link.initiator and link.ird:
             raise
@@ -95,13 +87,13 @@ def _first_fpdu(target: Target, link: Link) -> Segment:
     "Every sender can put markers in, and does so when asked, beginning before its first FPDU.",
     "M=1 is accepted, and the first FPDU follows a marker of zero",
 )
-def markers_sent(target: Target) -> str:
+def markers_sent(target: SurveyedTarget) -> str:
     link = target.connect()
     link.shake(markers=True)
     if link.initiator and target.dialogue:
         link.pass_rtr()
         link.send(target.dialogue(link).prompt())
-        marker = link.receive().fpdu[:4]
+        marker = link.recv_fpdu().fpdu[:4]
     else:
         marker = _first_fpdu(target, link).fpdu[:4]
     return require(not any(marker), f"the marker {marker.hex()}")
@@ -112,7 +104,7 @@ def markers_sent(target: Target) -> str:
     "A marker comes every 512 octets, and points back to the start of its FPDU.",
     "right markers in the peer's first 1,100 octets",
 )
-def marker_interval(target: Target) -> str:
+def marker_interval(target: SurveyedTarget) -> str:
     link = target.connect()
     try:
         link.shake(markers=True)
@@ -138,7 +130,7 @@ def _need_markers(dialogue: Dialogue) -> None:
         raise Skipped("the peer does not ask for markers")
 
 
-def _marked(target: Target, place: int) -> tuple[Dialogue, Segment]:
+def _marked(target: SurveyedTarget, place: int) -> tuple[Dialogue, Segment]:
     """A prompt, and a stream whose next marker is `place` octets into it; or before its CRC."""
     dialogue = target.open()
     _need_markers(dialogue)
@@ -155,7 +147,7 @@ def _marked(target: Target, place: int) -> tuple[Dialogue, Segment]:
 
 def _accepts_marker(section: str, title: str, text: str, place: int, value: int | None) -> None:
     @case(section, text, title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         dialogue, prompt = _marked(target, place)
         dialogue.link.send(prompt, markers=True if value is None else [value])
         return dialogue.answered()
@@ -172,7 +164,7 @@ for _row in (
 
 
 @case("4.3", "All the markers in a long FPDU are taken out.", "a Write is placed whole")
-def markers_several(target: Target) -> str:
+def markers_several(target: SurveyedTarget) -> str:
     dialogue, memory = target.open_memory(1100)
     _need_markers(dialogue)
     data = bytes(at % 251 for at in range(1100))
@@ -185,10 +177,10 @@ def markers_several(target: Target) -> str:
 @case(
     "8",
     "A marker that disagrees with the length fields is error 3, if the receiver checks it.",
-    due([Cause.BAD_MARKER]),
+    due([Cause.BAD_MARKER.value]),
     level="SHOULD",
 )
-def marker_wrong(target: Target) -> str:
+def marker_wrong(target: SurveyedTarget) -> str:
     dialogue, prompt = _marked(target, 24)
     dialogue.link.send(prompt, markers=[12])
     try:
@@ -196,7 +188,7 @@ def marker_wrong(target: Target) -> str:
     except Unexpected as reaction:
         if not code_of(reaction.segment):
             raise
-        return judge(reaction.segment, [Cause.BAD_MARKER])
+        return judge(reaction.segment, [Cause.BAD_MARKER.value])
     except Silence as silence:
         raise dropped(silence) from None
     raise Skipped("the peer does not check markers that come in order, and need not")
@@ -210,7 +202,7 @@ def marker_wrong(target: Target) -> str:
     "If either side asks for CRCs, both send them.",
     "the peer's first FPDU has the right CRC32c, low octet first",
 )
-def crc_sent(target: Target) -> str:
+def crc_sent(target: SurveyedTarget) -> str:
     link = target.connect()
     link.shake(crc=True)
     if target.dialogue:
@@ -224,7 +216,7 @@ def _discards(dialogue: Dialogue, fpdus: bytes) -> str:
     """Whether or not it says why, the peer must not act on them."""
     dialogue.link.send_raw(fpdus)
     try:
-        segment = dialogue.link.next(5 * dialogue.link.quiet)
+        segment = dialogue.link.recv(5 * dialogue.link.quiet)
     except (HungUp, Silence) as end:
         return str(end)
     require(segment.op == "terminate", f"the peer answered with {words(segment)}")
@@ -235,13 +227,13 @@ _NO_ANSWER = "the message is not answered"
 
 
 @case("4.4", "An FPDU whose CRC is wrong is not passed on.", _NO_ANSWER)
-def crc_checked(target: Target) -> str:
+def crc_checked(target: SurveyedTarget) -> str:
     dialogue = target.open()
     return _discards(dialogue, dialogue.link.peer.frame(dialogue.prompt(), crc="bad"))
 
 
 @case("4.4", "The side that asks for CRCs checks them, though the other did not ask.", _NO_ANSWER)
-def crc_one_sided(target: Target) -> str:
+def crc_one_sided(target: SurveyedTarget) -> str:
     dialogue = target.open(crc=False)
     if not dialogue.link.theirs.crc:
         raise Skipped("the peer does not ask for CRCs")
@@ -249,14 +241,14 @@ def crc_one_sided(target: Target) -> str:
 
 
 @case("4.4", "The CRC covers the pad, so a changed pad makes the FPDU invalid.", _NO_ANSWER)
-def crc_covers_pad(target: Target) -> str:
+def crc_covers_pad(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     first, last = map(dialogue.link.peer.frame, in_pieces(dialogue.prompt(), 5))
     return _discards(dialogue, first + last[:-5] + bytes([last[-5] ^ 1]) + last[-4:])
 
 
 @case("8", "After a CRC error, no later FPDU is passed on.", _NO_ANSWER)
-def nothing_after_error(target: Target) -> str:
+def nothing_after_error(target: SurveyedTarget) -> str:
     dialogue = target.open()
     prompt, frame = dialogue.prompt(), dialogue.link.peer.frame
     return _discards(dialogue, frame(EMPTY_WRITE, crc="bad") + frame(prompt))
@@ -265,13 +257,13 @@ def nothing_after_error(target: Target) -> str:
 @case(
     "8",
     "A wrong CRC is error 2, and TCP stays open for the Terminate that says so.",
-    due([Cause.BAD_CRC]),
+    due([Cause.BAD_CRC.value]),
     level="SHOULD",
 )
-def crc_terminate(target: Target) -> str:
+def crc_terminate(target: SurveyedTarget) -> str:
     dialogue = target.open()
     dialogue.link.send(dialogue.prompt(), crc="bad")
-    return judge(unless_dropped(dialogue.link), [Cause.BAD_CRC])
+    return judge(unless_dropped(dialogue.link), [Cause.BAD_CRC.value])
 
 
 # TCP's cuts
@@ -279,7 +271,7 @@ def crc_terminate(target: Target) -> str:
 
 def _accepts_cut(title: str, where: str, cuts: Sequence[int], *, rping: bool = False) -> None:
     @case("6", f"An FPDU is received whole though TCP cuts it {where}.", title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         # Only a Send is cut late in its header: siw in Linux 6.1 overruns a Read Request there.
         dialogue = target.open_rping() if rping else target.open()
         link = dialogue.link
@@ -296,21 +288,21 @@ _accepts_cut("cut-every-octet", "after each octet up to its CRC", range(1, 33), 
 
 
 @case("6", "An FPDU is received whole though TCP cuts it between its pad and its CRC.")
-def cut_trailer(target: Target) -> str:
+def cut_trailer(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 5), cuts=[-4])
     return dialogue.answered()
 
 
 @case("6", "One TCP segment may hold several FPDUs.")
-def merged(target: Target) -> str:
+def merged(target: SurveyedTarget) -> str:
     dialogue = target.open()
     dialogue.link.send(*[EMPTY_WRITE] * 8, dialogue.prompt())
     return dialogue.answered()
 
 
 @case("6", "One TCP segment may hold the end of one FPDU and the start of the next.")
-def straddled(target: Target) -> str:
+def straddled(target: SurveyedTarget) -> str:
     dialogue = target.open()
     prompt, frame = dialogue.prompt(), dialogue.link.peer.frame
     first = frame(EMPTY_WRITE)
@@ -323,7 +315,7 @@ def straddled(target: Target) -> str:
     "Nothing of an FPDU is passed on until all of it has come and its CRC has been checked.",
     "silence until the CRC comes, and then an answer",
 )
-def whole_fpdu_awaited(target: Target) -> str:
+def whole_fpdu_awaited(target: SurveyedTarget) -> str:
     dialogue = target.open()
     fpdu = dialogue.link.peer.frame(dialogue.prompt())
     dialogue.link.send_raw(fpdu[:-4])

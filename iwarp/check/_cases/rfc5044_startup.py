@@ -3,20 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from iwarp._check.case import CLOSE, Cases
-from iwarp._check.link import Link
-from iwarp._check.steps import its_frame
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    HungUp,
-    Refused,
-    Silence,
-    Skipped,
-    Unexpected,
-    require,
-    words,
-)
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._case import CLOSE
+from iwarp.check._cases.steps import its_frame
+from iwarp.check._link import Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Refused, Silence, Unexpected, words
 from iwarp.mpa import Rtr
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 
@@ -30,7 +22,7 @@ def _refuses(link: Link) -> str:
     try:
         if link.initiator:
             raise Failed(f"the peer accepted it: {link.receive_startup()}")
-        first = link.receive()
+        first = link.recv_fpdu()
         require(first.op == "terminate", f"the peer went on with {words(first)}")
         said = "a Terminate, and then "
     except Refused:
@@ -39,17 +31,17 @@ def _refuses(link: Link) -> str:
         return str(end)
     except Silence:
         raise Failed(f"the connection was still open after {link.peer.timeout:g} s") from None
-    return said + str(link.expect_end())
+    return said + link.expect_close()
 
 
-def _malformed(target: Target, **changes: Any) -> str:
+def _malformed(target: SurveyedTarget, **changes: Any) -> str:
     link = target.connect()
     # With no CRC asked for, a Terminate is readable even if it is sent before CRCs are on.
     link.offer(crc=False, **changes)
     return _refuses(link)
 
 
-def _harmless(target: Target, **changes: Any) -> str:
+def _harmless(target: SurveyedTarget, **changes: Any) -> str:
     link = target.connect()
     link.shake(**changes)
     target.begin(link)
@@ -57,13 +49,13 @@ def _harmless(target: Target, **changes: Any) -> str:
 
 
 @case("7.1.1", "A startup frame with a wrong key ends the connection.", CLOSE)
-def wrong_key(target: Target) -> str:
+def wrong_key(target: SurveyedTarget) -> str:
     key = REQUEST_KEY if target.role == "responder" else REPLY_KEY
     return _malformed(target, key=key[:-1] + b"E")
 
 
 @case("7.1.1", "A revision that the receiver cannot work with ends the connection.", CLOSE)
-def unknown_revision(target: Target) -> str:
+def unknown_revision(target: SurveyedTarget) -> str:
     link = target.connect()
     link.offer(crc=False, revision=200)
     try:
@@ -81,7 +73,7 @@ def unknown_revision(target: Target) -> str:
     CLOSE,
     only="responder",  # a Reply like this crashes siw's kernel
 )
-def private_data_too_long(target: Target) -> str:
+def private_data_too_long(target: SurveyedTarget) -> str:
     return _malformed(target, private_data=bytes(513 - 4 * target.request.s))
 
 
@@ -90,7 +82,7 @@ def private_data_too_long(target: Target) -> str:
     "PD_Length may be any number of octets, and the first FPDU follows unaligned.",
     level="SHOULD",
 )
-def private_data_odd(target: Target) -> str:
+def private_data_odd(target: SurveyedTarget) -> str:
     try:
         return _harmless(target, private_data=b"iwarp-check")
     except Refused as refusal:
@@ -104,7 +96,7 @@ def private_data_odd(target: Target) -> str:
     level="SHOULD",
     only="responder",
 )
-def private_data_longest(target: Target) -> str:
+def private_data_longest(target: SurveyedTarget) -> str:
     try:
         return str(target.connect().shake(private_data=bytes(512 - 4 * target.request.s)))
     except Refused as refusal:
@@ -114,35 +106,35 @@ def private_data_longest(target: Target) -> str:
 
 
 @case("7.1.1", "The reserved bits of a startup frame are not checked.")
-def reserved_flags_ignored(target: Target) -> str:
+def reserved_flags_ignored(target: SurveyedTarget) -> str:
     return _harmless(target, reserved=0x07)  # 0x08 is a private extension of siw's
 
 
 @case("7.1.1", "The reserved bits of a startup frame are sent as zero.", "no reserved bit is set")
-def reserved_flags_zero(target: Target) -> str:
+def reserved_flags_zero(target: SurveyedTarget) -> str:
     # Some responders copy them from the Request.
     theirs = its_frame(target, reserved=0x07 * (target.role == "responder"))
     return require(not theirs.reserved, str(theirs))
 
 
 @case("7.1.1", "The R bit of a Request is not checked.", only="responder")
-def r_bit_ignored(target: Target) -> str:
+def r_bit_ignored(target: SurveyedTarget) -> str:
     return _harmless(target, rejected=True)
 
 
 @case("7.1.1", "The R bit of a Request is sent as zero.", "R=0", only="initiator")
-def r_bit_zero(target: Target) -> str:
+def r_bit_zero(target: SurveyedTarget) -> str:
     request = its_frame(target)
     return require(not request.rejected, str(request))
 
 
 @case("7.1.2", "Two initiators, or two responders, know each other by the key.", CLOSE)
-def same_role(target: Target) -> str:
+def same_role(target: SurveyedTarget) -> str:
     return _malformed(target, key=REPLY_KEY if target.role == "responder" else REQUEST_KEY)
 
 
 @case("7.1.2", "A startup frame is part of a stream, so TCP may cut it anywhere.")
-def startup_cut(target: Target) -> str:
+def startup_cut(target: SurveyedTarget) -> str:
     return _harmless(target, cuts=(17, -2))
 
 
@@ -151,7 +143,7 @@ def startup_cut(target: Target) -> str:
     "Nothing is answered until the whole startup frame, with its private data, has come.",
     "silence while two octets are missing",
 )
-def startup_awaited(target: Target) -> str:
+def startup_awaited(target: SurveyedTarget) -> str:
     link = target.connect()
     frame = replace(link.ours, private_data=b"iwarp-check.").pack()
     try:
@@ -171,7 +163,7 @@ def startup_awaited(target: Target) -> str:
     "silence after the Reply",
     only="responder",
 )
-def responder_waits(target: Target) -> str:
+def responder_waits(target: SurveyedTarget) -> str:
     link = target.connect()
     link.shake()
     return _waits(link)
@@ -183,7 +175,7 @@ def responder_waits(target: Target) -> str:
     "silence after the Reply",
     only="responder",
 )
-def rtr_awaited(target: Target) -> str:
+def rtr_awaited(target: SurveyedTarget) -> str:
     target.need_revision_2()
     link = target.connect()
     if not link.shake(peer_to_peer=True, rtr=frozenset(Rtr)).peer_to_peer:
@@ -193,7 +185,7 @@ def rtr_awaited(target: Target) -> str:
 
 def _waits(link: Link) -> str:
     try:
-        raise Unexpected(link.receive(link.quiet))
+        raise Unexpected(link.recv_fpdu(link.quiet))
     except Silence:
         return "silence"
     except HungUp as end:
@@ -206,10 +198,10 @@ def _waits(link: Link) -> str:
     "no FPDU",
     only="initiator",
 )
-def rejection(target: Target) -> str:
+def rejection(target: SurveyedTarget) -> str:
     link = target.connect()
     link.offer(rejected=True, private_data=b"iwarp-check")
     try:
-        raise Unexpected(link.receive(4 * link.quiet))
+        raise Unexpected(link.recv_fpdu(4 * link.quiet))
     except (Silence, HungUp) as end:
         return str(end)

@@ -2,25 +2,17 @@
 
 from dataclasses import replace
 
-from iwarp._check.case import Cases, terminate_on
-from iwarp._check.link import NO_STAG, Link
-from iwarp._check.quote import D, M, Quote, R
-from iwarp._check.steps import (
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._cases.quote import D, M, Quote, R
+from iwarp.check._cases.steps import (
     DATA,
     UNKNOWN_READ,
     sent,
     unless_dropped,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    HungUp,
-    Silence,
-    Skipped,
-    preparing,
-    require,
-    words,
-)
+from iwarp.check._link import NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Silence, preparing, words
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -30,10 +22,10 @@ _BAD_SEND = Segment("send", DATA, msn=0x40302010)
 _BAD_WRITE = Segment("write", DATA, stag=NO_STAG, offset=0x1122334455667788)
 
 
-def _provoked(target: Target, *segments: Segment) -> tuple[Link, Segment]:
+def _provoked(target: SurveyedTarget, *segments: Segment) -> tuple[Link, Segment]:
     link = sent(target, *segments)
     with preparing():
-        return link, terminate_on(link)
+        return link, link.any_terminate()
 
 
 @case(
@@ -41,7 +33,7 @@ def _provoked(target: Target, *segments: Segment) -> tuple[Link, Segment]:
     "A Terminate's first octet has the layer in its high half, and the error type in its low.",
     "for an untagged buffer error, the octet 0x12",
 )
-def terminate_layout(target: Target) -> str:
+def terminate_layout(target: SurveyedTarget) -> str:
     first = _provoked(target, _BAD_SEND)[1].payload[0]
     return require(
         first == 0x12, f"{first:#04x}" + ": layer and type are swapped" * (first == 0x21)
@@ -49,7 +41,7 @@ def terminate_layout(target: Target) -> str:
 
 
 @case("4.8", "The 13 bits after a Terminate's M, D and R are sent as zero.", "zeros")
-def terminate_reserved(target: Target) -> str:
+def terminate_reserved(target: SurveyedTarget) -> str:
     bits = int.from_bytes(_provoked(target, _BAD_SEND)[1].payload[2:4]) & 0x1FFF
     return require(not bits, f"{bits:#06x}" if bits else "zeros")
 
@@ -59,7 +51,7 @@ def _quotes_header(title: str, text: str, fault: Segment, size: int) -> None:
 
     # Section 7.1 makes this a MUST only for errors that are found after DDP has delivered.
     @case("4.8", text, f"D=1, and the header {header.hex()}", level="SHOULD", title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         quote = Quote.of(_provoked(target, fault)[1])
         return require(quote.flags & D and quote.rest[:size] == header, str(quote))
 
@@ -74,7 +66,7 @@ _quotes_header("quotes-tagged", "A Terminate for a Write quotes its DDP header."
     f"M=1, and the length {len(_BAD_SEND.pack())}",
     level="SHOULD",
 )
-def quotes_length(target: Target) -> str:
+def quotes_length(target: SurveyedTarget) -> str:
     quote = Quote.of(_provoked(target, _BAD_SEND)[1])
     return require(quote.flags & M and quote.length == len(_BAD_SEND.pack()), str(quote))
 
@@ -84,13 +76,13 @@ def quotes_length(target: Target) -> str:
     "A Terminate for a Read Request quotes its DDP header, and then its RDMAP header.",
     "D=1 and R=1, and both headers as they were sent",
 )
-def quotes_read(target: Target) -> str:
+def quotes_read(target: SurveyedTarget) -> str:
     link = target.open().link
     link.need_reads()
     msn = 1 + sum(each.op == "read_response" and each.last for each in link.seen)
     link.send(request := replace(UNKNOWN_READ, msn=msn))
     with preparing():
-        quote = Quote.of(terminate_on(link))
+        quote = Quote.of(link.any_terminate())
     right = quote.rest.startswith(request.pack())
     return require(quote.flags & D and quote.flags & R and right, str(quote))
 
@@ -101,13 +93,13 @@ def quotes_read(target: Target) -> str:
     "R=0",
     level="SHOULD",
 )
-def ddp_error_quotes_less(target: Target) -> str:
+def ddp_error_quotes_less(target: SurveyedTarget) -> str:
     quote = Quote.of(_provoked(target, _BAD_SEND)[1])
     return require(not quote.flags & R, str(quote))
 
 
 @case("4.8", "A Terminate for an MPA error quotes nothing.", "M=0 D=0 R=0", level="SHOULD")
-def mpa_error_quotes_nothing(target: Target) -> str:
+def mpa_error_quotes_nothing(target: SurveyedTarget) -> str:
     dialogue = target.open()
     dialogue.link.send(dialogue.prompt(), crc="bad")
     with preparing():
@@ -120,7 +112,7 @@ def mpa_error_quotes_nothing(target: Target) -> str:
     "A Terminate is one untagged message, the first on queue 2.",
     "untagged, with queue 2, MSN 1, MO 0 and L=1",
 )
-def terminate_queue(target: Target) -> str:
+def terminate_queue(target: SurveyedTarget) -> str:
     got = _provoked(target, _BAD_SEND)[1]
     place = f"with queue {got.queue}, MSN {got.msn}, MO {got.offset} and L={got.last:d}"
     right = (got.queue, got.msn, got.offset, got.last) == (2, 1, 0, True)
@@ -128,27 +120,27 @@ def terminate_queue(target: Target) -> str:
 
 
 @case("5.4", "After its Terminate, a side sends nothing more.", "no further FPDU")
-def silent_after_terminate(target: Target) -> str:
+def silent_after_terminate(target: SurveyedTarget) -> str:
     dialogue = target.open()
     link, prompt = dialogue.link, dialogue.prompt()
     link.send(_BAD_WRITE, prompt, _BAD_SEND)
     with preparing():
-        terminate_on(link)
+        link.any_terminate()
     try:
-        raise Failed(words(link.receive()))
+        raise Failed(words(link.recv_fpdu()))
     except (HungUp, Silence) as end:
         return str(end)
 
 
 @case("7.1", "Of several faulty messages, the Terminate is about the first.", "a tagged error")
-def first_error(target: Target) -> str:
+def first_error(target: SurveyedTarget) -> str:
     terminate = _provoked(target, _BAD_WRITE, _BAD_SEND)[1]
     return require(terminate.code[:2] in ((1, 1), (0, 1)), words(terminate))
 
 
 @case("7", "A side that has sent a Terminate tears the connection down.", "the connection ends")
-def closes_after_terminate(target: Target) -> str:
-    return str(_provoked(target, _BAD_SEND)[0].expect_end())
+def closes_after_terminate(target: SurveyedTarget) -> str:
+    return _provoked(target, _BAD_SEND)[0].expect_close()
 
 
 @case(
@@ -157,7 +149,7 @@ def closes_after_terminate(target: Target) -> str:
     "a FIN",
     level="SHOULD",
 )
-def closes_gracefully(target: Target) -> str:
+def closes_gracefully(target: SurveyedTarget) -> str:
     link, _ = _provoked(target, _BAD_SEND)
     try:
         end = link.expect_end()
@@ -172,11 +164,11 @@ def closes_gracefully(target: Target) -> str:
     "A Terminate can always be received, so it draws no Terminate in return.",
     "no FPDU, and the connection ends once we have closed",
 )
-def terminate_received(target: Target) -> str:
+def terminate_received(target: SurveyedTarget) -> str:
     link = sent(target, Segment.terminate(0, 0, 0))
     try:
         link.expect_nothing()
     except HungUp as end:
         return str(end)
     link.finish()  # it need not be the first to close (section 6.2.1)
-    return str(link.expect_end())
+    return link.expect_close()

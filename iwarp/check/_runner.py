@@ -1,13 +1,19 @@
 """Chooses cases and runs them."""
 
+import os
+import re
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-from iwarp._check import (
+from iwarp.check._case import Case
+from iwarp.check._cases import (
     rfc5040_errors,
     rfc5040_operations,
     rfc5040_terminate,
@@ -17,12 +23,13 @@ from iwarp._check import (
     rfc6581,
     rfc7306,
 )
-from iwarp._check.case import Case
-from iwarp._check.target import Role, Target
-from iwarp._check.verdicts import Failed, Gone, Skipped
+from iwarp.check._interfaces import Role
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import Failed, Gone, Skipped
 
 NOT_RUN = "not run, since the peer was gone"
 
+_NOT_THE_USERS = str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), "<"
 _LAYERS = (
     (rfc5044_framing, rfc5044_startup),
     (rfc6581,),
@@ -46,21 +53,29 @@ class Result:
     verdict: Literal["pass", "fail", "skip"]
     actual: str
     seconds: float = 0
+    pcap: bytes = b""  # the traffic of a case that did not pass, if the target keeps it
 
 
 def _matches(case: Case, pattern: str) -> bool:
     """An RFC, a section with those under it, a title or a whole name; with shell wildcards."""
-    pattern = pattern.strip().lower().removeprefix("rfc").strip(" /")
+    pattern = re.sub(r"^rfc[ /]*(?=[\d*?])", "", pattern.strip().lower()).strip(" /")
+    name = re.sub(r"^rfc(?=\d)", "", case.name.lower())
     shapes = pattern, f"{pattern}/*", f"{pattern}.*/*", f"*/*/{pattern}"
-    return any(fnmatchcase(case.name, shape) for shape in shapes)
+    return any(fnmatchcase(name, shape) for shape in shapes)
 
 
 def choose(
-    role: Role, only: Sequence[str] = (), skip: Sequence[str] = (), *, must: bool = False
+    role: Role,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    *,
+    must: bool = False,
+    own: Sequence[Case] = (),
 ) -> list[Case]:
-    cases = [case for case in CASES if case.only in (None, role)]
+    every = [*CASES, *own]
+    cases = [case for case in every if case.only in (None, role)]
     for pattern in (*only, *skip):
-        if not any(_matches(case, pattern) for case in (cases if pattern in only else CASES)):
+        if not any(_matches(case, pattern) for case in (cases if pattern in only else every)):
             near = get_close_matches(pattern.split("/")[-1], [c.title for c in cases], 1, 0.75)
             hint = f"did you mean {near[0]}?" if near else "--list shows them"
             raise ValueError(f"no case for a peer that is the {role} matches {pattern!r}; {hint}")
@@ -76,27 +91,46 @@ def choose(
     return chosen
 
 
-def _attempt(target: Target, case: Case) -> Result:
+def explain_exception(error: BaseException) -> str:
+    """In one line, with the last place in the user's own code that it passed through."""
+    text = ": ".join(filter(None, (type(error).__name__, str(error)[:500])))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
+
+
+def _attempt(target: SurveyedTarget, case: Case) -> Result:
     started = monotonic()
     try:
-        result = Result(case, "pass", case.run(target))
+        actual = case.run(target)
+        if not isinstance(actual, str | None):  # `return a == b` must not pass when it is False
+            raise TypeError(f"a case must return a string or None, not {type(actual).__name__}")
+        result = Result(case, "pass", "as expected" if actual is None else actual)
     except Failed as failure:
         result = Result(case, "fail", str(failure))
     except Skipped as reason:
         result = Result(case, "skip", str(reason))
+    except (Gone, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # even `sys.exit` ends only its own case
+        result = Result(case, "fail", f"the case raised {explain_exception(error)}")
     return replace(result, seconds=monotonic() - started)
 
 
-def run(target: Target, cases: Iterable[Case]) -> Iterator[Result]:
+def run(target: SurveyedTarget, cases: Iterable[Case]) -> Iterator[Result]:
     """Yields a result for every case. If the peer goes away, raises `Gone` after the last."""
     waiting, previous = list(cases), "the opening connections"
     while waiting:
         case, result = waiting.pop(0), None
         try:
+            if target.traffic:
+                target.traffic.clear()
             try:
                 result = _attempt(target, case)
             finally:
                 silent = target.release()
+            if target.traffic and result.verdict != "pass":
+                result = replace(result, pcap=target.traffic.pcap())
             # A crash ends in silence or a close too, and must not pass for a refusal.
             if silent or result.verdict == "fail" or not waiting:
                 target.confirm_alive()
@@ -105,7 +139,7 @@ def run(target: Target, cases: Iterable[Case]) -> Iterator[Result]:
                 previous, actual = case.name, f"{result.actual}; then the peer was gone: {gone}"
             else:
                 actual = f"the peer was gone before this case began: {gone}"
-            yield Result(case, "fail", actual)
+            yield Result(case, "fail", actual, pcap=result.pcap if result else b"")
             for each in waiting:
                 yield Result(each, "skip", NOT_RUN)
             text = f"the peer was gone after {previous}, with {len(waiting)} cases left: {gone}"

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from iwarp._check.case import Cases, judge, terminate_on
-from iwarp._check.dialogue import Memory
-from iwarp._check.link import NO_STAG, Link
-from iwarp._check.steps import (
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._cases.steps import (
     BAD_SINK,
     CANNOT_INVALIDATE,
     DATA,
@@ -14,18 +12,10 @@ from iwarp._check.steps import (
     in_all_it_sends,
     write_to,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    HungUp,
-    Skipped,
-    Unexpected,
-    code_of,
-    is_denial,
-    means,
-    preparing,
-    require,
-)
+from iwarp.check._dialogue import Memory
+from iwarp.check._link import NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Unexpected, code_of, is_denial, means, preparing
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -35,12 +25,12 @@ _QUEUES: dict[str | int, int] = {"send": 0, "send_se": 0, "read_request": 1}
 
 
 @case("4.1", "The reserved bits of the RDMAP Control field are not checked.")
-def rdmap_reserved_ignored(target: Target) -> str:
+def rdmap_reserved_ignored(target: SurveyedTarget) -> str:
     return altered(target, rdmap_reserved=3).answered()
 
 
 @case("4.1", "A message that invalidates nothing has its Invalidate STag field ignored.")
-def invalidate_field_ignored(target: Target) -> str:
+def invalidate_field_ignored(target: SurveyedTarget) -> str:
     return altered(target, stag=NO_STAG).answered()
 
 
@@ -49,7 +39,7 @@ def invalidate_field_ignored(target: Target) -> str:
     "Each message has RDMAP version 1, zero in the reserved fields, and its own model and queue.",
     "so in all segments",
 )
-def rdmap_control_sent(target: Target) -> str:
+def rdmap_control_sent(target: SurveyedTarget) -> str:
     def fault(segment: Segment) -> str:
         if (segment.rdmap_version, segment.rdmap_reserved) != (1, 0):
             return f"version {segment.rdmap_version}, reserved {segment.rdmap_reserved:#x}"
@@ -67,7 +57,7 @@ def rdmap_control_sent(target: Target) -> str:
     "A Read Response goes to the very sink STag and TO that the Request gave.",
     "a Read Response to STag 0xfedcba98 at 0xfedcba9876543211",
 )
-def read_sink(target: Target) -> str:
+def read_sink(target: SurveyedTarget) -> str:
     dialogue, memory = target.open_memory()
     sink = {"sink_stag": 0xFEDCBA98, "sink_offset": 0xFEDCBA9876543211}
     dialogue.link.read(memory.stag, memory.offset, 8, **sink)
@@ -75,19 +65,18 @@ def read_sink(target: Target) -> str:
 
 
 @case("5", "A Send is delivered, a Read fetches, and a Write places.", "one whole round of rping")
-def round_trip(target: Target) -> str:
+def round_trip(target: SurveyedTarget) -> str:
     if not target.began_rping:
         raise Skipped(f"the peer does not speak rping's protocol: {target.why_no_rping}")
     link = target.connect()
-    link.shake()
-    link.pass_rtr()
+    link.handshake()
     dialogue = target.rping_on(link)
     dialogue.begin()
     dialogue.turn()
     return "one whole round"
 
 
-def _filled(target: Target) -> tuple[Link, Memory]:
+def _filled(target: SurveyedTarget) -> tuple[Link, Memory]:
     dialogue, memory = target.open_memory()
     dialogue.link.send(write_to(memory, DATA))
     with preparing():
@@ -99,7 +88,7 @@ def _filled(target: Target) -> tuple[Link, Memory]:
 @case(
     "5.1", "A Write may go to any part of a buffer, and changes no other.", "only 3 octets change"
 )
-def write_part(target: Target) -> str:
+def write_part(target: SurveyedTarget) -> str:
     link, memory = _filled(target)
     link.send(write_to(memory, b"XYZ", 5))
     now = link.read(memory.stag, memory.offset, len(DATA))
@@ -107,7 +96,7 @@ def write_part(target: Target) -> str:
 
 
 @case("5.2.1", "A Read may ask for any part of a buffer.", f"{DATA[5:12]!r}, of {DATA!r}")
-def read_part(target: Target) -> str:
+def read_part(target: SurveyedTarget) -> str:
     link, memory = _filled(target)
     part = link.read(memory.stag, memory.offset + 5, 7)
     return require(part == DATA[5:12], repr(part))
@@ -118,7 +107,7 @@ def read_part(target: Target) -> str:
     "An empty Read is answered, and its source STag and TO are not checked.",
     "an empty Read Response",
 )
-def empty_read(target: Target) -> str:
+def empty_read(target: SurveyedTarget) -> str:
     if not target.dialogue:
         return _why_unanswered(target)
     link = target.open().link
@@ -127,11 +116,10 @@ def empty_read(target: Target) -> str:
     return "an empty Read Response"
 
 
-def _why_unanswered(target: Target) -> str:
+def _why_unanswered(target: SurveyedTarget) -> str:
     """The survey's empty Read had no answer, which need not be the stack's fault."""
     link = target.connect()
-    link.shake()
-    link.pass_rtr()
+    link.handshake()
     link.ignores_sends = True
     if not (link.initiator or link.seen):
         raise Skipped("the peer sends no first FPDU")
@@ -160,7 +148,7 @@ def _burst(link: Link, memory: Memory, count: int) -> list[Segment]:
     "As many Reads as were agreed may be outstanding, and they are answered in order.",
     "each Read has its Response, in order",
 )
-def reads_in_order(target: Target) -> str:
+def reads_in_order(target: SurveyedTarget) -> str:
     link, memory = _filled(target)
     link.need_reads(2)
     for read in (reads := _burst(link, memory, min(link.ird or 0, 16))):
@@ -173,7 +161,7 @@ def reads_in_order(target: Target) -> str:
     "A Read beyond the peer's IRD is served or refused, and never lost.",
     "a Response to each Read, or a Terminate",
 )
-def reads_beyond_ird(target: Target) -> str:
+def reads_beyond_ird(target: SurveyedTarget) -> str:
     link, memory = _filled(target)
     if not link.theirs.s or link.theirs.ird > 128:
         raise Skipped("the peer's IRD is not known, or above 128")
@@ -187,7 +175,7 @@ def reads_beyond_ird(target: Target) -> str:
 
 
 @case("5.3", "A Send with Solicited Event is delivered like a Send.")
-def send_solicited(target: Target) -> str:
+def send_solicited(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     dialogue.link.send(replace(dialogue.prompt(), op="send_se"))
     return dialogue.answered()
@@ -198,21 +186,21 @@ def _invalidating(op: str, title: str, name: str) -> None:
     expected = "the peer answers, and a Write to that STag is then refused (1/1/0 or 1/1/2)"
 
     @case("5.3", text, expected, title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         dialogue, memory = target.open_memory()
         dialogue.link.send(replace(dialogue.prompt(), op=op, stag=memory.stag))
         try:
             dialogue.answered()
         except Failed as failure:
             got = failure.segment if isinstance(failure, Unexpected) else None
-            if got and means(got, [cause.value for cause in CANNOT_INVALIDATE]):
+            if got and means(got, CANNOT_INVALIDATE):
                 raise Skipped("the peer's buffer is not one that can be invalidated") from None
             gave_up = isinstance(failure, HungUp) or (got and (code_of(got) or ())[:2] == (0, 0))
             if gave_up and not memory.exact:  # a local error, of which the stack is innocent
                 raise Skipped(f"a stock server cannot do without that buffer: {failure}") from None
             raise
         dialogue.link.send(write_to(memory, DATA))
-        return judge(terminate_on(dialogue.link), BAD_SINK)
+        return dialogue.link.expect_terminate(*BAD_SINK)
 
 
 _invalidating("send_inv", "send-invalidate", "Send with Invalidate")
@@ -222,7 +210,7 @@ _invalidating("send_se_inv", "send-solicited-invalidate", "Send with SE and Inva
 @case(
     "5.5", "A Read sees every Write that came before it.", "the data of two Writes just before it"
 )
-def read_after_write(target: Target) -> str:
+def read_after_write(target: SurveyedTarget) -> str:
     link, memory = _filled(target)
     read = Segment.read_request(memory.stag, memory.offset, 16)
     # Side by side, since Writes that overlap may be placed in any order (rule 3).

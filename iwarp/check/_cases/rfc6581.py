@@ -5,22 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases, due, judge
-from iwarp._check.frames import Frame
-from iwarp._check.link import Link
-from iwarp._check.steps import (
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._case import due
+from iwarp.check._cases.steps import (
     its_frame,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    HungUp,
-    Refused,
-    Silence,
-    Skipped,
-    code_of,
-    require,
-)
+from iwarp.check._frames import Frame
+from iwarp.check._link import Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Refused, Silence, code_of, judge
 from iwarp.mpa import Rtr
 from iwarp.mpa._startup import UNNEGOTIATED
 
@@ -30,12 +23,12 @@ case, refusal = cases.case, cases.refusal
 _EVERY_RTR = frozenset(Rtr)
 
 
-def _connect(target: Target) -> Link:
+def _connect(target: SurveyedTarget) -> Link:
     target.need_revision_2()
     return target.connect()
 
 
-def _reply_to(target: Target, **changes: Any) -> Frame:
+def _reply_to(target: SurveyedTarget, **changes: Any) -> Frame:
     reply = _connect(target).shake(**changes)
     if not reply.s:
         raise Skipped(f"the peer's Reply has no enhanced block: {reply}")
@@ -51,7 +44,7 @@ def _reply_to(target: Target, **changes: Any) -> Frame:
     "an accepting Reply with S=0",
     only="responder",
 )
-def revision_1(target: Target) -> str:
+def revision_1(target: SurveyedTarget) -> str:
     reply = target.connect().shake(revision=1, s=False, peer_to_peer=False)
     return require(reply.revision in (1, 2) and not (reply.s or reply.reserved), str(reply))
 
@@ -62,9 +55,9 @@ def revision_1(target: Target) -> str:
     "a rejection, or the connection ends",
     only="responder",  # a Reply like this can crash siw's kernel
 )
-def block_missing(target: Target) -> str:
+def block_missing(target: SurveyedTarget) -> str:
     link = _connect(target)
-    link.offer(s=False, reserved=0x10, peer_to_peer=False)
+    link.offer(s=False, reserved=0x10, peer_to_peer=False, private_data=b"")
     try:
         raise Failed(f"the peer accepted it: {link.receive_startup()}")
     except (Refused, HungUp) as refusal:  # after a rejection TCP may stay open
@@ -77,7 +70,7 @@ def block_missing(target: Target) -> str:
     "a Reply with revision 2 and S=1",
     only="responder",
 )
-def enhanced_reply(target: Target) -> str:
+def enhanced_reply(target: SurveyedTarget) -> str:
     reply = _connect(target).shake()
     return require(reply.s and reply.revision == 2, str(reply))
 
@@ -88,7 +81,7 @@ def enhanced_reply(target: Target) -> str:
     "an accepting Reply with S=0",
     only="responder",
 )
-def unenhanced_reply(target: Target) -> str:
+def unenhanced_reply(target: SurveyedTarget) -> str:
     reply = _connect(target).shake(s=False, peer_to_peer=False)
     return require(not reply.s, str(reply))
 
@@ -102,7 +95,7 @@ def unenhanced_reply(target: Target) -> str:
     "to IRD 0, a Reply with ORD 0, or a rejection",
     only="responder",
 )
-def ord_within_ird(target: Target) -> str:
+def ord_within_ird(target: SurveyedTarget) -> str:
     try:
         reply = _reply_to(target, ird=0)
     except Refused as rejection:
@@ -115,14 +108,14 @@ def _unnegotiated(asked: str, answered: str) -> None:
     expected = f"a Reply with {answered.upper()} 0x3fff"
 
     @case("9.1", text, expected, only="responder", title=f"{asked}-3fff")
-    def as_request(target: Target) -> str:
+    def as_request(target: SurveyedTarget) -> str:
         reply = _reply_to(target, **{asked: UNNEGOTIATED})
         return require(getattr(reply, answered) == UNNEGOTIATED, str(reply))
 
     text = f"An {asked.upper()} of 0x3FFF in the Reply leaves the {answered.upper()} as it was."
 
     @case("9.1", text, only="initiator", title=f"reply-{asked}-3fff")
-    def as_reply(target: Target) -> str:
+    def as_reply(target: SurveyedTarget) -> str:
         link = _connect(target)
         link.shake(crc=False, **{asked: UNNEGOTIATED})
         target.begin(link)
@@ -136,15 +129,15 @@ _unnegotiated("ord", "ird")
 @case(
     "9.1",
     "An initiator that cannot raise its IRD to the ORD in the Reply says so in a Terminate.",
-    f"to ORD 16382, {due([Cause.INSUFFICIENT_IRD])}",
+    f"to ORD 16382, {due([Cause.INSUFFICIENT_IRD.value])}",
     only="initiator",
 )
-def insufficient_ird(target: Target) -> str:
+def insufficient_ird(target: SurveyedTarget) -> str:
     link = _connect(target)
     link.shake(crc=False, ord=UNNEGOTIATED - 1)
     with suppress(Silence):
-        if code_of(first := link.receive()):
-            return judge(first, [Cause.INSUFFICIENT_IRD])
+        if code_of(first := link.recv_fpdu()):
+            return judge(first, [Cause.INSUFFICIENT_IRD.value])
     raise Skipped("the peer goes on, so it claims to serve that many Reads")
 
 
@@ -157,7 +150,7 @@ def insufficient_ird(target: Target) -> str:
     "a Reply with A=1 and one of the three kinds offered",
     only="responder",
 )
-def peer_to_peer(target: Target) -> str:
+def peer_to_peer(target: SurveyedTarget) -> str:
     reply = _reply_to(target, peer_to_peer=True, rtr=_EVERY_RTR)
     return require(reply.choice, str(reply))
 
@@ -168,7 +161,7 @@ def peer_to_peer(target: Target) -> str:
     "an accepting Reply with A=0 and no RTR",
     only="responder",
 )
-def client_server(target: Target) -> str:
+def client_server(target: SurveyedTarget) -> str:
     reply = _reply_to(target, peer_to_peer=False, rtr=frozenset())
     return require(not (reply.peer_to_peer or reply.rtr), str(reply))
 
@@ -179,7 +172,7 @@ def client_server(target: Target) -> str:
     "a Reply with A=0 and no RTR",
     only="responder",
 )
-def rtr_flags_ignored(target: Target) -> str:
+def rtr_flags_ignored(target: SurveyedTarget) -> str:
     reply = _reply_to(target, peer_to_peer=False, rtr=_EVERY_RTR)
     return require(not (reply.peer_to_peer or reply.rtr), str(reply))
 
@@ -190,7 +183,7 @@ def rtr_flags_ignored(target: Target) -> str:
     "A=1 with at least one kind, or A=0 with none",
     only="initiator",
 )
-def rtr_flags(target: Target) -> str:
+def rtr_flags(target: SurveyedTarget) -> str:
     target.need_revision_2()
     request = its_frame(target)
     return require(request.peer_to_peer == bool(request.rtr), str(request))
@@ -201,7 +194,7 @@ def _rtr(kind: Rtr) -> None:
     text = f"Offered only the {name} RTR, a responder takes it, or else flags a kind that it knows."
 
     @case("9.2", text, only="responder", title=f"takes-{kind}-rtr")
-    def takes(target: Target) -> str:
+    def takes(target: SurveyedTarget) -> str:
         link = _connect(target)
         reply = link.shake(peer_to_peer=True, rtr=frozenset([kind]))
         require(reply.choice or not reply.s, str(reply))
@@ -214,12 +207,11 @@ def _rtr(kind: Rtr) -> None:
     text = f"If the Reply flags the {name} RTR that was offered, the first FPDU is that RTR."
 
     @case("9.2", text, f"an empty {name}", only="initiator", title=f"sends-{kind}-rtr")
-    def sends(target: Target) -> str:
+    def sends(target: SurveyedTarget) -> str:
         if kind not in target.request.rtr or not target.request.peer_to_peer:
             raise Skipped(f"the peer does not offer the {name} RTR")
         link = _connect(target)
-        link.shake(rtr=frozenset([kind]))
-        link.pass_rtr()
+        link.handshake(rtr=kind)
         with suppress(Skipped):
             target.converse(link)
         return f"an empty {name}"
@@ -232,10 +224,10 @@ for _kind in Rtr:
 @refusal(
     "9.2",
     "An initiator that can send no kind of RTR that the Reply flags says so in a Terminate.",
-    Cause.NO_MATCHING_RTR,
+    Cause.NO_MATCHING_RTR.value,
     only="initiator",
 )
-def no_matching_rtr(target: Target) -> Link:
+def no_matching_rtr(target: SurveyedTarget) -> Link:
     if not (target.request.s and target.request.peer_to_peer):
         raise Skipped("the peer does not ask for peer-to-peer")
     link = target.connect()

@@ -6,19 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from iwarp._causes import Cause
-from iwarp._check.case import terminate_on
-from iwarp._check.dialogue import Dialogue, Memory
-from iwarp._check.frames import Frame
-from iwarp._check.link import NO_STAG, Link
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Failed,
-    Silence,
-    Skipped,
-    preparing,
-    require,
-    words,
-)
+from iwarp.check import Failed, Skipped, require
+from iwarp.check._dialogue import Dialogue, Memory
+from iwarp.check._frames import Frame
+from iwarp.check._link import NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import Silence, preparing, words
 from iwarp.testing import Segment
 
 _FAR = 1 << 24  # beyond the end of any buffer of a stock rping
@@ -26,9 +19,9 @@ WRAPS = (1 << 64) - 8
 DATA = b"0123456789abcdef"
 UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
 # An STag that nobody has is not this stream's either, so both codes are true of it.
-BAD_SINK = Cause.INVALID_STAG, Cause.FOREIGN_STAG
-BAD_SOURCE = Cause.RDMAP_INVALID_STAG, Cause.RDMAP_FOREIGN_STAG
-CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE, Cause.INVALIDATE_FAILED
+BAD_SINK = Cause.INVALID_STAG.value, Cause.FOREIGN_STAG.value
+BAD_SOURCE = Cause.RDMAP_INVALID_STAG.value, Cause.RDMAP_FOREIGN_STAG.value
+CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE.value, Cause.INVALIDATE_FAILED.value
 
 
 def in_pieces(segment: Segment, *cuts: int) -> list[Segment]:
@@ -40,20 +33,20 @@ def in_pieces(segment: Segment, *cuts: int) -> list[Segment]:
     ]
 
 
-def altered(target: Target, **changes: Any) -> Dialogue:
+def altered(target: SurveyedTarget, **changes: Any) -> Dialogue:
     """Sends the next prompt, with changes."""
     dialogue = target.open()
     dialogue.link.send(replace(dialogue.prompt(), **changes))
     return dialogue
 
 
-def sent(target: Target, *segments: Segment) -> Link:
+def sent(target: SurveyedTarget, *segments: Segment) -> Link:
     link = target.open().link
     link.send(*segments)
     return link
 
 
-def in_all_it_sends(target: Target, fault: Callable[[Segment], str]) -> str:
+def in_all_it_sends(target: SurveyedTarget, fault: Callable[[Segment], str]) -> str:
     """Looks at each segment of a short exchange. `fault` says what is wrong with one."""
     dialogue = target.open()
     with preparing():
@@ -85,7 +78,7 @@ def one_over(memory: Memory) -> int:
     return memory.offset + memory.length - len(DATA) + 1
 
 
-def foreign(target: Target) -> tuple[Link, Memory]:
+def foreign(target: SurveyedTarget) -> tuple[Link, Memory]:
     """A buffer of one connection, and another connection. rping gives each its own domain."""
     _, memory = target.open_memory()
     other, its_own = target.open_memory()
@@ -94,7 +87,7 @@ def foreign(target: Target) -> tuple[Link, Memory]:
     return other.link, memory
 
 
-def its_frame(target: Target, **changes: Any) -> Frame:
+def its_frame(target: SurveyedTarget, **changes: Any) -> Frame:
     """The peer's startup frame, from a connection that is then used as far as it can be."""
     link = target.connect()
     theirs = link.shake(**changes)
@@ -111,6 +104,6 @@ def dropped(silence: Silence) -> Skipped:
 def unless_dropped(link: Link) -> Segment:
     """The Terminate for a wrong CRC."""
     try:
-        return terminate_on(link)
+        return link.any_terminate()
     except Silence as silence:
         raise dropped(silence) from None

@@ -4,10 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases
-from iwarp._check.dialogue import Memory
-from iwarp._check.link import EMPTY_READ, NO_STAG, Link
-from iwarp._check.steps import (
+from iwarp.check import Cases
+from iwarp.check._cases.steps import (
     BAD_SINK,
     BAD_SOURCE,
     CANNOT_INVALIDATE,
@@ -21,7 +19,9 @@ from iwarp._check.steps import (
     one_over,
     sent,
 )
-from iwarp._check.target import Target
+from iwarp.check._dialogue import Memory
+from iwarp.check._link import EMPTY_READ, NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -29,28 +29,32 @@ refusal = cases.refusal
 
 # No code is assigned, and DDP may find that queue's buffer missing or too small before RDMAP looks.
 _WRONG_QUEUE = (
-    *(Cause.INVALID_QN, Cause.NO_BUFFER, Cause.INVALID_MSN, Cause.TOO_LONG),
-    *(Cause.UNEXPECTED_OPCODE, Cause.STREAM_CATASTROPHIC, Cause.UNSPECIFIED_OPERATION),
+    *(Cause.INVALID_QN.value, Cause.NO_BUFFER.value, Cause.INVALID_MSN.value, Cause.TOO_LONG.value),
+    *(
+        Cause.UNEXPECTED_OPCODE.value,
+        Cause.STREAM_CATASTROPHIC.value,
+        Cause.UNSPECIFIED_OPERATION.value,
+    ),
 )
 
 
 @refusal("4.1", "A Send is untagged, so one with the T flag is refused.")
-def tagged_send(target: Target) -> Link:
+def tagged_send(target: SurveyedTarget) -> Link:
     return sent(target, Segment("send", DATA, tagged=True, stag=NO_STAG))
 
 
 @refusal("4.1", "A Write is tagged, so one without the T flag is refused.")
-def untagged_write(target: Target) -> Link:
+def untagged_write(target: SurveyedTarget) -> Link:
     return sent(target, Segment("write", DATA, tagged=False, stag=NO_STAG))
 
 
 @refusal("4.4", "A Read Request is 28 octets, so a longer one is refused.")
-def read_too_long(target: Target) -> Link:
+def read_too_long(target: SurveyedTarget) -> Link:
     return sent(target, replace(EMPTY_READ, payload=EMPTY_READ.payload + bytes(4)))
 
 
 @refusal("5.2.1", "A Read Request travels on queue 1, and is refused on another.", *_WRONG_QUEUE)
-def read_wrong_queue(target: Target) -> Link:
+def read_wrong_queue(target: SurveyedTarget) -> Link:
     link = target.open().link
     link.need_reads()
     link.send(replace(EMPTY_READ, queue=0))
@@ -58,14 +62,17 @@ def read_wrong_queue(target: Target) -> Link:
 
 
 @refusal(
-    "5.2.2", "A Read Response that nobody asked for is refused.", *BAD_SINK, Cause.UNEXPECTED_OPCODE
+    "5.2.2",
+    "A Read Response that nobody asked for is refused.",
+    *BAD_SINK,
+    Cause.UNEXPECTED_OPCODE.value,
 )
-def response_unasked(target: Target) -> Link:
+def response_unasked(target: SurveyedTarget) -> Link:
     return sent(target, Segment("read_response", DATA, stag=NO_STAG))
 
 
 @refusal("5.3", "A Send travels on queue 0, and is refused on another.", *_WRONG_QUEUE)
-def send_wrong_queue(target: Target) -> Link:
+def send_wrong_queue(target: SurveyedTarget) -> Link:
     return sent(target, Segment("send", DATA, queue=1))
 
 
@@ -75,63 +82,63 @@ def send_wrong_queue(target: Target) -> Link:
     *CANNOT_INVALIDATE,
     *BAD_SOURCE,
 )
-def invalidate_unknown_stag(target: Target) -> Link:
+def invalidate_unknown_stag(target: SurveyedTarget) -> Link:
     dialogue = target.open_rping()
     dialogue.link.send(replace(dialogue.prompt(), op="send_inv", stag=NO_STAG))
     return dialogue.link
 
 
-@refusal("7.2", "A message's RDMAP version must be valid.", Cause.RDMAP_VERSION)
-def rdmap_version(target: Target) -> Link:
+@refusal("7.2", "A message's RDMAP version must be valid.", Cause.RDMAP_VERSION.value)
+def rdmap_version(target: SurveyedTarget) -> Link:
     return altered(target, rdmap_version=2).link
 
 
-@refusal("7.2", "A message's opcode must be valid.", Cause.UNEXPECTED_OPCODE)
-def reserved_opcode(target: Target) -> Link:
+@refusal("7.2", "A message's opcode must be valid.", Cause.UNEXPECTED_OPCODE.value)
+def reserved_opcode(target: SurveyedTarget) -> Link:
     return altered(target, op=15).link  # for which a buffer waits, so DDP has no complaint
 
 
 @refusal("7.2", "A Read from an STag that is not valid is refused.", *BAD_SOURCE)
-def read_unknown_stag(target: Target) -> Link:
+def read_unknown_stag(target: SurveyedTarget) -> Link:
     link = target.open().link
     link.need_reads()
     link.send(UNKNOWN_READ)
     return link
 
 
-def _read_at(target: Target, where: Callable[[Memory], int]) -> Link:
+def _read_at(target: SurveyedTarget, where: Callable[[Memory], int]) -> Link:
     dialogue, memory = target.open_memory()
     dialogue.link.send(Segment.read_request(memory.stag, where(memory), len(DATA)))
     return dialogue.link
 
 
-@refusal("7.2", "A Read that begins before its buffer is refused.", Cause.RDMAP_BOUNDS)
-def read_before(target: Target) -> Link:
+@refusal("7.2", "A Read that begins before its buffer is refused.", Cause.RDMAP_BOUNDS.value)
+def read_before(target: SurveyedTarget) -> Link:
     return _read_at(target, before)
 
 
-@refusal("7.2", "A Read that begins beyond its buffer is refused.", Cause.RDMAP_BOUNDS)
-def read_beyond(target: Target) -> Link:
+@refusal("7.2", "A Read that begins beyond its buffer is refused.", Cause.RDMAP_BOUNDS.value)
+def read_beyond(target: SurveyedTarget) -> Link:
     return _read_at(target, beyond)
 
 
-@refusal("7.2", "A Read that ends one octet past its buffer is refused.", Cause.RDMAP_BOUNDS)
-def read_overruns(target: Target) -> Link:
+@refusal("7.2", "A Read that ends one octet past its buffer is refused.", Cause.RDMAP_BOUNDS.value)
+def read_overruns(target: SurveyedTarget) -> Link:
     return _read_at(target, one_over)
 
 
 @refusal(
     "7.2",
     "A Read whose end wraps past 64 bits is refused.",
-    Cause.RDMAP_TO_WRAP,
-    Cause.RDMAP_BOUNDS,
+    Cause.RDMAP_TO_WRAP.value,
+    Cause.RDMAP_BOUNDS.value,
 )
-def read_wraps(target: Target) -> Link:
+def read_wraps(target: SurveyedTarget) -> Link:
     return _read_at(target, lambda _: WRAPS)
 
 
 @refusal("7.2", "A Read from an STag of another stream is refused.", *BAD_SOURCE, only="responder")
-def read_foreign_stag(target: Target) -> Link:
+def read_foreign_stag(target: SurveyedTarget) -> Link:
     link, memory = foreign(target)
     link.send(Segment.read_request(memory.stag, memory.offset, 8))
     return link
@@ -140,11 +147,11 @@ def read_foreign_stag(target: Target) -> Link:
 @refusal(
     "8.1.1",
     "A Read from a buffer that does not allow it is refused.",
-    Cause.ACCESS_RIGHTS,
+    Cause.ACCESS_RIGHTS.value,
     *BAD_SOURCE,  # with no remote right at all, it may be unknown to the stream
     only="responder",
 )
-def read_forbidden(target: Target) -> Link:
+def read_forbidden(target: SurveyedTarget) -> Link:
     dialogue = target.open_rping()
     memory = dialogue.guarded()
     dialogue.link.need_reads()

@@ -3,34 +3,51 @@
 import select
 import socket
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from dataclasses import replace
+from typing import Any
 
 from iwarp._addresses import Address
-from iwarp._check.dialogue import Dialogue, Memory, WithClient, WithServer
-from iwarp._check.frames import USUAL_REQUESTS, Frame
-from iwarp._check.link import Link
-from iwarp._check.verdicts import Failed, Gone, Skipped, Unexpected, is_denial, preparing, require
 from iwarp._errors import Timeout, Unreachable
+from iwarp._pcap.writer import Excerpt, Recording
+from iwarp.check._dialogue import Dialogue, Memory, WithClient, WithServer
+from iwarp.check._frames import USUAL_REQUESTS
+from iwarp.check._interfaces import Target
+from iwarp.check._link import Link
+from iwarp.check._verdicts import (
+    Failed,
+    Gone,
+    HungUp,
+    Refused,
+    Skipped,
+    Unexpected,
+    is_denial,
+    preparing,
+    require,
+)
 from iwarp.testing import Peer
 
-Role: TypeAlias = Literal["responder", "initiator"]
 
-
-class Target:
+class SurveyedTarget(Target):
     def __init__(
         self,
         where: Address | socket.socket,
         *,
         timeout: float,
         wait: float = 60,
-        pcap: str | None = None,
+        private_data: bytes = b"",
+        pcap: Recording | None = None,
+        keeps_traffic: bool = False,
     ) -> None:
         """A responder is at an address. An initiator comes to a socket, within `wait` seconds."""
-        self.role: Role = "responder" if isinstance(where, tuple) else "initiator"
+        self.role = "responder" if isinstance(where, tuple) else "initiator"
         self.timeout = timeout
         self._where, self._wait, self._pcap = where, wait, pcap
         self._rping = WithServer if self.role == "responder" else WithClient
-        self.request = Frame()  # that a responder accepts, or that an initiator sent
+        self._private_data = private_data
+        self._requests = [replace(each, private_data=private_data) for each in USUAL_REQUESTS]
+        self.traffic = Excerpt(pcap) if keeps_traffic else None
+        self.is_surveyed = False
+        self.request = self._requests[0]  # that a responder accepts, or that an initiator sent
         self.dialogue: type[Dialogue] | None = None
         self.has_answered = self.began_rping = False
         self.why_no_rping = ""
@@ -40,6 +57,7 @@ class Target:
 
     def survey(self) -> None:
         """Finds a Request that works, and a way to make the peer answer. Raises `Gone`."""
+        self.is_surveyed = True
         if self.role == "responder":
             self._find_request()
         for dialogue in (self._rping, Dialogue):
@@ -55,7 +73,8 @@ class Target:
 
     def _find_request(self) -> None:
         failures = []
-        for self.request in USUAL_REQUESTS:
+        for request in self._requests:
+            self.request = request
             try:
                 # A responder that knows only RFC 5044 may answer any Request in revision 1.
                 if self.connect().shake().revision >= 2 or not self.request.s:
@@ -75,8 +94,7 @@ class Target:
             raise Gone(f"the peer sent no usable MPA Request: {failure}") from None
         if self.role == "initiator":
             self.request = link.theirs
-        link.shake()
-        link.pass_rtr()
+        link.handshake()
         dialogue = kind(link)
         if link.initiator and link.theirs.peer_to_peer and kind.is_rping and link.ird:
             Dialogue(link).turn()  # siw can crash if its first FPDUs draw a Terminate
@@ -109,7 +127,9 @@ class Target:
             with suppress(Failed, Skipped):
                 self.begin(link)
         except Failed as failure:
-            raise Gone(str(failure)) from None
+            # With no survey, our Request is not known to be one that the peer accepts.
+            if self.is_surveyed or not isinstance(failure, Refused | HungUp):
+                raise Gone(str(failure)) from None
         finally:
             self.release()
 
@@ -124,15 +144,16 @@ class Target:
 
     def connect(self) -> Link:
         """A connection on which we have sent nothing."""
+        pcap: Any = self.traffic or self._pcap
         try:
             if isinstance(self._where, tuple):  # TCP may have to send its SYN again
-                peer = Peer.connect(*self._where, timeout=max(self.timeout, 2), pcap=self._pcap)
+                peer = Peer.connect(*self._where, timeout=max(self.timeout, 2), pcap=pcap)
             else:
-                peer = Peer.accept(self._where, timeout=self._wait, pcap=self._pcap)
+                peer = Peer.accept(self._where, timeout=self._wait, pcap=pcap)
         except (Unreachable, Timeout) as error:
             raise Gone(str(error)) from None
         peer.timeout = self.timeout
-        link = Link(peer, self.request if self.role == "responder" else None)
+        link = Link(peer, self.request if self.role == "responder" else None, self._private_data)
         self._links.append(link)
         if not link.initiator:
             link.receive_startup()

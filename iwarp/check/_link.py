@@ -1,4 +1,4 @@
-"""One case's connection: a `Peer` whose every disappointment is a `Failed`."""
+"""Wraps a `Peer` for one case. Timeouts, closes and protocol errors are raised as `Failed`."""
 
 import socket
 import time
@@ -8,10 +8,24 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from iwarp._check.frames import Frame
-from iwarp._check.verdicts import Failed, HungUp, Refused, Silence, Skipped, Unexpected, require
+from iwarp._causes import Code
 from iwarp._errors import Closed, ConnectionLost, ProtocolError, Timeout
-from iwarp.mpa import Rtr
+from iwarp.check._frames import Frame
+from iwarp.check._interfaces import Session
+from iwarp.check._verdicts import (
+    Failed,
+    HungUp,
+    Refused,
+    Silence,
+    Skipped,
+    Unexpected,
+    checked_codes,
+    code_of,
+    judge,
+    require,
+    words,
+)
+from iwarp.mpa import Offer, Rtr, StartupFrame
 from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY, UNNEGOTIATED
 from iwarp.rdmap._headers import ReadRequest
 from iwarp.testing import Peer, Segment
@@ -26,10 +40,11 @@ _RECORD = 1000  # with one more small FPDU, still within any TCP segment
 _KEPT = 1000
 
 
-class Link:
-    def __init__(self, peer: Peer, usual: Frame | None) -> None:
-        """`usual` is our Request. With none we are the responder, and read the peer's."""
+class Link(Session):
+    def __init__(self, peer: Peer, usual: Frame | None, private_data: bytes = b"") -> None:
+        """`usual` is our Request. With none we are the responder, with that `private_data`."""
         self.peer = peer
+        self._private_data = private_data
         self.initiator = usual is not None
         self.ours = self.theirs = usual or Frame()
         self.accepted = False  # both frames have passed, and neither refuses
@@ -56,7 +71,7 @@ class Link:
             raise Failed(str(error))
         self.theirs = Frame.unpack(data)
         if not self.initiator:
-            self.ours = self.theirs.answer()
+            self.ours = replace(self.theirs.answer(), private_data=self._private_data)
         elif self.theirs.rejected:
             why = self.theirs.private_data
             said = f", and the private data {why[:64]!r}{'...' * (len(why) > 64)}" * bool(why)
@@ -68,7 +83,8 @@ class Link:
     def offer(self, *, cuts: Iterable[int] = (), **changes: Any) -> None:
         """Sends our startup frame, with changes."""
         self.ours = replace(self.ours, **changes)
-        assert self.initiator or self.ours.is_safe_reply, self.ours
+        if not (self.initiator or self.ours.is_safe_reply):
+            raise ValueError("a Reply with a PD_Length over 256 would crash Linux siw's kernel")
         with suppress(ConnectionLost):  # the next wait tells how it ended
             self.peer.send_startup(self.ours.pack(), cuts=cuts, pause=self.pause)
         self.accepted = not (self.initiator or self.ours.rejected)
@@ -77,6 +93,24 @@ class Link:
         """Completes the exchange of frames, and returns the peer's."""
         self.offer(**changes)
         return self.receive_startup() if self.initiator else self.theirs
+
+    def handshake(self, **options: Any) -> StartupFrame:
+        given = {name: value for name, value in options.items() if value is not None}
+        offer = Offer(**given)
+        changes = {name: getattr(offer, name) for name in given}
+        if offer.revision:
+            changes["s"] = offer.revision == 2 and (self.initiator or self.theirs.s)
+        if "rtr" in given and self.initiator:
+            changes["peer_to_peer"] = bool(offer.rtr)
+        elif "rtr" in given:  # a Reply flags one kind
+            common = replace(self.theirs, rtr=offer.rtr & self.theirs.rtr or offer.rtr).choice
+            changes["rtr"] = frozenset([common] if common else [])
+        self.shake(**changes)
+        self.pass_rtr()
+        theirs = self.peer.reply if self.initiator else self.peer.request
+        parsed = StartupFrame.parse(theirs or b"", reply=self.initiator)
+        assert parsed
+        return parsed[0]
 
     def pass_rtr(self) -> None:
         """Sends the RTR, or takes the peer's, if the Reply calls for one."""
@@ -109,7 +143,7 @@ class Link:
         """In records that TCP has no cause to cut, since some peers mishandle that."""
         cuts, record = how.pop("cuts", ()), b""
         for segment in segments:
-            if len(record) > _RECORD:
+            if len(record) > _RECORD and not cuts:  # which count from the first FPDU
                 self.send_raw(record)
                 record = b""
             record += self.peer.frame(segment, **how)
@@ -133,7 +167,7 @@ class Link:
         except ProtocolError as error:
             raise Failed(str(error)) from None
 
-    def receive(self, timeout: float | None = None) -> Segment:
+    def recv_fpdu(self, timeout: float | None = None) -> Segment:
         with self._waiting(timeout or self.peer.timeout):
             return self._receive(time.monotonic() + (timeout or self.peer.timeout))
 
@@ -156,7 +190,7 @@ class Link:
                     self.seen.append(segment)
                 return segment
 
-    def next(self, timeout: float | None = None, *, deadline: float | None = None) -> Segment:
+    def recv(self, timeout: float | None = None, *, deadline: float | None = None) -> Segment:
         """The next tagged segment, or whole untagged message, that means something to a case."""
         timeout = timeout or self.peer.timeout
         deadline = deadline or time.monotonic() + timeout
@@ -199,13 +233,28 @@ class Link:
         return is_wake_up or (is_send and self.ignores_sends)
 
     def expect(self, op: str, deadline: float | None = None) -> Segment:
-        if (segment := self.next(deadline=deadline)).op != op:
+        wanted = Segment(op).op  # which refuses a mistyped name
+        if (segment := self.recv(deadline=deadline)).op != wanted:
             raise Unexpected(segment)
         return segment
 
     def expect_nothing(self) -> None:
         with suppress(Silence):
-            raise Unexpected(self.next(self.quiet))
+            raise Unexpected(self.recv(self.quiet))
+
+    def any_terminate(self) -> Segment:
+        try:
+            segment = self.recv()
+        except HungUp as end:
+            raise Failed(f"no Terminate: {end}") from None
+        require(segment.op == "terminate", f"no Terminate: the peer went on with {words(segment)}")
+        size = len(segment.payload)
+        require(code_of(segment), f"a Terminate of {size} octets, too short for a code")
+        return segment
+
+    def expect_terminate(self, *codes: Code) -> str:
+        wanted = checked_codes(codes)
+        return judge(self.any_terminate(), wanted)
 
     def expect_tagged(self, op: str, stag: int, offset: int, most: int) -> bytes:
         """A whole tagged message. That its segments come in order is only a SHOULD."""
@@ -240,11 +289,14 @@ class Link:
 
     def expect_end(self) -> HungUp:
         try:
-            raise Unexpected(self.next())
+            raise Unexpected(self.recv())
         except HungUp as end:
             return end
         except Silence:
             raise Failed(f"the connection was still open after {self.peer.timeout:g} s") from None
+
+    def expect_close(self) -> str:
+        return str(self.expect_end())
 
     def finish(self) -> None:
         """Sends a FIN, and goes on listening."""
@@ -259,7 +311,7 @@ class Link:
             self.finish()
             self._sent, deadline = False, time.monotonic() + min(self.peer.timeout, 1)
             while (left := deadline - time.monotonic()) > 0:
-                self.receive(left)
+                self.recv_fpdu(left)
 
     def _be_announced(self) -> None:
         """siw's kernel can crash if a peer-to-peer connection ends before it has read an FPDU."""
@@ -267,4 +319,4 @@ class Link:
             self.pass_rtr()
         self.send(EMPTY_WRITE if self.ird == 0 else EMPTY_READ)
         with suppress(Silence):
-            self.receive(min(self.peer.timeout, 1) if self.ird == 0 else None)
+            self.recv_fpdu(min(self.peer.timeout, 1) if self.ird == 0 else None)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases, due, judge, terminate_on
-from iwarp._check.dialogue import TEXT, Memory, WithServer
-from iwarp._check.link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
-from iwarp._check.steps import (
+from iwarp.check import Cases, Skipped, require
+from iwarp.check._case import due
+from iwarp.check._cases.steps import (
     BAD_SINK,
     DATA,
     WRAPS,
@@ -21,15 +20,10 @@ from iwarp._check.steps import (
     sent,
     write_to,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    Skipped,
-    Unexpected,
-    code_of,
-    preparing,
-    require,
-    words,
-)
+from iwarp.check._dialogue import TEXT, Memory, WithServer
+from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import Unexpected, code_of, judge, preparing, words
 from iwarp.testing import Segment
 
 cases = Cases(5041)
@@ -39,12 +33,12 @@ case, refusal = cases.case, cases.refusal
 
 
 @case("4.1", "The reserved bits of the DDP Control field are not checked.")
-def ddp_reserved_ignored(target: Target) -> str:
+def ddp_reserved_ignored(target: SurveyedTarget) -> str:
     return altered(target, ddp_reserved=0xF).answered()
 
 
 @case("4.1", "Each segment has DDP version 1, and its reserved bits zero.", "so in all segments")
-def ddp_control_sent(target: Target) -> str:
+def ddp_control_sent(target: SurveyedTarget) -> str:
     def fault(segment: Segment) -> str:
         version, reserved = segment.ddp_version, segment.ddp_reserved
         return f"version {version}, reserved {reserved:#x}" * ((version, reserved) != (1, 0))
@@ -52,8 +46,8 @@ def ddp_control_sent(target: Target) -> str:
     return in_all_it_sends(target, fault)
 
 
-@refusal("4.1", "A tagged segment's DDP version must be 1.", Cause.TAGGED_VERSION)
-def tagged_version(target: Target) -> Link:
+@refusal("4.1", "A tagged segment's DDP version must be 1.", Cause.TAGGED_VERSION.value)
+def tagged_version(target: SurveyedTarget) -> Link:
     if target.dialogue and target.dialogue.is_rping:
         dialogue = target.open()
         with preparing():
@@ -63,13 +57,13 @@ def tagged_version(target: Target) -> Link:
     return sent(target, replace(EMPTY_WRITE, ddp_version=2))
 
 
-@refusal("4.1", "An untagged segment's DDP version must be 1.", Cause.UNTAGGED_VERSION)
-def untagged_version(target: Target) -> Link:
+@refusal("4.1", "An untagged segment's DDP version must be 1.", Cause.UNTAGGED_VERSION.value)
+def untagged_version(target: SurveyedTarget) -> Link:
     return altered(target, ddp_version=2).link
 
 
 @case("4.3", "Each queue's MSNs begin at 1, and rise by one a message.", "1, 2, 3… on each queue")
-def msn_sent(target: Target) -> str:
+def msn_sent(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     with preparing():
         dialogue.turn()
@@ -86,14 +80,14 @@ def msn_sent(target: Target) -> str:
 
 
 @case("5.2", "An untagged message is put together from its segments, by their MO.")
-def send_segments(target: Target) -> str:
+def send_segments(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 4, 12))
     return dialogue.answered()
 
 
 @case("5.2", "Each segment of a tagged message is placed at its own TO.", "it reads back whole")
-def write_segments(target: Target) -> str:
+def write_segments(target: SurveyedTarget) -> str:
     dialogue, memory = target.open_memory()
     dialogue.link.send(*in_pieces(write_to(memory, DATA), 4, 12))
     placed = dialogue.link.read(memory.stag, memory.offset, len(DATA))
@@ -101,7 +95,7 @@ def write_segments(target: Target) -> str:
     return "it read back whole"
 
 
-def _reading(target: Target) -> tuple[WithServer, Segment]:
+def _reading(target: SurveyedTarget) -> tuple[WithServer, Segment]:
     """A server that waits for the Response to its Read."""
     dialogue = target.open_rping()
     assert isinstance(dialogue, WithServer)
@@ -117,7 +111,7 @@ def _reading(target: Target) -> tuple[WithServer, Segment]:
     "the data is written back whole",
     only="responder",
 )
-def response_segments(target: Target) -> str:
+def response_segments(target: SurveyedTarget) -> str:
     dialogue, read = _reading(target)
     dialogue.link.send(*in_pieces(read.response(TEXT), 8, 40))
     dialogue.served()
@@ -125,7 +119,7 @@ def response_segments(target: Target) -> str:
 
 
 @case("5.2", "The STag and TO of an empty tagged segment are not checked.")
-def empty_write(target: Target) -> str:
+def empty_write(target: SurveyedTarget) -> str:
     dialogue = target.open()
     prompt = dialogue.prompt()
     dialogue.link.send(Segment("write", stag=NO_STAG, offset=WRAPS))
@@ -136,21 +130,21 @@ def empty_write(target: Target) -> str:
 # Untagged buffer errors
 
 
-@refusal("7.1", "A segment for a queue that does not exist is refused.", Cause.INVALID_QN)
-def unknown_queue(target: Target) -> Link:
+@refusal("7.1", "A segment for a queue that does not exist is refused.", Cause.INVALID_QN.value)
+def unknown_queue(target: SurveyedTarget) -> Link:
     return sent(target, Segment("send", DATA, queue=7))
 
 
-_BAD_MSN = Cause.INVALID_MSN, Cause.NO_BUFFER
+_BAD_MSN = Cause.INVALID_MSN.value, Cause.NO_BUFFER.value
 
 
 @refusal("7.1", "A Send whose MSN is beyond the last posted buffer is refused.", *_BAD_MSN)
-def msn_ahead(target: Target) -> Link:
+def msn_ahead(target: SurveyedTarget) -> Link:
     return sent(target, Segment("send", DATA, msn=1 << 30))
 
 
 @refusal("7.1", "A Send whose MSN has been used already is refused.", *_BAD_MSN)
-def msn_repeated(target: Target) -> Link:
+def msn_repeated(target: SurveyedTarget) -> Link:
     dialogue = target.open_rping()
     with preparing():
         dialogue.turn()
@@ -159,7 +153,7 @@ def msn_repeated(target: Target) -> Link:
 
 
 @refusal("7.1", "A Read Request whose MSN is out of range is refused.", *_BAD_MSN)
-def read_msn(target: Target) -> Link:
+def read_msn(target: SurveyedTarget) -> Link:
     link = target.open().link
     link.need_reads()
     link.send(EMPTY_READ, msn=1 << 30)
@@ -169,17 +163,17 @@ def read_msn(target: Target) -> Link:
 @refusal(
     "7.1",
     "A segment whose MO lies outside the buffer is refused.",
-    Cause.INVALID_MO,
-    Cause.TOO_LONG,
+    Cause.INVALID_MO.value,
+    Cause.TOO_LONG.value,
 )
-def mo_outside(target: Target) -> Link:
+def mo_outside(target: SurveyedTarget) -> Link:
     dialogue = target.open_rping()
     dialogue.link.send(replace(dialogue.prompt(), offset=1 << 30))
     return dialogue.link
 
 
-@refusal("7.1", "A Send that is longer than the posted buffer is refused.", Cause.TOO_LONG)
-def send_too_long(target: Target) -> Link:
+@refusal("7.1", "A Send that is longer than the posted buffer is refused.", Cause.TOO_LONG.value)
+def send_too_long(target: SurveyedTarget) -> Link:
     link = target.open_rping().link  # whose buffers are for 16 octets
     link.send(Segment("send", bytes(1200)))
     return link
@@ -189,45 +183,50 @@ def send_too_long(target: Target) -> Link:
 
 
 @refusal("7.1", "A Write to an STag that is not valid is refused.", *BAD_SINK)
-def write_unknown_stag(target: Target) -> Link:
+def write_unknown_stag(target: SurveyedTarget) -> Link:
     return sent(target, Segment("write", DATA, stag=NO_STAG))
 
 
-def _write_at(target: Target, where: Callable[[Memory], int]) -> Link:
+def _write_at(target: SurveyedTarget, where: Callable[[Memory], int]) -> Link:
     dialogue, memory = target.open_memory()
     dialogue.link.send(Segment("write", DATA, stag=memory.stag, offset=where(memory)))
     return dialogue.link
 
 
-@refusal("7.1", "A Write that begins before its buffer is refused.", Cause.BOUNDS)
-def write_before(target: Target) -> Link:
+@refusal("7.1", "A Write that begins before its buffer is refused.", Cause.BOUNDS.value)
+def write_before(target: SurveyedTarget) -> Link:
     return _write_at(target, before)
 
 
-@refusal("7.1", "A Write that begins beyond its buffer is refused.", Cause.BOUNDS)
-def write_beyond(target: Target) -> Link:
+@refusal("7.1", "A Write that begins beyond its buffer is refused.", Cause.BOUNDS.value)
+def write_beyond(target: SurveyedTarget) -> Link:
     return _write_at(target, beyond)
 
 
-@refusal("7.1", "A Write that ends one octet past its buffer is refused.", Cause.BOUNDS)
-def write_overruns(target: Target) -> Link:
+@refusal("7.1", "A Write that ends one octet past its buffer is refused.", Cause.BOUNDS.value)
+def write_overruns(target: SurveyedTarget) -> Link:
     return _write_at(target, one_over)
 
 
-@refusal("7.1", "A Write whose end wraps past 64 bits is refused.", Cause.TO_WRAP, Cause.BOUNDS)
-def write_wraps(target: Target) -> Link:
+@refusal(
+    "7.1",
+    "A Write whose end wraps past 64 bits is refused.",
+    Cause.TO_WRAP.value,
+    Cause.BOUNDS.value,
+)
+def write_wraps(target: SurveyedTarget) -> Link:
     return _write_at(target, lambda _: WRAPS)
 
 
 @case(
     "7.1", "A Write to a buffer that does not allow it is refused.", due(())
 )  # no code is assigned
-def write_forbidden(target: Target) -> str:
+def write_forbidden(target: SurveyedTarget) -> str:
     dialogue = target.open_rping()
     link, memory = dialogue.link, dialogue.guarded()
     link.send(write_to(memory, b"\xfe"))
     if link.initiator:
-        return judge(terminate_on(link), ())
+        return link.expect_terminate()
     try:  # a stock client's source is writable
         placed = link.read(memory.stag, memory.offset, 1)
     except Unexpected as reaction:
@@ -241,14 +240,16 @@ def write_forbidden(target: Target) -> str:
 @refusal(
     "7.1", "A Read Response to an STag that is not valid is refused.", *BAD_SINK, only="responder"
 )
-def response_unknown_stag(target: Target) -> Link:
+def response_unknown_stag(target: SurveyedTarget) -> Link:
     dialogue, read = _reading(target)
     dialogue.link.send(replace(read.response(TEXT), stag=NO_STAG))
     return dialogue.link
 
 
-@refusal("7.1", "A Read Response beyond its buffer is refused.", Cause.BOUNDS, only="responder")
-def response_beyond(target: Target) -> Link:
+@refusal(
+    "7.1", "A Read Response beyond its buffer is refused.", Cause.BOUNDS.value, only="responder"
+)
+def response_beyond(target: SurveyedTarget) -> Link:
     dialogue, read = _reading(target)
     response = read.response(TEXT)
     dialogue.link.send(replace(response, offset=response.offset ^ 1 << 40))
@@ -261,7 +262,7 @@ def response_beyond(target: Target) -> Link:
     *BAD_SINK,
     only="responder",
 )
-def write_foreign_stag(target: Target) -> Link:
+def write_foreign_stag(target: SurveyedTarget) -> Link:
     link, memory = foreign(target)
     link.send(write_to(memory, DATA))
     return link

@@ -1,27 +1,19 @@
 """RFC 7306: atomics and Immediate Data. A peer need have neither."""
 
 from iwarp._causes import Cause
-from iwarp._check.case import Cases, due, judge, terminate_on
-from iwarp._check.dialogue import Memory
-from iwarp._check.link import NO_STAG, Link
-from iwarp._check.quote import D, Quote, R
-from iwarp._check.steps import (
+from iwarp.check import Cases, Skipped, require
+from iwarp.check._case import due
+from iwarp.check._cases.quote import D, Quote, R
+from iwarp.check._cases.steps import (
     BAD_SINK,
     BAD_SOURCE,
     beyond,
     write_to,
 )
-from iwarp._check.target import Target
-from iwarp._check.verdicts import (
-    HungUp,
-    Skipped,
-    Unexpected,
-    code_of,
-    means,
-    preparing,
-    require,
-    words,
-)
+from iwarp.check._dialogue import Memory
+from iwarp.check._link import NO_STAG, Link
+from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import HungUp, Unexpected, code_of, judge, means, preparing, words
 from iwarp.rdmap._headers import ALL_ONES, ATOMIC_RESPONSE, CMP_SWAP, FETCH_ADD, AtomicRequest
 from iwarp.testing import Segment
 
@@ -45,7 +37,7 @@ def _original(link: Link, request: Segment) -> int:
     return int.from_bytes(body[4:])
 
 
-def _word(target: Target) -> tuple[Link, Memory]:
+def _word(target: SurveyedTarget) -> tuple[Link, Memory]:
     """An aligned word of the peer's that holds `_START`, and has served an atomic."""
     dialogue, memory = target.open_memory(24)
     link, skew = dialogue.link, -memory.offset % 8
@@ -65,7 +57,7 @@ def _word(target: Target) -> tuple[Link, Memory]:
 
 def _computes(section: str, title: str, text: str, after: int, code: int, **fields: int) -> None:
     @case(section, text, f"it returns {_START:#018x}, and leaves {after:#018x}", title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         link, memory = _word(target)
         returned = _original(link, _atomic(memory, code, **fields))
         left = _original(link, _atomic(memory))
@@ -134,7 +126,7 @@ _computes(
     "An Atomic Response is on queue 3, with that queue's next MSN and the request's identifier.",
     f"queue 3, MSN 2, identifier {_ID:#x}",
 )
-def atomic_response(target: Target) -> str:
+def atomic_response(target: SurveyedTarget) -> str:
     link, memory = _word(target)
     _original(link, _atomic(memory))
     got = link.seen[-1]
@@ -148,7 +140,7 @@ def atomic_response(target: Target) -> str:
     "Reads and atomics share queue 1, and are answered in the one order of their requests.",
     "a Read Response, and then an Atomic Response",
 )
-def atomic_order(target: Target) -> str:
+def atomic_order(target: SurveyedTarget) -> str:
     link, memory = _word(target)
     link.need_reads(2)
     link.send(read := Segment.read_request(memory.stag, memory.offset, 8), _atomic(memory))
@@ -158,14 +150,14 @@ def atomic_order(target: Target) -> str:
 
 
 @refusal("5.2.1", "An atomic operation code that the peer does not support is an error.")
-def atomic_reserved_code(target: Target) -> Link:
+def atomic_reserved_code(target: SurveyedTarget) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, 9))
     return link
 
 
-@refusal("8.2", "An atomic's target must be aligned to 64 bits.", Cause.STREAM_CATASTROPHIC)
-def atomic_misaligned(target: Target) -> Link:
+@refusal("8.2", "An atomic's target must be aligned to 64 bits.", Cause.STREAM_CATASTROPHIC.value)
+def atomic_misaligned(target: SurveyedTarget) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, offset=memory.offset + 4))
     return link
@@ -173,14 +165,16 @@ def atomic_misaligned(target: Target) -> Link:
 
 # No codes are assigned for these two, so a Read's and a Write's will both do.
 @refusal("9", "An atomic on an STag that is not valid is refused.", *BAD_SOURCE, *BAD_SINK)
-def atomic_unknown_stag(target: Target) -> Link:
+def atomic_unknown_stag(target: SurveyedTarget) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, stag=NO_STAG))
     return link
 
 
-@refusal("9", "An atomic beyond its buffer is refused.", Cause.RDMAP_BOUNDS, Cause.BOUNDS)
-def atomic_beyond(target: Target) -> Link:
+@refusal(
+    "9", "An atomic beyond its buffer is refused.", Cause.RDMAP_BOUNDS.value, Cause.BOUNDS.value
+)
+def atomic_beyond(target: SurveyedTarget) -> Link:
     link, memory = _word(target)
     link.send(_atomic(memory, offset=beyond(memory) & ~7))
     return link
@@ -191,10 +185,10 @@ def atomic_beyond(target: Target) -> Link:
     "A Terminate for an atomic quotes its DDP header, and no RDMAP header.",
     "D=1; R=0, or a header of zeros",
 )
-def quotes_atomic(target: Target) -> str:
+def quotes_atomic(target: SurveyedTarget) -> str:
     link = atomic_unknown_stag(target)
     with preparing():
-        quote = Quote.of(terminate_on(link))
+        quote = Quote.of(link.any_terminate())
     return require(quote.flags & D and not (quote.flags & R and any(quote.rest[18:])), str(quote))
 
 
@@ -202,7 +196,7 @@ def _immediate(op: str, title: str, name: str) -> None:
     text = f"{name} takes a buffer of queue 0, and its next MSN."
 
     @case("6.3", text, "no Terminate, and the next Send is answered", title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         dialogue = target.open_rping()
         prompt = dialogue.prompt()
         dialogue.link.send(Segment(op, b"8 octets"))
@@ -226,10 +220,10 @@ _immediate("immediate_se", "immediate-solicited", "Immediate Data with SE")
 
 def _wrong_size(title: str, size: int) -> None:
     @case("6.3", f"Immediate Data is 8 octets, so {size} are refused.", due(()), title=title)
-    def run(target: Target) -> str:
+    def run(target: SurveyedTarget) -> str:
         link = target.open_rping().link
         link.send(Segment("immediate", bytes(size)))
-        if means(terminate := terminate_on(link), [Cause.UNEXPECTED_OPCODE.value]):
+        if means(terminate := link.any_terminate(), [Cause.UNEXPECTED_OPCODE.value]):
             raise Skipped(f"the peer has no Immediate Data: {words(terminate)}")
         return judge(terminate, ())
 

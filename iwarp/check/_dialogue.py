@@ -7,8 +7,8 @@ With rping the prompt is the next Send of its protocol. Any other application ge
 import struct
 from typing import NamedTuple
 
-from iwarp._check.link import EMPTY_READ, Link
-from iwarp._check.verdicts import Failed, Skipped, Unexpected, require
+from iwarp.check._link import EMPTY_READ, Link
+from iwarp.check._verdicts import Failed, Skipped, Unexpected, require
 from iwarp.rdmap._headers import READ_REQUEST
 from iwarp.testing import Segment
 
@@ -47,7 +47,7 @@ class Dialogue:
     def begin(self) -> None:
         """Ends once the peer has been heard, after which nothing that we send can be too early."""
         if not (self.link.initiator or self.link.seen):
-            self.link.receive()  # RFC 5044 section 7.1.2, rule 4
+            self.link.recv_fpdu()  # RFC 5044 section 7.1.2, rule 4
         self.turn()
 
     def prompt(self) -> Segment:
@@ -72,7 +72,7 @@ class Dialogue:
 
 
 def _descriptor(link: Link) -> Memory:
-    segment = link.next()
+    segment = link.recv()
     if segment.op not in ("send", "send_se") or len(segment.payload) != _DESCRIPTOR.size:
         raise Unexpected(segment)
     return Memory(*_DESCRIPTOR.unpack(segment.payload))

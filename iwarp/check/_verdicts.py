@@ -1,6 +1,6 @@
 """How a case ends other than by passing, and the words for what the peer did."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from iwarp._causes import Code, describe, meaning
@@ -11,11 +11,11 @@ SWAPPED = "the right code, but with layer and type swapped"
 
 
 class Skipped(Exception):
-    """The peer lacks something that it need not have, and the case needs."""
+    """Raise this to skip a case: the peer lacks something that it need not have."""
 
 
 class Failed(Exception):
-    """The text is what the peer did."""
+    """Raise this to fail a case. Its text says what the peer did."""
 
 
 class Silence(Failed):
@@ -52,7 +52,7 @@ def preparing() -> Iterator[None]:
 
 
 def require(holds: object, actual: str) -> str:
-    """Fails the case unless it `holds`. Either way, `actual` is what was seen."""
+    """Raises `Failed(actual)` unless `holds` is true, and otherwise returns `actual`."""
     if not holds:
         raise Failed(actual)
     return actual
@@ -60,6 +60,22 @@ def require(holds: object, actual: str) -> str:
 
 def code_of(segment: Segment) -> Code | None:
     return segment.code if segment.op == "terminate" and len(segment.payload) >= 4 else None
+
+
+def checked_codes(codes: Iterable[Code]) -> list[Code]:
+    for code in (found := list(codes)):
+        if not (isinstance(code, tuple) and [type(part) for part in code] == [int] * 3):
+            raise TypeError(f"a code must be (layer, etype, code), such as (1, 2, 5), not {code!r}")
+    return found
+
+
+def judge(terminate: Segment, codes: Collection[Code]) -> str:
+    as_sent, swapped = (
+        code in codes if codes else meaning(code) for code in (terminate.code, swap(terminate.code))
+    )
+    if swapped and not as_sent:
+        raise Failed("Terminate {}/{}/{}: {}".format(*terminate.code, SWAPPED))
+    return require(as_sent, words(terminate))
 
 
 def swap(code: Code) -> Code:

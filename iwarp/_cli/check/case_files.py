@@ -1,0 +1,41 @@
+"""`--cases`: runs the user's Python files, and gathers the cases that they declare."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from iwarp._cli.check.files import read
+from iwarp.check import Cases
+from iwarp.check._case import Case
+from iwarp.check._runner import CASES, explain_exception
+
+
+def load(paths: Sequence[str]) -> list[Case]:
+    taken, found = {case.name.lower(): case for case in CASES}, []
+    for number, path in enumerate(dict.fromkeys(paths)):
+        if not (cases := list(_cases_in(path, f"_iwarp_cases_{number}"))):
+            raise ValueError(f"{path} has no case: it needs an iwarp.check.Cases at its top level")
+        for case in cases:
+            if case.name.lower() not in taken:
+                taken[case.name.lower()] = case
+                found.append(case)
+            elif taken[case.name.lower()] is not case:  # one that two files import is no clash
+                raise ValueError(f"{path}: there is already a case named {case.name}")
+    return found
+
+
+def _cases_in(path: str, name: str) -> Iterator[Case]:
+    source, module = read(path), ModuleType(name)
+    module.__file__ = path
+    sys.modules[name] = module  # where dataclasses and pickle look for it
+    sys.path.append(str(Path(path).resolve().parent))  # for the modules beside it
+    try:
+        with redirect_stdout(sys.stderr):
+            exec(compile(source, path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"cannot load {path}: {explain_exception(error)}") from None
+    for value in vars(module).values():
+        if isinstance(value, Cases):
+            yield from value

@@ -1,0 +1,1 @@
+"""The built-in cases, with a file for each part of the RFCs."""
