@@ -25,19 +25,14 @@ def _parties(exchange: Exchange) -> tuple[str, Address]:
 
 
 class Analyser:
-    def __init__(
-        self,
-        *,
-        detail: Detail,
-        keys: Iterable[Key] = (),
-        on_connection: Callable[[int, Extent], object] | None = None,
-    ) -> None:
-        self._detail, self._on_connection = detail, on_connection
+    def __init__(self, *, detail: Detail, keys: Iterable[Key] = (), ids: int = 0) -> None:
+        self._detail = detail
         self._unwrapper = Unwrapper(Decryptor(keys))
         self._reassembler = Reassembler(self._observe, prompt=False)
         self._records: list[Record] = []
         self._suspended: list[Conversation] = []  # hung up on, so a fallback may follow
-        self._ids = 0
+        self.ids = ids  # the number of the latest connection
+        self.on_connection: Callable[[int, Extent], object] | None = None
         self.last = Stamp(0, 0.0)
 
     def read(self, frames: Iterable[Frame], *, prompt: bool = False) -> Iterator[Record]:
@@ -79,10 +74,10 @@ class Analyser:
 
     def _observe(self, exchange: Exchange) -> Conversation:
         earlier = self._earlier(exchange)
-        self._ids += not earlier
-        id = earlier.id if earlier else self._ids
-        if self._on_connection:
-            self._on_connection(id, exchange.extent)
+        self.ids += not earlier
+        id = earlier.id if earlier else self.ids
+        if self.on_connection:
+            self.on_connection(id, exchange.extent)
         return Conversation(
             id, exchange, self._detail, self._records.append, self._suspend, earlier
         )

@@ -62,11 +62,7 @@ def _sources(source: Any) -> list[Input]:
 
 
 class Dissection:
-    """One reading of a capture. The command line asks it for more than the records.
-
-    `on_connection` is called with a connection's number before its first record. After a fallback
-    it is called again, for the second TCP connection.
-    """
+    """One reading of a capture. The command line asks it for more than the records."""
 
     def __init__(
         self,
@@ -74,14 +70,27 @@ class Dissection:
         keys: list[_keys.Key],
         detail: Detail,
         progress: Progress | None,
-        on_connection: Callable[[int, Extent], object] | None = None,
+        ids: int = 0,
     ) -> None:
-        self.files = Files(sources, progress)
-        self.analyser = Analyser(detail=detail, keys=keys, on_connection=on_connection)
+        """`ids` counts the connections of earlier captures."""
+        self._files = Files(sources, progress)
+        self.analyser = Analyser(detail=detail, keys=keys, ids=ids)
 
-    def records(self) -> Iterator[Record]:
+    def records(
+        self,
+        *,
+        on_start: Callable[[float], object] | None = None,
+        on_connection: Callable[[int, Extent], object] | None = None,
+    ) -> Iterator[Record]:
+        """`on_start` is given the time of the first packet, and `on_connection` the number and
+        the packets of each TCP connection that is iWARP. Both come before the records concerned.
+        """
+        files, analyser = self._files, self.analyser
         with ExitStack() as stack:
-            frames = self.files.open(stack)
-            yield from self.analyser.read(frames, prompt=self.files.live)
-        for rule, text in self.files.faults():
-            yield rule.finding(text, self.analyser.last)
+            frames = files.open(stack)
+            if on_start and files.start is not None:
+                on_start(files.start)
+            analyser.on_connection = on_connection
+            yield from analyser.read(frames, prompt=files.live)
+        for rule, text in files.faults():
+            yield rule.finding(text, analyser.last)

@@ -5,7 +5,8 @@ import warnings
 import pytest
 
 from iwarp.capture._net import keys as _keys
-from tests.capture.packets import Result, ethernet
+from tests import wire
+from tests.capture.packets import Result, Talk, ethernet, ip
 from tests.capture.test_files import V4, V6, check
 
 with warnings.catch_warnings():
@@ -105,3 +106,31 @@ def test_a_bad_key_is_named_and_never_quoted(text, words):
     with pytest.raises(ValueError, match=words) as raised:
         Result(b"", esp_keys=text)
     assert HEX[:16] not in str(raised.value)
+
+
+def in_null_esp(segment, icv):
+    """With a right TCP checksum, as a packet has before it is encrypted."""
+    packet = IP(segment.ip())
+    del packet["TCP"].chksum
+    tcp = bytes(packet)[20:]
+    padding = bytes(range(1, 1 + -(len(tcp) + 2) % 4))
+    esp = b"\0\0\x10\x01" + bytes(4) + tcp + padding + bytes([len(padding), 6]) + icv
+    return ethernet(ip(segment.source[0], segment.sink[0], 50, esp))
+
+
+@pytest.mark.parametrize("unlucky", range(20))
+def test_an_icv_that_looks_like_a_trailer_misleads_nowhere(unlucky):
+    talk = Talk().start()
+    for msn in range(1, 16):
+        talk.send(0, wire.send(msn, b"data"))
+    icvs = [b"\xff" * 16] * len(talk.segments)
+    icvs[unlucky] = b"\xff\xff\0\6" + b"\xff" * 12
+    frames = [in_null_esp(*pair) for pair in zip(talk.segments, icvs, strict=True)]
+    result = Result(frames, esp_keys="0x1001:null")
+    assert (result.ops, result.findings) == ({"send": 15}, [])
+
+
+def test_an_spi_that_is_given_a_new_key():
+    other = bytes(20)
+    frames = encrypted(V4[:5]) + encrypted(V4[5:], key=other)
+    check(frames, esp_keys=[f"0x1001:{HEX}", f"0x1001:{other.hex()}"])

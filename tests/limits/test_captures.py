@@ -1,11 +1,14 @@
 """Captures made to exhaust `iwarp dissect` or to go past one of its limits."""
 
+import bz2
 import gzip
 import json
+import lzma
 import struct
 import subprocess
 
 import pytest
+import zstandard
 
 from tests import wire
 from tests.capture.packets import CLIENT, SERVER, Result, Talk, pcap, write
@@ -92,11 +95,23 @@ for frame in (each.ethernet() for each in Talk().start().segments):
     ],
     ids=["huge packets", "tiny packets", "empty blocks"],
 )
-def test_gzip_expansion(dissect, start, filling):
+@pytest.mark.parametrize("pack", [gzip, lzma, zstandard], ids=lambda each: each.__name__)
+def test_expansion(dissect, start, filling, pack):
     """Each would unpack to more than 20 GB."""
-    [(rule, text)], connections = dissect([gzip.compress(start), gzip.compress(filling()) * 2000])
+    [(rule, text)], connections = dissect([pack.compress(start), pack.compress(filling()) * 2000])
     assert (rule, connections) == ("limit", 1)
     assert text.startswith("the file expands further than any real capture does")
+
+
+def test_bzip2_expansion(dissect):
+    bomb = bz2.compress(record(bytes(16 << 20))) * 2000
+    assert dissect([bz2.compress(GOOD), bomb])[0][0][0] == "limit"
+
+
+def test_one_zstd_frame_that_expands_to_gigabytes(dissect):
+    packer, filling = zstandard.ZstdCompressor(1).compressobj(), record(bytes(16 << 20))
+    pieces = [packer.compress(each) for each in [GOOD, *[filling] * 128]]
+    assert dissect([*pieces, packer.flush()])[0][0][0] == "limit"
 
 
 def test_the_most_compressible_real_traffic_is_within_the_limit(monkeypatch):

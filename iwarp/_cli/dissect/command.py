@@ -1,8 +1,10 @@
-"""`iwarp dissect`: its arguments. The work is in `dissecting`, which other commands never load."""
+"""`iwarp dissect`: its arguments. The work is in `run`, which other commands never load."""
 
 import argparse
+from functools import partial
 
 from iwarp._cli import arguments as common
+from iwarp._cli.dissect import terms
 
 
 def add_to(commands: common.Commands) -> None:
@@ -10,11 +12,15 @@ def add_to(commands: common.Commands) -> None:
         "dissect",
         help="explain the iWARP in a capture",
         description="Says what each connection negotiated, what happened, and who broke which"
-        " rule. The exit status is 1 if a finding is an error, or if there is no iWARP.",
+        " rule. The exit status is 1 if a finding is an error, or if there is no iWARP to show.",
     )
     add, number = parser.add_argument, common.whole_number
-    add("files", nargs="+", metavar="FILE", help="pcap or pcapng, gzipped or not; - is stdin")
-    add("--connection", type=number(1, 1 << 62), metavar="N", help="show only this connection")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="pcap, pcapng or Network Monitor, compressed or not; - is stdin",
+    )
     add("--merge", action="store_true", help="read the files as one capture, in time order")
     add("--commands", action="store_true", help="show each storage command and its status")
     add(
@@ -54,7 +60,34 @@ def add_to(commands: common.Commands) -> None:
         metavar="FILE",
         help="such keys, one a line; or the output of ip xfrm state, or Wireshark's esp_sa",
     )
+    _add_filters(parser)
     parser.set_defaults(run=_run)
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "filters",
+        "What is shown must pass every filter. Repeat --host, --port, --stag or --op to accept any"
+        " of several values. A TIME is seconds after the capture's first packet, seconds since"
+        " 1970, a time of day such as 14:03:22, or an ISO 8601 date and time.",
+    ).add_argument
+    any_of = partial(add, action="append", default=[])
+    number = common.whole_number
+    add("--connection", type=number(1, 1 << 62), metavar="N", help="show only this connection")
+    any_of(
+        "--host", type=terms.network, metavar="ADDRESS", help="an address or network, at one end"
+    )
+    any_of("--port", type=number(0, 0xFFFF), help="a TCP port, at either end")
+    any_of("--stag", type=terms.stag, help="messages and commands that name this STag")
+    any_of(
+        "--op",
+        type=terms.op,
+        help="messages of this kind, such as send, write, read or terminate; with --commands, also"
+        " commands of this name",
+    )
+    add("--since", type=terms.moment, metavar="TIME", help="leave out what came earlier")
+    add("--until", type=terms.moment, metavar="TIME", help="leave out what came later")
+    add("--write", metavar="FILE", help="save the chosen connections' packets in a new pcap file")
 
 
 def _run(arguments: argparse.Namespace) -> int:

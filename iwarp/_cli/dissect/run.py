@@ -1,7 +1,6 @@
 """`iwarp dissect`: reads each file, and hands its records to the views that were asked for."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
@@ -9,99 +8,128 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from iwarp._cli.dissect import choice, views, wording
+from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
-from iwarp.capture import Connection, Finding, Unreadable, dissect
+from iwarp.capture import Connection, Finding, Message, Unreadable
+from iwarp.capture._detail import Detail
+from iwarp.capture._dissect import Dissection
 from iwarp.capture._net import keys as _keys
-from iwarp.capture._records import Record
+from iwarp.capture._net.census import count
+from iwarp.capture._net.files.merge import Input
+
+if TYPE_CHECKING:
+    from iwarp._cli.dissect.excerpt import Excerpt
 
 _SHOWN = 64  # octets of payload in a line of text
+_HINTS = 3  # findings that help to explain a capture with no iWARP
 _MAX_KEY_FILE = 1 << 20
 _PATIENCE = 1.0  # seconds before progress is shown
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.getLogger("scapy.runtime").disabled = True  # we say what is wrong with a file
+    names: list[str] = arguments.files
+    if arguments.merge and names.count("-") > 1:
+        raise ValueError("standard input can be merged only once")
     reading = _Reading(arguments)
     with ExitStack() as stack:
+        if arguments.write is not None:
+            from iwarp._cli.dissect.excerpt import Excerpt
+
+            others = [*names, *arguments.esp_keys, *filter(None, [arguments.html])]
+            reading.excerpt = stack.enter_context(Excerpt(arguments.write, others, reading.keys))
         chosen = [stack.enter_context(view) for view in choice.choose(arguments)]
-        status = max(reading.read(name, chosen) for name in arguments.files)
-    if arguments.connection and status < 2 and 0 < reading.ids < arguments.connection:
-        raise ValueError(
-            f"there is no connection {arguments.connection}: the last is {reading.ids}"
-        )
+        captures = [names] if arguments.merge else [[name] for name in names]
+        status = max(reading.read(each, chosen) for each in captures)
+    if status < 2 and reading.ids:
+        if reading.ids < (arguments.connection or 0):
+            last = f"the last is {reading.ids}"
+            raise ValueError(f"there is no connection {arguments.connection}: {last}")
+        if reading.filter.narrows and not reading.filter.matches:
+            connections = count(reading.ids, "iWARP connection")
+            complain(f"nothing passes the filters, in {connections}")
+            return 1
     return status
 
 
 class _Reading:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._keys = list(_esp_keys(arguments))
-        self._only: int | None = arguments.connection
-        self._keep = _SHOWN if arguments.payloads else 0
+        self.keys = list(_esp_keys(arguments))
+        self.filter = Filter(arguments)
+        self.excerpt: Excerpt | None = None
+        keep = _SHOWN if arguments.payloads else 0
         if arguments.extract or (arguments.payloads and arguments.json):
-            self._keep = arguments.max_payload
+            keep = arguments.max_payload
+        self._detail = Detail(keep, choice.needs_commands(arguments), arguments.protocol)
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
-        self._commands = choice.needs_commands(arguments)
-        self._protocol: str | None = arguments.protocol
         self.ids = 0  # connections are numbered on through the files
 
-    def read(self, name: str, chosen: list[views.View]) -> int:
-        label = "standard input" if name == "-" else name
+    def read(self, names: list[str], chosen: list[views.View]) -> int:
+        """Reads one capture, which may be in several files."""
+        label = "standard input" if names[0] == "-" else names[0]
+        if len(names) > 1:
+            label += f" and {count(len(names) - 1, 'other file')}"
         try:
-            return self._read(name, label, chosen)
+            with ExitStack() as stack:
+                sources: list[Input] = [stack.enter_context(_source(name)) for name in names]
+                if self.excerpt:
+                    sources = [self.excerpt.repeatable(each) for each in sources]
+                progress = stack.enter_context(_progress(label, hidden=self._busy))
+                dissection = Dissection(sources, self.keys, self._detail, progress, ids=self.ids)
+                tally, hints = self._show(dissection, label, chosen)
         except Unreadable as error:
-            complain(f"{label}: {error}")
+            complain(error if len(names) > 1 else f"{label}: {error}")
+            return 2
         except ModuleNotFoundError as error:
             package = str(error.name).partition(".")[0]
-            complain(f"dissect needs {package}: pip install 'iwarp[capture]'")
-        return 2
-
-    def _read(self, name: str, label: str, chosen: list[views.View]) -> int:
-        tally: Counter[str | None] = Counter()
-        base, hints = self.ids, []
-        with _source(name) as source, _progress(label, hidden=self._busy) as progress:
-            records = dissect(
-                source,
-                esp_keys=self._keys,
-                max_payload=self._keep,
-                progress=progress,
-                commands=self._commands,
-                protocol=self._protocol,
-            )
-            for record in records:
-                id = _renumber(record, base)
-                self.ids = max(self.ids, id or 0)
-                if id is None and isinstance(record, Finding):
-                    hints.append(record.text + "; see --esp-key" * (record.rule == "esp-no-key"))
-                    tally[record.severity] += 1
-                elif self._only and id != self._only:
-                    continue
-                if isinstance(record, Connection):
-                    tally.update(wording.severities(record))
-                tally[type(record).__name__.lower()] += 1
-                for view in chosen:
-                    view.show(label, record)
-        if self.ids == base:
-            complain("; ".join([f"{label}: the capture holds no iWARP", *hints[:2]]))
+            complain(f"{label} needs {package}: pip install 'iwarp[capture]'")
+            return 2
+        analyser = dissection.analyser
+        if self.excerpt:
+            self.excerpt.add(sources, analyser.last.packet, self.filter)
+        if not tally:
+            complain("; ".join([f"{label}: the capture holds no iWARP", *hints]))
             return 1
-        for view in chosen:
-            view.end_of_file(tally)
+        if self.filter.matches or not self.filter.narrows:
+            for view in chosen:
+                view.end_of_file(tally)
         return 1 if tally["error"] else 0
 
+    def _show(
+        self, dissection: Dissection, label: str, chosen: list[views.View]
+    ) -> tuple[Counter[str | None], list[str]]:
+        """Returns the tally, or if there was no iWARP an empty one and the reasons."""
+        tally: Counter[str | None] = Counter()
+        hints, messages, base = [], 0, self.ids
+        shows = [view.show for view in chosen]
+        records = self.filter.apply(dissection) if self.filter.active else dissection.records()
+        try:
+            for record in records:
+                if type(record) is Message:
+                    messages += 1
+                else:
+                    tally[type(record).__name__.lower()] += 1
+                    if isinstance(record, Connection):
+                        tally.update(wording.severities(record))
+                    elif isinstance(record, Finding) and record.connection is None:
+                        hints.append(
+                            record.text + "; see --esp-key" * (record.rule == "esp-no-key")
+                        )
+                        tally[record.severity] += 1
+                for show in shows:
+                    show(label, record)
+        finally:
+            self.ids = dissection.analyser.ids
+        if self.ids == base:
+            return Counter(), [dissection.analyser.contents(), *hints[:_HINTS]]
+        tally["message"] = messages
+        return tally, []
 
-def _renumber(record: Record, base: int) -> int | None:
-    if isinstance(record, Connection):
-        record.id += base
-        return record.id
-    if record.connection is not None:
-        record.connection += base
-    return record.connection
 
-
-def _esp_keys(arguments: argparse.Namespace) -> Iterator[str]:
+def _esp_keys(arguments: argparse.Namespace) -> Iterator[_keys.Key]:
     texts = [("--esp-key", text) for text in arguments.esp_key]
     for name in arguments.esp_keys:
         try:
@@ -114,10 +142,9 @@ def _esp_keys(arguments: argparse.Namespace) -> Iterator[str]:
         texts.append((name, _keys.decode(data)))
     for where, text in texts:
         try:
-            _keys.parse(text)
+            yield from _keys.parse(text)
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
-        yield text
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class Files:
         self._progress = progress
         self._done = 0
         self._total: int | None = None
-        self.start = 0.0  # the time of the first frame
+        self.start: float | None = None  # the time of the first frame
 
     @property
     def live(self) -> bool:
@@ -92,7 +92,7 @@ class Files:
         self._progress = progress
         # Of two files that begin together, a ring's earlier one has the shorter or lower name.
         firsts.sort(key=lambda pair: (pair[0][3], len(pair[1].name), pair[1].name))
-        self.start = firsts[0][0][3] if firsts else 0.0
+        self.start = firsts[0][0][3] if firsts else None
         if len(firsts) == 1 and (frames := firsts[0][1].frames):
             return chain([firsts[0][0]], frames)
         return self._merge(firsts)
