@@ -23,10 +23,23 @@ from iwarp.scapy._rdmap import (
     RDMATerminate,
     RDMAWrite,
 )
+from iwarp.scapy._storage import (
+    ISER,
+    NVMeCommand,
+    NVMeResponse,
+    RPCChunk,
+    RPCoRDMA,
+    RPCReadSegment,
+    RPCSegment,
+    SMBDData,
+    SMBDNegotiateRequest,
+    SMBDNegotiateResponse,
+)
 from iwarp.scapy._tcp import MPASession
 
 __all__ = [
     "FPDU",
+    "ISER",
     "DDPTagged",
     "DDPUntagged",
     "FPDUs",
@@ -34,6 +47,8 @@ __all__ = [
     "MPAReply",
     "MPARequest",
     "MPASession",
+    "NVMeCommand",
+    "NVMeResponse",
     "RDMAAtomicRequest",
     "RDMAAtomicResponse",
     "RDMAImmediate",
@@ -46,6 +61,13 @@ __all__ = [
     "RDMASendSEInv",
     "RDMATerminate",
     "RDMAWrite",
+    "RPCChunk",
+    "RPCReadSegment",
+    "RPCSegment",
+    "RPCoRDMA",
+    "SMBDData",
+    "SMBDNegotiateRequest",
+    "SMBDNegotiateResponse",
 ]
 
 _publish(globals())

@@ -21,6 +21,7 @@ from iwarp.ddp._headers import T_FLAG, TAGGED, UNTAGGED, is_whole
 from iwarp.rdmap import _headers
 from iwarp.rdmap._headers import ALL_ONES, CMP_SWAP, FETCH_ADD, OPERATIONS, Opcode
 from iwarp.rdmap._tolerances import read_terminate
+from iwarp.scapy import _storage
 from iwarp.scapy._ddp import DDPTagged, DDPUntagged, header_class
 from iwarp.scapy._layer import Layer
 
@@ -46,15 +47,33 @@ class RDMAReadResponse(_Data):
     name = "Read Response"
 
 
-class RDMASend(_Data):
+class _Send(_Data):
+    """`data` is all of a Send that was read. A storage header is found in it when asked for."""
+
+    def _upper(self, kind: object) -> Packet | None:
+        if not (isinstance(kind, type) and issubclass(kind, _storage.UpperLayer)) or self.payload:
+            return None
+        continues = isinstance(self.underlayer, DDPUntagged) and self.underlayer.offset
+        return None if continues else _storage.read(self.data)
+
+    def haslayer(self, cls: Any, _subclass: bool | None = None) -> int:
+        upper = self._upper(cls)
+        return upper.haslayer(cls, _subclass) if upper else super().haslayer(cls, _subclass)
+
+    def getlayer(self, cls: Any, *arguments: Any, **options: Any) -> Packet | None:
+        upper = self._upper(cls)
+        return (upper.getlayer if upper else super().getlayer)(cls, *arguments, **options)
+
+
+class RDMASend(_Send):
     name = "Send"
 
 
-class RDMASendSE(_Data):
+class RDMASendSE(_Send):
     name = "Send with SE"
 
 
-class _Invalidating(_Data):
+class _Invalidating(_Send):
     def words(self) -> str:
         stag = self.underlayer.invalidate_stag if isinstance(self.underlayer, DDPUntagged) else 0
         return f"{super().words()} STag {stag:#010x}"

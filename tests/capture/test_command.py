@@ -3,15 +3,20 @@
 import gzip
 import os
 import pty
+import re
 import signal
+import statistics
 import subprocess
 import sys
 import time
+from random import Random
 
 import pytest
 
 from iwarp._cli import main
+from iwarp._cli.dissect import figures, views
 from tests import wire
+from tests.capture import storage
 from tests.capture.packets import PCAPS, Result, Talk, pcap, send
 from tests.capture.test_esp import HEX, XFRM, encrypted
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
@@ -233,3 +238,98 @@ def test_standard_input_that_is_closed(dissect, monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     done = dissect("-")
     assert (done.returncode, done.stderr) == (2, "iwarp: standard input: it is closed\n")
+
+
+NVME = PCAPS / "siw-nvme-target.pcap"
+
+
+def test_the_summary_names_the_failed_the_unanswered_and_the_slowest(dissect):
+    link = storage.nvme_link()
+    for id in range(200):
+        link.say(0, storage.nvme(id)).wait({7: 0.5, 9: 0.05, 11: 0.02}.get(id, 0))
+        link.say(1, storage.nvme_done(id, 0x281 * (id in (3, 4))))
+    done = dissect(link.say(0, storage.nvme(200, storage.NVME_WRITE)))
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert done.returncode == 0
+    assert "Commands 201 NVMe-oF commands, 2 failed, 1 unanswered" in lines
+    assert lines[lines.index("Command count failed unanswered octets median p99 worst") + 1 :] == [
+        "Read 200 2 0 0 1.000 ms 21.000 ms 501.000 ms",
+        "Write 1 0 1 0 - - -",
+        "",
+        "Failed Read 0x3 (connection 1, packet 12): Unrecovered Read Error; and 1 more like it",
+        "Unanswered Write 0xc8 (connection 1, packet 406): no response in the capture",
+        "Slowest Read 0x7 (connection 1, packet 20): 501.000 ms",
+        "Read 0x9 (connection 1, packet 24): 51.000 ms",
+        "Read 0xb (connection 1, packet 28): 21.000 ms",
+        "",
+        "1 connection, 401 messages, 201 commands, 0 errors, 2 warnings",
+    ]
+
+
+def test_percentiles_of_many_are_close_and_take_little_room():
+    random, row = Random(1), figures.Row()
+    latencies = [random.lognormvariate(-8, 1) for _ in range(50_000)] + [0.0]
+    for latency in latencies:
+        row.add(latency)
+    assert len(row.latencies) + len(row.buckets) < 2500
+    wanted = statistics.quantiles(latencies, n=100)
+    assert [row.percentile(50), row.percentile(99)] == pytest.approx(wanted[49::49], rel=0.006)
+    assert row.percentile(100) == max(latencies)
+
+
+def test_the_names_in_a_summary_are_limited(dissect):
+    link = storage.Link()
+    for n in range(100):
+        link.say(0, storage.rpc(n, storage.call(n, 1, program=n)))
+        link.say(1, storage.rpc(n, storage.reply(n, accepted=1)))
+    shown = dissect(link).stdout
+    assert re.search(r"^others +36 +36 ", shown, re.MULTILINE)
+    assert "and 92 more; --commands lists them all" in shown
+
+
+def test_commands_in_text_and_json(dissect):
+    assert "Read 0x5c: FAILED, LBA Out of Range" in dissect(NVME, "--commands").stdout
+    timeline = dissect(NVME, "--commands", "--timeline").stdout
+    assert (timeline.count(" == "), timeline.count("for command 0x5c")) == (33, 2)
+    for flags in ["--commands"], ["--protocol", "nvme"]:
+        found = [
+            each for each in records(dissect(NVME, "--json", *flags).stdout) if "failed" in each
+        ]
+        assert found == [each.as_dict() for each in storage.Commands(NVME).commands]
+    wrong = dissect(NVME, "--protocol", "iser")
+    assert (wrong.returncode, "[malformed-command]" in wrong.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("form", ["--json", "--timeline", "--payloads"])
+def test_a_listing_has_no_commands_unless_they_are_asked_for(dissect, form, tmp_path):
+    link = storage.nvme_link()
+    for id in range(120):
+        link.say(0, storage.nvme(id)).say(1, storage.nvme_done(id, 6))
+    shown = dissect(link, form).stdout
+    assert "command" not in shown.lower()
+    if form != "--payloads":
+        assert dissect(link, form, "--html", tmp_path / "page").stdout == shown
+
+
+def test_connections_are_summed_up_in_order(dissect, monkeypatch):
+    def order():
+        shown = dissect(PCAPS / "siw-nvme-host.pcap").stdout
+        return "".join(re.findall(r"^Connection (\d)", shown, re.MULTILINE))
+
+    assert order() == "1234"
+    monkeypatch.setattr(views, "MAX_WAITING", 0)
+    assert order() == "2143"
+
+
+def test_signals_are_not_counted_as_data(dissect):
+    talk = Talk().start(
+        *(frame(data=wire.block(rtr="write")) for frame in (wire.request, wire.reply))
+    )
+    talk.send(0, *[wire.write(0, 0)] * 3, wire.write(1, 0, b"data"), wire.send(1))
+    assert "1 x Write, 1 x Send; also the RTR, 2 empty Writes\n" in dissect(talk).stdout
+
+
+def test_the_timelines_columns_are_straight(dissect):
+    sends = (wire.send(n, b"abc", opcode, stag=n) for n, opcode in enumerate(range(3, 7), 1))
+    lines = dissect("--timeline", Talk().start().send(0, *sends)).stdout.splitlines()
+    assert len({line.index("3 octets") for line in lines[3:7]}) == 1

@@ -1,14 +1,18 @@
 """The page of `--html`, in Chromium."""
 
 import os
+import re
+import statistics
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 
 from iwarp._cli import main
-from iwarp._cli.dissect.html import page
+from iwarp._cli.dissect.html import page, series
 from tests import wire
+from tests.capture import storage
 from tests.capture.packets import PCAPS, Talk, pcap
 from tests.programs import require
 
@@ -95,3 +99,45 @@ def test_a_large_capture(show, monkeypatch):
 def test_findings_that_are_not_listed_are_counted(show):
     browser = show(Talk().start().send(0, *[wire.send(9)] * 250))
     assert texts(browser, "#connections .error") == ["250 errors"]
+
+
+def test_messages_are_grouped_by_command(show):
+    link = storage.nvme_link().say(0, storage.nvme(1)).say(0, storage.nvme(2, storage.NVME_WRITE))
+    link.ask(0x102).write(0x101).answer().say(1, storage.nvme_done(2, 6), 0x102)
+    browser = show(link.say(1, storage.nvme_done(1)).say(0, storage.nvme(3)))
+    read = ["Read", "Send", "Write", "Send"]
+    write = ["Write", "Send", "Read Request", "Read Response", "Send with Invalidate", "warning"]
+    assert texts(browser, ".rung")[2:] == [*read, *write, "Read", "Send"]
+    assert texts(browser, ".rung.failed, .rung.unanswered") == ["Write", "Read"]
+    assert texts(browser, "#table tr:last-child td")[:5] == ["Write", "1", "1", "0", "512"]
+    find(browser, "#notable button").click()
+    assert "Internal Error" in find(browser, ".chosen").text
+    find(browser, "#filter").send_keys("internal error after")
+    assert texts(browser, ".rung") == write[:-1]
+    find(browser, "#filter").send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.DELETE)
+    find(browser, "#group").click()
+    assert texts(browser, ".rung")[2:6] == ["Send", "Send", "Read Request", "Write"]
+
+
+def test_the_plots_lead_to_the_slowest_command(show, monkeypatch):
+    monkeypatch.setattr(page, "FIRST_ROWS", 100)
+    monkeypatch.setattr(page, "LAST_ROWS", 100)
+    link = storage.nvme_link()
+    for id in range(2000):
+        link.say(0, storage.nvme(id)).wait(0.4 * (id == 1234)).write(0x100 + id)
+        link.say(1, storage.nvme_done(id))
+    browser = show(link)
+    dots = browser.find_elements(By.CSS_SELECTOR, "#latency circle.worst")
+    assert series.MAX_BINS // 3 < len(dots) <= series.MAX_BINS
+    min(dots, key=lambda dot: dot.rect["y"]).click()
+    assert "id 0x4d2, Success after 402.000 ms" in find(browser, ".chosen").text
+    rates = [re.search(r"(\d+) kB/s", each) for each in texts(browser, "#throughput title")]
+    assert statistics.median(int(each[1]) for each in rates if each) == pytest.approx(171, rel=0.05)
+
+
+def test_a_connection_without_commands_has_no_plots(show):
+    browser = show(PCAPS / "siw-iser.pcap", PCAPS / "self-atomics.pcap")
+    assert find(browser, "#latency svg").is_displayed()
+    find(browser, "#connections button:last-child").click()
+    assert not find(browser, "#commands").is_displayed()
+    assert find(browser, "#story").is_displayed()

@@ -12,6 +12,8 @@ import pytest
 
 from tests.capture import mangling
 from tests.capture.packets import Result, pcap, segments
+from tests.capture.storage import Commands
+from tests.capture.test_storage_tshark import agree_on_smb
 
 FOLDER = Path(os.environ.get("IWARP_CAPTURES") or Path(__file__).parents[3] / "shared/captures")
 if not FOLDER.is_dir():
@@ -19,6 +21,7 @@ if not FOLDER.is_dir():
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 ESP_KEY = "0x1001:000102030405060708090a0b0c0d0e0f10111213"
+SMB_DIRECT = "public/smb-direct-man-in-the-middle-02-reassemble-frames9.pcap"
 IN_CLEAR = [name for name in EXPECTED if name != "siw/esp.pcap"]
 
 
@@ -88,7 +91,7 @@ def test_little_endian_markers():
 
 
 def test_smb_direct():
-    result = read("public/smb-direct-man-in-the-middle-02-reassemble-frames9.pcap")
+    result = read(SMB_DIRECT)
     assert sum(each.good_crcs for each in result.connection.totals.values()) == 26
     assert result.rules == ["gap", "inferred"]
     assert "20 octets" in result.findings[0].text
@@ -111,3 +114,24 @@ def test_the_awkward_ones():
     assert (bad.severity, bad.packet, bad.text.count("0x")) == ("error", 7, 2)
     for name in "split-in-length", "request-split", "no-handshake", "markers-coalesced":
         assert read(f"awkward/{name}.pcap").connection.totals["initiator"].good_crcs == 3
+
+
+def test_smb_directs_commands():
+    result = Commands(FOLDER / SMB_DIRECT)
+    assert (len(result.commands), result.rules) == (12, ["gap", "inferred", "command-failed"])
+    assert agree_on_smb(FOLDER / SMB_DIRECT) == (24, 12)
+
+
+def test_the_commands_of_the_kernels_nvme_host_and_target():
+    result = Commands(FOLDER / "siw/nvmeof.pcap")
+    assert (len(result.commands), result.findings) == (30, [])
+    assert [each.name for each in result.commands if each.status != "Success"] == [
+        "Asynchronous Event Request"
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in IN_CLEAR if "nvme" not in name and "smb" not in name]
+)
+def test_the_others_have_no_commands(name):
+    assert Commands(FOLDER / name).records == read(name).records

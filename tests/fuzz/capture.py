@@ -14,8 +14,9 @@ from iwarp import capture
 from iwarp._cli.dissect import views
 from iwarp._cli.dissect.html import page
 from iwarp.capture._net import keys as _keys
+from iwarp.capture._rules import UPPER_LAYER
 from tests import wire
-from tests.capture import packets
+from tests.capture import packets, storage
 from tests.capture.test_files import LINKS, V4, block, section
 from tests.fuzz import hostile
 from tests.fuzz.choices import Choices
@@ -33,10 +34,14 @@ ENDS = [(), (("2001:db8::1", 50000), ("2001:db8::2", 7471))]
 TARGETS = [(0x100, 0, 64), (0x200, 2**64 - 65, 64), (7, 0, 0)]
 
 
-def dissect(data, keys=()):
+def dissect(data, keys=(), protocol=None):
     """The records, once they have been checked and shown; or None for an unreadable file."""
     try:
-        records = list(capture.dissect(io.BytesIO(data), esp_keys=keys, max_payload=4000))
+        records = list(
+            capture.dissect(
+                io.BytesIO(data), esp_keys=keys, max_payload=4000, commands=True, protocol=protocol
+            )
+        )
     except capture.Unreadable:
         return None
     told, ended = set(), set()
@@ -53,7 +58,8 @@ def dissect(data, keys=()):
 def show(records):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         ladder = page.Page("-", payloads=True)
-        for view in views.Summary(several=False), views.Timeline(several=False, payloads=True):
+        listings = views.Commands(several=False), views.Timeline(several=False, payloads=True)
+        for view in views.Summary(several=False), *listings:
             for record in records:
                 view.show("capture", record)
             view.end_of_file(Counter())
@@ -107,6 +113,39 @@ def check_talk(choices):
         plain = dissect(packets.pcap(whole))
         if is_certain(records) and is_certain(plain):
             assert messages(records) == messages(plain), "wrapping or cutting changes the messages"
+
+
+def check_storage(choices):
+    """A storage protocol's messages, some of them edited, repeated or left out."""
+    protocol, forced = choices.pick(list(STORAGE)), choices.pick([None, *STORAGE])
+    snap, unseen = choices.pick([1 << 18, 96, 128, 200]), choices.number()
+    link, edited = storage.Link(port=choices.pick([7471, 4420, 20049, 5445, 3260])), False
+    for side, segment in STORAGE[protocol]:
+        step = choices.number() % 8
+        payload = hostile.edit(choices, segment.payload) if step == 1 else segment.payload
+        edited |= step in (1, 2, 3)
+        for _ in range({2: 0, 3: 2}.get(step, 1)):
+            if wire.SEND <= segment.opcode <= wire.SEND_INV:
+                link.say(side, payload, segment.stag or None)
+            else:
+                link.send(side, segment.ulpdu[: -len(segment.payload)] + payload)
+            link.wait(choices.pick([0, 0, 0.3]))
+        if step == 4:
+            link.segments.pop()
+    records = dissect(packets.pcap(link.segments[unseen % 32 :], snap=snap), protocol=forced)
+    if not edited and forced in (None, protocol):
+        rules = {each.rule for each in records if isinstance(each, capture.Finding)}
+        assert not rules & UPPER_ERRORS, "what the capture lacks is blamed on a peer"
+
+
+def storage_messages(talk):
+    """Each packet after the startup frames holds one FPDU."""
+    for each in talk().segments[5:]:
+        yield each.source != packets.CLIENT, wire.segments(each.data)[0]
+
+
+STORAGE = {name: list(storage_messages(talk)) for name, talk in storage.TALKS.items()}
+UPPER_ERRORS = {rule.label for rule in UPPER_LAYER if rule.severity == "error"}
 
 
 def is_certain(records):
@@ -212,7 +251,7 @@ def check(data):
     choices, logger = Choices(data), logging.getLogger("scapy.runtime")
     before, logger.disabled = logger.disabled, True
     try:
-        choices.pick([check_file, check_gzip, check_keys, check_talk])(choices)
+        choices.pick([check_file, check_gzip, check_keys, check_talk, check_storage])(choices)
     finally:
         logger.disabled = before
 
@@ -242,3 +281,6 @@ def seeds():
     for n in range(16):
         start = bytes([3, n, n // 2, n % 4, n // 4]) + (bytes([1, n, 7, 9]) if n % 2 else b"\0")
         yield start + bytes([n % 3, *[n % 4, 0, 0, n % 5] * 2]) + script
+    for n in range(len(STORAGE)):
+        yield bytes([4, n])
+        yield bytes([4, n, n + 1, n, 0, n, 0, 2, 1, 9, 4, 0, 4, 0, 3, 0, 0, 0, 2])

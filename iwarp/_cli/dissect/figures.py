@@ -43,7 +43,12 @@ class Row:
         self.buckets = Counter[int]()
         self.worst = 0.0
 
-    def fold(self) -> None:
+    def add(self, latency: float) -> None:
+        if len(self.latencies) == EXACT:
+            self._fold()
+        self.latencies.append(latency)
+
+    def _fold(self) -> None:
         self.worst = max([self.worst, *self.latencies])
         self.buckets.update([round(100 * log(each or _NANOSECOND)) for each in self.latencies])
         self.latencies.clear()
@@ -54,7 +59,7 @@ class Row:
             ordered = sorted(self.latencies)
             rank = ceil(len(ordered) * percent / 100)
             return (ordered[rank - 1] + ordered[-rank]) / 2 if percent == 50 else ordered[rank - 1]
-        self.fold()
+        self._fold()
         wanted = ceil(self.buckets.total() * percent / 100)
         for bucket in sorted(self.buckets):
             wanted -= self.buckets[bucket]
@@ -110,9 +115,7 @@ class Statistics:
             row.unanswered += 1
             self._unanswered.add(command)
             return False
-        if len(row.latencies) == EXACT:
-            row.fold()
-        row.latencies.append(latency)
+        row.add(latency)
         if command.failed:
             row.failed += 1
             self._failed.add(command)

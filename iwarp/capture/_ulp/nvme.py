@@ -203,7 +203,7 @@ class Nvme(Decoder):
         opcode, id, namespace, address, rest = _COMMAND(body)
         kind, name = rest >> 56, command_name(opcode, namespace, self._admin)
         access = _ACCESS[(namespace if opcode == FABRICS else opcode) & 3]
-        if kind == KEYED_INVALIDATE or (kind == KEYED and rest & 0xFFFFFF):
+        if kind == KEYED_INVALIDATE or (kind == KEYED and rest != KEYED << 56):
             entry = table.request(party, message, id, name, [_keyed(address, rest, access)], 0)
             entry.exclusive = kind == KEYED_INVALIDATE
         else:

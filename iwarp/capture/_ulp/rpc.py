@@ -14,6 +14,7 @@ from iwarp.capture._ulp.table import Table
 from iwarp.capture._ulp.xdr import Reader
 
 RDMA_MSG, RDMA_NOMSG, RDMA_MSGP, RDMA_DONE, RDMA_ERROR = range(5)
+PROCEDURES = dict(enumerate(["RDMA_MSG", "RDMA_NOMSG", "RDMA_MSGP", "RDMA_DONE", "RDMA_ERROR"]))
 ERRORS = {1: "ERR_VERS", 2: "ERR_CHUNK"}
 
 _HEADER = struct.Struct(">4I")  # XID, version, credits, procedure

@@ -47,7 +47,9 @@ class SmbDirect(Decoder):
     def fits(body: bytes, length: int, *, likely: bool) -> bool:
         if body.startswith(VERSIONS) and (likely or (length == 20 and not any(body[4:6]))):
             return True
-        _, reserved, remaining, offset, size = _DATA(body)
+        granted, reserved, remaining, offset, size = _DATA(body)
+        if length == 20:  # it only grants credits
+            return likely and bool(granted) and not (reserved or remaining or size)
         if reserved or offset != DATA_OFFSET or offset + size != length:
             return False
         return likely or bool(remaining) or body[offset + 1 : offset + 4] == b"SMB"

@@ -24,7 +24,7 @@ class Stalls:
         self._delays, self._report = delays, report
         self._outward, self._inward = delays.values()
         self._threshold = _AT_FIRST
-        self._counted = 0  # TCP's delays when they were last reviewed
+        self._counted = 0  # TCP's delays when they were last reviewed, or -1 to review again
         self._reported: set[tuple[Sender, str, Stamp]] = set()
         self._horizon = 0  # the packet of the latest retransmission
         self._ord_told = -inf  # when a command last waited for the ORD
@@ -76,7 +76,7 @@ class Stalls:
         for delays in self._delays.values():
             for delay in delays.during(-inf, inf):
                 last = max(last, delay.ended or delay.began)
-                self._closed |= not delay.ended
+                self._counted, self._closed = -1, self._closed or not delay.ended
         self._review(last)
         for party in parties:
             since, waiting = party.credits.since, party.open or party.peer.open

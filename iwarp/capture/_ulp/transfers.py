@@ -43,7 +43,8 @@ def fetch(table: Table, owner: Party, request: Message, response: Message) -> En
     if entry and entry.command.packet == packet:
         entry.command.octets += request.length
         return entry
-    if table.has_all(owner):
+    # Without a latency the pairing is a guess, and what is cut may be handed on late.
+    if response.latency is not None and not response.cut and table.has_all(owner):
         text = f"the {PEER[owner.sender]} responded to command {id:#x} of packet {packet} before"
         text += f" its Read of packet {request.packet} had brought the data"
         table.report(response, Rule.LATE_TRANSFER, text)
