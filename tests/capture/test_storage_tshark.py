@@ -130,8 +130,8 @@ def test_nvme(name, tmp_path):
             assert (header.stag, header.sgl_type) == (key or 0, kind << 4 | subtype)
             assert command.stags == ((key,) if key else ())
             assert command.octets == (0 if command.failed else length)
-        else:
-            assert (command.stags, command.octets) == ((), 0)
+        else:  # tshark shows no descriptor for a command that has no data
+            assert (header.length, command.octets) == (0, 0)
 
 
 ISER = {"wsv": "flags.wsv", "rsv": "flags.rsv", "opcode": "flags.opcode"}
