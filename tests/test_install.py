@@ -86,16 +86,19 @@ class Environment:
         )
         self._python = prefix / "bin" / f"python{version}"
 
-    def install(self, source, **variables):
+    def install(self, *sources, **variables):
         env = os.environ | self._variables | variables
         call(self._python, "-m", "venv", "--without-pip", self.home, env=env)
         pip = self.home.parent / "tools" / "bin" / "pip", "--python", self.home / "bin" / "python"
-        call(*pip, "install", "--no-cache-dir", "--no-compile", source, env=env, cwd=self.home)
+        call(*pip, "install", "--no-cache-dir", "--no-compile", *sources, env=env, cwd=self.home)
 
     def iwarp(self, *arguments):
         user = {} if os.geteuid() else {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+        return self.run("iwarp", *arguments, **user)
+
+    def run(self, program, *arguments, **user):
         return subprocess.run(
-            [self.home / "bin" / "iwarp", *arguments],
+            [self.home / "bin" / program, *arguments],
             capture_output=True,
             text=True,
             cwd=self.home,
@@ -134,7 +137,19 @@ def test_with_no_compiler_no_symlinks_and_no_extra(outside, sources):
     assert (done.returncode, "Connection 1: " in done.stdout) == (0, True)
 
 
-def test_the_wheel_holds_every_file_of_the_package_under_one_name(sources):
+def test_pytest_finds_the_plugin_which_records_and_explains_with_no_extra(outside, sources):
+    environment = Environment(outside, "{}.{}".format(*sys.version_info))
+    environment.install(sources["wheel"], "pytest")
+    test = "def test_it(iwarp_pair):\n    iwarp_pair[0].send(b'hello')\n    assert False\n"
+    (environment.home / "test_it.py").write_text(test)
+    done = environment.run("pytest", "test_it.py", "--iwarp-recordings=kept")
+    [saved] = environment.home.glob("kept/*.pcap")
+    assert (done.returncode, b"hello" in saved.read_bytes()) == (1, True)
+    assert f"saved in {saved}" in done.stdout
+    assert "5 octets, MSN 1, 'hello'" in done.stdout
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_the_pytest_plugin(sources):
     tracked = call("git", "ls-tree", "-r", "--name-only", "HEAD", cwd=ROOT).splitlines()
     layers = "accel/", "mpa/", "ddp/", "rdmap/"
     expected = {name for name in tracked if name.startswith("iwarp/")}
@@ -143,12 +158,12 @@ def test_the_wheel_holds_every_file_of_the_package_under_one_name(sources):
     expected = {name for name in expected if not name.endswith((".c", ".h"))}
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert held == expected | {"iwarp/accel/_native.abi3.so"}
+    assert held == expected | {"iwarp/accel/_native.abi3.so", "_iwarp_pytest.py"}
     assert "-cp311-abi3-" in sources["wheel"].name
 
 
 def test_the_sdist_holds_the_manual_and_no_part_of_the_tests(sources):
     with tarfile.open(sources["sdist"]) as sdist:
         top = {Path(name).parts[1] for name in sdist.getnames() if "/" in name}
-    assert top >= {"LICENSE", "README.md", "docs", "examples"}
+    assert top >= {"LICENSE", "README.md", "docs", "examples", "_iwarp_pytest.py"}
     assert "tests" not in top

@@ -59,6 +59,16 @@ def recording(option: object) -> "Recording | None":
         return _files.setdefault(path, file)
 
 
+def forget(path: os.PathLike[str]) -> None:
+    """Makes the next use of a path a first one again."""
+    with _files_lock:
+        _files.pop(os.path.abspath(path), None)
+
+
+def is_empty(path: os.PathLike[str]) -> bool:
+    return not os.path.exists(path) or os.path.getsize(path) <= len(_FILE_HEADER)
+
+
 class Recording:
     def __init__(self) -> None:
         self.lock = RLock()

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -63,9 +63,6 @@ class Cases:
         self._spec = spec
         self._cases: list[Case] = []
 
-    def __iter__(self) -> Iterator[Case]:
-        return iter(self._cases)
-
     def case(
         self,
         section: str,
@@ -116,6 +113,11 @@ class Cases:
             return provoke
 
         return add
+
+
+def declared(cases: Cases) -> list[Case]:
+    """This is no method, since `Case` is not public."""
+    return cases._cases
 
 
 def due(codes: Collection[Code]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal
 
-from iwarp.check._case import Case
+from iwarp.check._case import Case, declared
 from iwarp.check._cases import (
     rfc5040_errors,
     rfc5040_operations,
@@ -41,7 +41,7 @@ CASES = [
     case
     for files in _LAYERS
     for case in sorted(
-        (case for file in files for case in file.cases),
+        (case for file in files for case in declared(file.cases)),
         key=lambda case: [int(part) for part in case.section.split(".")],
     )
 ]

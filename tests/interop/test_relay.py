@@ -170,8 +170,11 @@ def test_the_kernel_reconnects_and_the_data_verifies(
         Relay("127.0.0.1", target.port, listen=(siw.host, 0), faults=faults) as relay,
         storage.kernel_host(siw, relay.address[1]) as device,
     ):
+        queue = f"/sys/block/{device.removeprefix('/dev/')}/queue"
+        # With no merging, the 40th message is mid-batch, so a later one shows that it is missing.
+        siw.run(f"echo 2 >{queue}/nomerges")
         if action == "stall":  # which only this timeout ends
-            siw.run(f"echo 4000 >/sys/block/{device.removeprefix('/dev/')}/queue/io_timeout")
+            siw.run(f"echo 4000 >{queue}/io_timeout")
         assert "fault" not in [event["type"] for event in relay.events]
         siw.run(fio(device, "--bs=32k", "--size=4m", *BATCHES))
         made = relay.wait_for("fault", fault=faults[1], timeout=0)

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from iwarp._cli.check.files import read
 from iwarp.check import Cases
-from iwarp.check._case import Case
+from iwarp.check._case import Case, declared
 from iwarp.check._runner import CASES, explain_exception
 
 
@@ -38,4 +38,4 @@ def _cases_in(path: str, name: str) -> Iterator[Case]:
         raise ValueError(f"cannot load {path}: {explain_exception(error)}") from None
     for value in vars(module).values():
         if isinstance(value, Cases):
-            yield from value
+            yield from declared(value)

@@ -63,17 +63,12 @@ def _failure(report: Report, result: Result, *, is_open: bool) -> Iterator[str]:
     for label, text in report.details(result).items():
         yield f"<dt>{label}</dt><dd>{escape(text)}</dd>"
     yield "</dl>"
-    try:
-        ladder = _ladder(result)
-    except ModuleNotFoundError:
-        yield "<p>A ladder diagram needs scapy: <code>pip install 'iwarp[capture]'</code></p>"
+    if ladder := _ladder(result):
+        yield f"<details{' open' * is_open}><summary>Ladder diagram</summary>"
+        frame = f'title="{name}" sandbox="allow-scripts" srcdoc="{escape(ladder)}"'
+        yield f"<iframe {frame}></iframe></details>"
     else:
-        if ladder:
-            yield f"<details{' open' * is_open}><summary>Ladder diagram</summary>"
-            frame = f'title="{name}" sandbox="allow-scripts" srcdoc="{escape(ladder)}"'
-            yield f"<iframe {frame}></iframe></details>"
-        else:
-            yield "<p>No iWARP passed in this case, so it has no ladder diagram.</p>"
+        yield "<p>No iWARP passed in this case, so it has no ladder diagram.</p>"
     yield "</section>"
 
 

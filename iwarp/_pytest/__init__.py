@@ -1,0 +1,1 @@
+"""What the pytest plugin, `_iwarp_pytest`, loads once a test asks for one of its fixtures."""

@@ -1,0 +1,94 @@
+"""The pytest plugin, in projects of its own that find it through its entry point."""
+
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from iwarp.capture import Connection, dissect
+from tests.test_examples import ROOT
+
+MANUAL = (ROOT / "docs/pytest.md").read_text()
+[EXAMPLE] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+
+
+@pytest.fixture
+def project(tmp_path):
+    def run(source):
+        (tmp_path / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
+        (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
+        options = "-q", "--iwarp-recordings=kept", f"--basetemp={tmp_path / 'temporary'}"
+        command = [sys.executable, "-m", "pytest", *options]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+        return done.stdout + done.stderr, sorted(tmp_path.glob("kept/*"))
+
+    return run
+
+
+def test_a_project_that_uses_no_fixture_does_not_import_iwarp(project):
+    printed, kept = project("""
+        import sys
+        def test_it(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("iwarp")
+            assert "iwarp" not in sys.modules
+    """)
+    assert ("1 passed" in printed, kept) == (True, []), printed
+
+
+def test_the_manuals_tests_pass_and_leave_no_recording(project):
+    printed, kept = project(EXAMPLE)
+    assert ("4 passed" in printed, kept) == (True, []), printed
+
+
+def test_a_failure_is_saved_and_explained_as_the_manual_shows(project):
+    project(broken := EXAMPLE.replace("(1, 1, 0)", "(1, 1, 1)"))
+    printed, [kept] = project(broken)  # whose recording replaces the first run's
+    assert "1 failed, 3 passed" in printed
+    assert f"The traffic is saved in {kept}\n" in printed
+    assert sum(isinstance(record, Connection) for record in dissect(kept)) == 1
+    arrows = re.findall(r" (?:->|<-) [A-Z].*", MANUAL)
+    assert len(arrows) > 3
+    assert [line for line in arrows if line not in printed] == []
+
+
+def test_failures_in_set_up_and_teardown_and_odd_names(project):
+    printed, kept = project("""
+        import socket
+        import iwarp, pytest
+
+        @pytest.fixture
+        def broken(iwarp_pair):
+            raise RuntimeError
+        def test_set_up(broken): pass
+
+        def test_teardown(iwarp_relay, iwarp_peer):
+            with socket.create_server(("127.0.0.1", 0)) as server:
+                relay = iwarp_relay(*server.getsockname(), rule=lambda fpdu: 1 / 0)
+                conn = iwarp.connect(*relay.address, wait=False)
+                with conn, pytest.raises(iwarp.ConnectionLost):
+                    iwarp_peer(server).handshake()
+
+        @pytest.mark.parametrize("name", ["../a/b" * 99, "../a:b" * 99])
+        def test_long(iwarp_pair, name):
+            for _ in range(200):
+                iwarp_pair[0].send(b"\\x1b[2J")
+            assert False
+
+        def test_no_traffic(iwarp_pcap): assert False
+
+        @pytest.mark.xfail
+        def test_expected(iwarp_pair): assert False
+
+        @pytest.mark.parametrize("iwarp_options", [{"pcap": None}])
+        def test_unrecorded(iwarp_pair): assert False
+
+        @pytest.mark.parametrize("iwarp_options", [{"source": "no address"}])
+        def test_bad_option(iwarp_pair): pass
+    """)
+    assert "4 failed, 1 passed, 1 xfailed, 3 errors" in printed
+    names = [path.name.partition("-")[0] for path in kept]
+    assert names == ["test_long", "test_long", "test_set_up", "test_teardown"]
+    assert (printed.count(" iwarp recording "), printed.count("more lines come from")) == (4, 2)
+    assert ("ZeroDivisionError" in printed, "\x1b" in printed) == (True, False)
