@@ -228,6 +228,8 @@ static PyObject *take(FastPath *self, double deadline, PyObject *buffer)
     struct work *work = takes ? qp->at[UNREAD].head : NULL;
     const bool fits = work && (!into.obj || work->done <= (size_t)into.len);
     qp->held -= fits ? (int64_t)pop(&qp->at[UNREAD])->done + MESSAGE_OVERHEAD : 0;
+    if (fits && nearly_full(qp))
+        qp->used = true; /* which keeps the progress thread from reading further ahead */
     qp->loan = work ? (struct iovec){0} : qp->loan;
     self->loan = work ? (Py_buffer){0} : into;
     leave(qp, gil, qp->at[UNREAD].head);

@@ -97,6 +97,8 @@ static inline struct work *pop(struct list *list)
 
 static inline void miss(struct qp *qp) { qp->missed = qp->news = true; }
 
+static inline bool nearly_full(const struct qp *qp) { return qp->held > qp->n.max_unread / 4 * 3; }
+
 /* A miss that ends the connection. `error` is the number for reads, or the one for sends. */
 static inline void fail(struct qp *qp, int64_t *error, int code)
 {

@@ -92,8 +92,13 @@ static void serve(struct qp *qp, bool readable, unsigned epoch)
     if (alive && !locked && readable)
         qp->readable = true; /* or a caller that only sends could keep the peer waiting for ever */
     pthread_mutex_unlock(&lock);
-    if (locked && !qp->parked)
+    if (locked && !qp->parked) {
+        const int64_t held = qp->held;
         qp_progress(qp, readable);
+        /* A caller that is taking Sends may catch up, which costs far less than a miss would. */
+        qp->parked = qp->held > held && nearly_full(qp);
+        thread_lease(qp);
+    }
     if (locked)
         qp_unlock(qp, true);
     else

@@ -354,3 +354,17 @@ def test_a_send_in_the_callers_buffer_does_not_count_as_unread(rig):
     peer.send(wire.send(1, b"x" * len(buffer)))
     assert (receiving.result(), buffer) == (len(buffer), b"x" * len(buffer))
     assert (fast.lent, fast.fpdus) == (True, 0)  # it has never been reclaimed
+
+
+@blocking
+def test_a_nearly_full_connection_still_serves_its_peer(rig):
+    """The progress thread pauses for a caller to catch up, and goes on if none does."""
+    conn, peer = rig.against_model(max_unread=100_000)
+    stag = conn.register(b"served", remote_read=True).stag
+    peer.send(wire.send(1, b"x" * 100), wire.send(2, bytes(40_000)), wire.send(3, bytes(40_000)))
+    wait_until(lambda: conn.counters.messages_received["send"] == 3)
+    peer.send(wire.read_request(1, stag, 0, 6), wire.send(4, bytes(15_000)))
+    assert peer.next().payload == b"served"
+    wait_until(lambda: conn.counters.messages_received["send"] == 4)
+    assert [len(conn.recv(20).data) for _ in range(4)] == [100, 40_000, 40_000, 15_000]
+    assert (conn._fast.lent, conn._fast.fpdus) == (True, 0)  # it has never been reclaimed
