@@ -1,9 +1,10 @@
 """Times `iwarp dissect` against `tshark -r` on one capture, and compares their memory.
 
-    uv run python benchmarks/capture.py [--megabytes 300] [--message 65536] [--pcapng]
+    uv run python benchmarks/capture.py [--megabytes 300] [--message 65536 | --nvme] [--pcapng]
 
 The capture is RDMA Writes with CRCs, in 1,448-octet segments, with an ACK for every second one.
-It is written to a temporary folder, which needs room for ten times its size.
+With --nvme it is a recording of the NVMe-oF host and target in examples/storage, which write and
+then read 4 KiB at a time. It goes in a temporary folder, which needs room for ten times its size.
 """
 
 import argparse
@@ -32,6 +33,23 @@ ROOM = mulpdu_for(MSS, markers=False) - TAGGED.size
 SYN, ACK = 0x02, 0x10
 ENDS = (bytes([192, 0, 2, 1]), 50000), (bytes([192, 0, 2, 2]), 7471)
 TIMESTAMPS = bytes([1, 1, 8, 10]) + bytes(8)
+
+EXAMPLES = Path(__file__).parents[1] / "examples" / "storage"
+NQN, IO_SIZE, DISK = "nqn.2026-01.org.example:disk", 4096, 16 << 20
+# The example's host, recording until the file is large enough. It prints how many I/Os it made.
+HOST = f"""
+import functools, os, sys
+import iwarp, nvme, nvme_host
+port, path, size = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+iwarp.connect = functools.partial(iwarp.connect, pcap=path)
+with nvme_host.Controller(("127.0.0.1", port), {NQN!r}) as disk:
+    [queue], count, data = disk.open_queues(1, 32), 0, os.urandom({IO_SIZE})
+    while (written := os.path.getsize(path)) < size:
+        opcode = nvme.WRITE if written < size / 2 else nvme.READ
+        offsets = (n * {IO_SIZE} % {DISK} for n in range(count, count + 256))
+        count += sum(1 for _ in queue.run(disk.io(opcode, at, bytearray(data)) for at in offsets))
+print(count)
+"""
 
 
 def segments(message: int) -> Iterator[tuple[int, int, bytes]]:
@@ -70,6 +88,21 @@ def write_capture(path: Path, size: int, message: int) -> int:
     return messages * -(-message // ROOM) + rest // MSS
 
 
+def record_nvme(path: Path, size: int) -> int:
+    """Returns how many Reads and Writes it holds."""
+    with (disk := path.with_name("disk")).open("wb") as file:
+        file.truncate(DISK)
+    command = [sys.executable, "nvme_target.py", str(disk), NQN, "--port", "0"]
+    with subprocess.Popen(command, cwd=EXAMPLES, stdout=subprocess.PIPE, text=True) as target:
+        try:
+            assert target.stdout
+            port = target.stdout.readline().rpartition(":")[2]
+            command = [sys.executable, "-c", HOST, port, str(path), str(size)]
+            return int(subprocess.check_output(command, cwd=EXAMPLES))
+        finally:
+            target.terminate()
+
+
 def measure(command: list[str]) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
     start = time.perf_counter()
@@ -95,19 +128,35 @@ def check_every_crc(path: Path, fpdus: int) -> None:
         sys.exit(f"the capture holds {fpdus} FPDUs, and {checked} CRCs were checked")
 
 
+def check_every_command(path: Path, commands: int) -> None:
+    """Looks in the summary, which is the output that is timed."""
+    rows = [line.split() for line in subprocess.check_output(dissect(path), text=True).splitlines()]
+    found = sum(int(row[1].replace(",", "")) for row in rows if row[:1] in (["Read"], ["Write"]))
+    if found != commands:
+        sys.exit(f"the capture holds {commands} Reads and Writes, and {found} were decoded")
+
+
 def prepare(path: Path, megabytes: int, arguments: argparse.Namespace) -> None:
-    fpdus = write_capture(path, megabytes * 10**6, arguments.message)
+    size = megabytes * 10**6
+    count = (
+        record_nvme(path, size) if arguments.nvme else write_capture(path, size, arguments.message)
+    )
     if arguments.pcapng:
         subprocess.run(["editcap", "-F", "pcapng", path, path.with_suffix(".ng")], check=True)
         path.with_suffix(".ng").replace(path)
-    check_every_crc(path, fpdus)
-    print(f"{megabytes} MB, {fpdus:,} FPDUs, every CRC checked")
+    if arguments.nvme:
+        check_every_command(path, count)
+        print(f"{megabytes} MB, {count:,} I/Os, every command decoded")
+    else:
+        check_every_crc(path, count)
+        print(f"{megabytes} MB, {count:,} FPDUs, every CRC checked")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=300)
     parser.add_argument("--message", type=int, default=65536, help="octets in each Write")
+    parser.add_argument("--nvme", action="store_true", help="NVMe-oF in place of bare Writes")
     parser.add_argument("--pcapng", action="store_true")
     parser.add_argument("--runs", type=int, default=3, help="of each; the median is reported")
     parser.add_argument("--longer", type=int, default=10, help="for memory; 0 leaves it out")
