@@ -1,6 +1,6 @@
 """What the stages that follow MPA tell the stages that explain it."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from iwarp._arguments import Octets
 from iwarp.capture._records import Sender, Stamp
@@ -9,8 +9,10 @@ from iwarp.mpa import StartupFrame
 from iwarp.mpa._deframer import Run
 
 
-class Sighting(NamedTuple):
-    """A run of FPDUs, which is valid only during the call that it is passed to."""
+class Sighting:
+    """A run of FPDUs. It is valid only during the call that it is passed to, and is then reused."""
+
+    __slots__ = ("damaged", "data", "first", "last", "phase", "present", "run", "start", "summed")
 
     run: Run
     data: Octets
@@ -18,9 +20,11 @@ class Sighting(NamedTuple):
     phase: int | None
     first: Stamp
     last: Stamp
-    summed: bool = False  # its CRCs were checked, and are good
-    damaged: bool = False
-    present: int | None = None  # if the capture cut it, the octets of payload that are there
+
+    def __init__(self) -> None:
+        self.summed = False  # its CRCs were checked, and are good
+        self.damaged = False
+        self.present: int | None = None  # if the capture cut it, the octets of payload that it has
 
 
 class Observer(Protocol):

@@ -63,6 +63,7 @@ class Exchange:
         observer = self.confirm(self.peer(stream) if frame.reply else stream)
         # Either side's C turns CRCs on; M asks for the other's markers (RFC 5044 section 7.1.1).
         for each in self.streams:
+            each.framing.steady = False
             if frame.crc or (self.request and self.reply and not self.request.crc):
                 each.framing.crc = frame.crc
         self.peer(stream).framing.markers = frame.markers

@@ -11,7 +11,7 @@ from iwarp.capture._observer import Observer, Sighting
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Fault, Rule
 from iwarp.capture._tcp.window import Window
-from iwarp.ddp._headers import T_FLAG
+from iwarp.ddp._headers import L_FLAG, T_FLAG
 from iwarp.mpa._deframer import Run
 
 _SEARCHED = 140 * 1024  # a search keeps enough for two of the largest FPDUs
@@ -46,17 +46,19 @@ class Framing:
         "_probation",
         "_retry",
         "_searching",
-        "_stag",
+        "_seen",
         "_stream",
+        "_tagged",
         "_unread",
         "_vetted",
         "crc",
         "found",
         "inferred",
         "markers",
+        "steady",
     )
 
-    def __init__(self, stream: Direction, exchange: Connection) -> None:
+    def __init__(self, stream: Direction, exchange: Connection, seen: Sighting) -> None:
         self._stream, self._exchange = stream, exchange
         self.crc: bool | None = None
         self.markers: bool | None = None  # as the peer's startup frame asked
@@ -71,7 +73,9 @@ class Framing:
         self._retry = 0  # the size at which the window is worth another search
         self._searching = True
         self._bad_markers = False
-        self._stag = b""
+        self._tagged = b""  # the last tagged header
+        self._seen = seen
+        self.steady = False  # the next octet begins an FPDU, and no doubt or marker is in the way
         self._doubts: list[tuple[Stamp, Fault]] = []
 
     @property
@@ -95,12 +99,41 @@ class Framing:
         self._searching = False
 
     def passed_gap(self) -> None:
-        self._unread, self._retry = self._stream.window.offset, 0
+        self._unread, self._retry, self.steady = self._stream.window.offset, 0, False
         if self.skipped > 0 and not self._searching:
             self._searching = True
             self._exchange.confirm().lost(self._stream.sender, None)
 
+    def take(self, payload: bytes, stamp: Stamp, observer: Observer) -> int:
+        """The usual case, in a steady stream: whole messages, read in the segment that has them.
+
+        Returns how many octets that was. Anything else is left for the window.
+        """
+        seen, start, size, summed = self._seen, 0, len(payload), self.crc is True
+        seen.data, seen.phase, seen.first = payload, None, stamp
+        seen.summed, seen.damaged, seen.last = summed, False, stamp
+        while start + 2 < size and payload[start + 2] & L_FLAG:
+            scanned = scan(payload, start, size, None, summed)
+            if not scanned or scanned[0] or not (header := scanned[2]):
+                break
+            if not (summed or is_header(header)):
+                break
+            if header[0] & T_FLAG:
+                self._tagged = header
+            seen.run, seen.start = Run(payload, start, None, scanned), start
+            observer.fpdus(self._stream.sender, seen)
+            start = scanned[1]
+        self._next += start
+        return start
+
     def read(self, missing: int | None) -> None:
+        self._read(missing)
+        window = self._stream.window
+        at_boundary = not (window.data or self._searching) and self._next == window.offset
+        settled = self.found and self.crc is not None and self._next >= self._probation
+        self.steady = at_boundary and settled and missing is None and self._phase(0) is None
+
+    def _read(self, missing: int | None) -> None:
         window = self._stream.window
         while window.data:
             if self._next == self._origin and not (self.found or self._searching):
@@ -137,7 +170,7 @@ class Framing:
 
     def _follow(self, missing: int | None) -> None:
         window = self._stream.window
-        data = window.data
+        data, seen = window.data, self._seen
         while (start := self._next - window.offset) < len(data):
             phase = self._phase(self._next)
             scanned = scan(data, start, len(data), phase, self.crc is not False)
@@ -157,8 +190,10 @@ class Framing:
                 damaged = self._take_fault(fault, bytes(data[start:stop]), phase, first)
             elif summed and self.crc is None:
                 self._turn_crc_on()
-            run, last = Run(data, start, phase, scanned), window.stamp(stop - 1)
-            self._hand_on(Sighting(run, data, start, phase, first, last, summed, damaged))
+            seen.run, seen.data, seen.start = Run(data, start, phase, scanned), data, start
+            seen.phase, seen.first, seen.last = phase, first, window.stamp(stop - 1)
+            seen.summed, seen.damaged = summed, damaged
+            self._hand_on(seen)
             self._next = window.offset + stop
             if damaged or not (sound or is_header(header)):
                 # Its length may be wrong too, so the next FPDU may be anywhere.
@@ -168,7 +203,7 @@ class Framing:
     def _hand_on(self, seen: Sighting) -> None:
         header = seen.run.header
         if header and header[0] & T_FLAG:
-            self._stag = header[2:6]
+            self._tagged = header
         self.found = True
         self._exchange.confirm().fpdus(self._stream.sender, seen)
 
@@ -206,10 +241,12 @@ class Framing:
         padded = part + bytes(size - len(part))
         scanned = scan(padded, 0, size, phase, False)
         assert scanned
-        run = Run(padded, 0, phase, scanned)
-        present = min(run.length, len(_boundaries.unmarked(part, phase)) - 2 - len(header))
-        first, last = window.stamp(start), window.stamp(len(window.data) - 1)
-        self._hand_on(Sighting(run, part, 0, phase, first, last, present=present))
+        seen = Sighting()
+        seen.run, seen.data, seen.start, seen.phase = Run(padded, 0, phase, scanned), part, 0, phase
+        seen.first, seen.last = window.stamp(start), window.stamp(len(window.data) - 1)
+        plain = _boundaries.unmarked(part, phase)
+        seen.present = min(seen.run.length, len(plain) - 2 - len(header))
+        self._hand_on(seen)
         if sound:
             self._next += size
         else:
@@ -231,7 +268,7 @@ class Framing:
             crc=bool(self.crc),
             missing=missing,
             phases=[self._phase(window.offset)] if self._agreed else None,
-            stag=self._stag,
+            stag=self._tagged[2:6],
             bad_markers=self._bad_markers,
         )
         boundary = _boundaries.find(window.data, clues)

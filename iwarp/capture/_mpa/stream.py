@@ -61,10 +61,18 @@ class Stream:
         self.ending: tuple[Stamp, bool] | None = None  # and whether that was a reset
         self.delays = Delays()
         self.window = Window()
-        self.framing = Framing(self, exchange)
+        self.framing = Framing(self, exchange, batch.seen)
 
-    def data(self, payload: bytes, packet: int, time: float) -> None:
-        batch, window = self._batch, self.window
+    def data(self, payload: bytes, stamp: Stamp) -> None:
+        batch, window, framing = self._batch, self.window, self.framing
+        if framing.steady and batch.holder:
+            batch.flush()
+        if framing.steady and (observer := self._exchange.observer):
+            taken = framing.take(payload, stamp, observer)
+            window.offset += taken
+            if taken == len(payload):
+                return
+            payload, framing.steady = payload[taken:], False
         if self._unproven and not self._is_wanted(payload):
             window.offset += len(payload)
             return
@@ -74,7 +82,8 @@ class Stream:
         data = window.data
         data += payload
         size = len(data)
-        window.stamps.append((window.offset + size, packet, time))
+        window.ends.append(window.offset + size)
+        window.stamps.append(stamp)
         if size > self._limit:
             self.flush()
 

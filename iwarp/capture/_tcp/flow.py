@@ -75,7 +75,7 @@ class Half:
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
         self.open = False  # it has advertised a window, and the last was not zero
-        self.fresh = 0, 0.0  # the packet and time of its last new octets
+        self.fresh = Stamp(0, 0.0)  # of its last new octets
 
     def position(self, seq: int) -> int:
         base = self.next if self.origin is not None else self.held[0].position if self.held else seq
@@ -106,7 +106,7 @@ class Half:
             arrived = ack is not None and 0 <= distance(ack, end) < NEAR
             if size == 1 or arrived:  # a keep-alive, a window probe or a needless copy
                 return
-            began = Stamp(*self.fresh)
+            began = self.fresh
             asked_for = ack == position & MASK and end < self.next  # RFC 5681 section 3.2
         elif self.held and self.held[0].position > position:
             began, asked_for = Stamp(self.held[0].packet, self.held[0].time), False
@@ -121,7 +121,7 @@ class Half:
         if seen < size and not self.ended & FIN:
             self.overtaken, self.flowing = False, not self.ended
             if payload := held.payload[seen:]:
-                stream.data(payload, held.packet, held.time)
+                stream.data(payload, stamp)
             if held.missing:
                 stream.gap(size - seen - len(payload), stamp, snapped=True)
             self.next, self.fresh = held.position + size, max(self.fresh, stamp)

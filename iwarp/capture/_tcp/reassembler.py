@@ -15,6 +15,7 @@ MAX_FLOWS = 8192
 MAX_BUFFERED = 32 << 20
 
 _KINDS = FIN | SYN | RST | ACK
+_new_tuple = tuple.__new__  # a named tuple's own constructor takes twice as long
 _AFTER_RESET = 2.0  # seconds for which segments that were under way may still appear
 _SWEEP_PACKETS, _SWEEP_OCTETS = 256, 4 << 20
 
@@ -50,8 +51,9 @@ class Reassembler:
                 due = seq == half.next & MASK and half.flowing
                 if due and (ack == half.settled or not half.peer.owes(ack)):
                     half.next += len(payload)
-                    half.settled, half.fresh = ack, (packet, time)
-                    half.stream.data(payload, packet, time)
+                    half.settled = ack
+                    half.fresh = stamp = _new_tuple(Stamp, (packet, time))
+                    half.stream.data(payload, stamp)
                     return
         if not half or half.flow.is_new(half, seq, flags, len(payload)):
             if not (payload or missing or flags & (SYN | FIN | RST)):
