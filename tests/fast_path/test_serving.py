@@ -345,6 +345,20 @@ def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
     assert peer.next().ulpdu == wire.send(1, b"first")
 
 
+def test_the_callers_buffer_is_still_used_after_a_miss(rig):
+    (conn, peer), buffer = rig.against_model(), bytearray(8)
+    fast, stag = plain(conn)._fast, conn.register(bytearray(8), remote_atomic=True).stag
+    receiving = rig.later(conn.recv_into, buffer, 20)
+    wait_until(lambda: fast.lent and fast.wanted)
+    peer.send(*[wire.write(1, 0)] * 20, wire.atomic_request(1, 0, stag, 0, 1))
+    assert (peer.next().opcode, fast.fpdus) == (wire.ATOMIC_RESPONSE, 20)
+    wait_until(lambda: fast.lent)
+    peer.send(wire.send(1, b"half", last=False))
+    wait_until(lambda: buffer.startswith(b"half"))
+    peer.send(wire.send(1, b"more", mo=4))
+    assert (receiving.result(), buffer) == (8, b"halfmore")
+
+
 def test_a_send_in_the_callers_buffer_does_not_count_as_unread(rig):
     """Or it would be a miss, and be copied out of that buffer and back."""
     conn, peer = rig.against_model(max_unread=4096)

@@ -73,6 +73,7 @@ class FastPath:
         "_skipped",
         "fpdus",
         "has_unread",
+        "lends",
         "lent",
         "native",
         "reads",
@@ -98,6 +99,7 @@ class FastPath:
         self.reads = False  # it is lent, and ORD allows Reads
         self.served = False  # it is lent, and the progress thread watches the socket
         self.has_unread = False  # it had an unread Send when it was last asked
+        self.lends = 0  # how often it has been lent
         self.wanted = 0  # how many callers wait in Python for a Send
         self.fpdus = 0  # how many it had sent and received when it was last reclaimed
         self._returned: list[Entry] = []  # they are kept until they are dealt with, for Ctrl-C
@@ -130,6 +132,7 @@ class FastPath:
             self.native = native.FastPath()
         self._fd, self._handover, self.lent = fd, handover, True
         self.served = report_fd >= 0
+        self.lends += 1
         self._loop.delegate(fd, on_news)
         limits = (inbox.max_message, inbox.max_unread, inbox.held) if inbox else (0, 0, 0)
         state = handover.pack(Terms(report_fd, self._busy_poll, *limits, self.wanted))

@@ -159,12 +159,13 @@ class Calls:
             raise self._failure(error)
         if late:
             raise Timeout("no Send came in time")
-        fast = self._transport.fast
+        fast, lends = self._transport.fast, self._transport.fast.lends
         try:
             fast.wanted += 1
             if fast.lent:
                 self._transport.progress()  # which tells it so
-            yield self.has_news, deadline
+            # A fast path that is lent anew must be given the caller's buffer again.
+            yield (lambda: self.has_news() or fast.lends != lends), deadline
         finally:
             fast.wanted -= 1
         return now() >= deadline
