@@ -85,7 +85,10 @@ class SurveyedTarget(Target):
                 failures.append(str(failure))
             finally:
                 self.release()
-        raise Gone(f"the peer accepts no MPA Request of revision 2 or 1: {failures[0]}")
+        text = f"the peer accepts no MPA Request of revision 2 or 1: {failures[0]}"
+        if failures[0].startswith("a rejection") and not self._private_data:
+            text += "; if its application needs private data, give --private-data"
+        raise Gone(text)
 
     def _try(self, kind: type[Dialogue]) -> None:
         try:

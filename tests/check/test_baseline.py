@@ -76,6 +76,12 @@ def test_each_change_of_verdict(tmp_path, before, changes, status):
     assert Baseline(str(path)).verdicts == VERDICTS
 
 
+def test_a_new_failure_is_explained_and_does_not_fail_the_run():
+    done = check("wrong-code", "--only=read-beyond")
+    explained = [line for line in done.stdout.splitlines() if line.startswith("FAIL 5")]
+    assert (explained, done.returncode) == (["FAIL 5040/7.2/read-beyond"], 0)
+
+
 def test_a_peer_that_is_gone_fails_though_nothing_got_worse():
     done = iwarp("check", "--listen", "0", "--wait", "0.1", "--baseline", RELEASED)
     assert "nobody connected" in complaint(done, 1)

@@ -79,7 +79,7 @@ def test_the_manuals_cases_pass_against_the_nvme_target(nvme, tmp_path, encoding
 
 
 def test_private_data_opens_the_built_in_cases_to_the_nvme_target(nvme):
-    assert "a rejection" in complaint(iwarp("check", nvme), 1)
+    assert "give --private-data" in complaint(iwarp("check", nvme), 1)
     queue = "0000 0000 2000 1f00 ffff" + "00" * 22
     done = iwarp("check", nvme, "--private-data", queue, "--json", "--timeout=2")
     found = by_verdict(done.stdout)

@@ -10,6 +10,7 @@ from tests.check.test_baseline import ONLY, RELEASED
 from tests.check.test_command import model
 from tests.check.test_own_cases import echo, write
 from tests.cli.commands import iwarp
+from tests.peer import wait_until
 
 __all__ = ["browser", "echo", "write"]
 
@@ -31,6 +32,22 @@ def test_each_failure_has_its_rule_and_its_own_ladder(browser, tmp_path):
     assert texts(browser, ".rung.in")[-1] == "Terminate"
     assert browser.get_log("browser") == []
     assert sum(isinstance(each, Connection) for each in dissect(tmp_path / "all.pcap")) > 4
+
+
+def test_a_later_ladder_opens_and_shows_each_of_its_connections(browser, tmp_path):
+    only = "--only=send-too-long,write-foreign-stag"
+    with model("wrong-code") as peer:
+        iwarp("check", show(peer.address), only, "--html", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    find(browser, "details:not([open]) summary").click()
+    frame = find(browser, "section:last-of-type iframe")
+    browser.execute_script("arguments[0].scrollIntoView()", frame)  # or it is not drawn
+    browser.switch_to.frame(frame)
+    wait_until(lambda: "Terminate" in texts(browser, ".rung.in"))
+    find(browser, "#connections button").click()
+    wait_until(lambda: texts(browser, "#heading") == ["Connection 1"])
+    assert texts(browser, ".rung.in")[-1] == "Read Response"
+    assert browser.get_log("browser") == []
 
 
 def test_a_peers_octets_stay_text_and_a_long_case_keeps_its_end(browser, write, echo, tmp_path):

@@ -9,8 +9,9 @@ import pytest
 
 from iwarp._addresses import show
 from iwarp._cli import main
-from iwarp.testing import Peer
+from iwarp.testing import Peer, Relay
 from tests import wire
+from tests.check.test_command import model
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
 
 
@@ -26,7 +27,7 @@ def test_a_fault_fails_one_ping_and_the_next_gets_through(tmp_path):
         assert records(iwarp("ping", relay.where, "--json").stdout)[0]["ord"] == 4
         relay.send_signal(signal.SIGTERM)
         out, err = relay.communicate(timeout=20)
-    assert err == f"iwarp: the fault {never} was never made, since no message was at its place\n"
+    assert err == f"iwarp: the fault {never} was never made\n"
     events = [event for event in records(out) if event["connection"] == 1]
     [made] = [event for event in events if event["type"] == "fault"]
     assert made.items() >= {"fault": fault, "action": "set", "sender": "responder"}.items()
@@ -112,3 +113,14 @@ def test_a_rejection_passes(server):
         responder.send_startup(wire.reply(wire.R, 2, b"no"))
         assert initiator.recv_startup().private_data == b"no"
         assert json.loads(relay.stdout.readline())["reaction"] == "reject"
+
+
+@pytest.mark.parametrize("options", [{}, {"markers": True, "crc": False}], ids=str)
+def test_the_checkers_invalid_frames_and_their_answers_pass_unchanged(options):
+    with model(**options) as peer, Relay(*peer.address) as relay:
+        direct, relayed = (
+            records(iwarp("check", show(each.address), "--json", "--timeout=2").stdout)
+            for each in (peer, relay)
+        )
+    assert len(direct) > 100
+    assert [each["verdict"] for each in relayed] == [each["verdict"] for each in direct]

@@ -101,7 +101,7 @@ class Report:
     def end(self) -> None:
         if self._as_json or not self.results:
             return
-        failures = [r for r in self.results if self.is_fatal(r) and r.actual != NOT_RUN]
+        failures = [result for result in self.results if self._is_news(result)]
         swapped = [result for result in failures if result.actual.endswith(SWAPPED)]
         for result in failures:
             if result not in swapped[1:]:  # one fault need be explained only once
@@ -111,6 +111,11 @@ class Report:
         if self.baseline:
             self._name_changes(self.baseline)
         print("", *self.totals(), sep="\n")
+
+    def _is_news(self, result: Result) -> bool:
+        if self.baseline and self.baseline.change(result) == "new":
+            return result.verdict == "fail"
+        return self.is_fatal(result) and result.actual != NOT_RUN
 
     def _name_changes(self, baseline: Baseline) -> None:
         for change in _CHANGES:

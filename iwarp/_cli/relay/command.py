@@ -104,5 +104,5 @@ def _run(arguments: argparse.Namespace) -> int:
         while not output_failed.wait(1):  # an endless wait ignores Ctrl-C on Windows
             pass
     for text in unmade:
-        complain(f"the fault {text} was never made, since no message was at its place")
+        complain(f"the fault {text} was never made")
     return 0
