@@ -40,11 +40,13 @@ class Enhanced:
     rtr: frozenset[Rtr] = frozenset()
 
     def pack(self) -> bytes:
+        """Returns the block's four octets."""
         flags = _A * self.peer_to_peer + sum(_RTR_FLAGS[kind] for kind in self.rtr)
         return (flags | self.ird << 16 | self.ord).to_bytes(4)
 
     @classmethod
     def unpack(cls, data: Octets) -> Self:
+        """Reads the block from the first four octets of `data`."""
         word = int.from_bytes(data[:4])
         # Without A, the RTR flags are to be ignored (RFC 6581 section 9.2).
         rtr = frozenset(kind for kind, flag in _RTR_FLAGS.items() if word & flag and word & _A)
@@ -72,6 +74,7 @@ class StartupFrame:
             )
 
     def pack(self) -> bytes:
+        """Returns the frame as it is sent."""
         block = self.enhanced.pack() if self.enhanced else b""
         flags = _M * self.markers | _C * self.crc | _R * self.rejected | _S * bool(block)
         data = block + self.private_data
