@@ -9,3 +9,4 @@ class Detail(NamedTuple):
     keep: int = 0  # octets of each message's payload
     commands: bool = False
     protocol: str | None = None  # of every connection, in place of the one that is recognised
+    messages: bool = True  # without them, most of the work for each one is saved

@@ -23,6 +23,11 @@ class Stamp(NamedTuple):
     time: float
 
 
+def elapsed(start: float, stop: float) -> float:
+    """Seconds to the nanosecond, and never negative. `round` takes several times as long."""
+    return int((stop - start) * 1e9 + 0.5) / 1e9 if stop > start else 0.0
+
+
 @dataclass(slots=True)
 class _Fields:
     _type: ClassVar[str | None] = None

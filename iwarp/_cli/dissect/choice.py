@@ -15,6 +15,11 @@ def needs_commands(arguments: argparse.Namespace) -> bool:
     return bool(_asks_for_commands(arguments) or arguments.html or not _lists(arguments))
 
 
+def needs_messages(arguments: argparse.Namespace) -> bool:
+    """The summary and the list of commands count them from each connection's totals."""
+    return bool(_lists(arguments) or arguments.html or arguments.extract)
+
+
 def _asks_for_commands(arguments: argparse.Namespace) -> bool:
     return bool(arguments.commands or arguments.protocol)
 

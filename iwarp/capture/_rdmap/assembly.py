@@ -1,14 +1,16 @@
 """One side's segments, joined into messages and checked as its peer's DDP would check them."""
 
+import struct
 from collections.abc import Callable, Iterator
 
 from iwarp._causes import Violation
 from iwarp.capture._observer import Sighting
 from iwarp.capture._records import Message, Sender, Stamp
 from iwarp.capture._rules import Rule
-from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header
+from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, VERSION, check_header
 from iwarp.ddp._untagged import MSN_MASK, UntaggedQueue
-from iwarp.rdmap._headers import OPERATIONS, TERMINATE_QUEUE, Opcode, check_operation
+from iwarp.mpa._deframer import Run
+from iwarp.rdmap._headers import OPERATIONS, TERMINATE_QUEUE, VERSION_BITS, Opcode, check_operation
 
 Report = Callable[[Stamp, Rule, str], None]
 
@@ -17,6 +19,27 @@ OPS = {opcode.value: opcode.name.lower() for opcode in Opcode}
 TITLES = {OPS[opcode]: operation.title for opcode, operation in OPERATIONS.items()}
 _QUEUE_NAMES = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
 _ANY = 1 << 32
+# By the two control octets of a last segment: the opcode, its name, its queue, the header's size.
+_LAST = {
+    bytes([L_FLAG | VERSION | T_FLAG * (each.queue is None), VERSION_BITS | opcode]): (
+        int(opcode),
+        OPS[opcode],
+        each.queue,
+        (TAGGED if each.queue is None else UNTAGGED).size,
+    )
+    for opcode, each in OPERATIONS.items()
+}
+INVALIDATING = frozenset(int(opcode) for opcode, each in OPERATIONS.items() if each.invalidates)
+_CHEAP = 8192  # a payload of this size is copied sooner than its start is picked out
+_SEQUENCE = struct.Struct(">6xIII").unpack  # an untagged header's queue, MSN and MO
+_new = object.__new__
+
+
+def _head(run: Run, size: int) -> bytes:
+    if size >= run.length:
+        return run.payload()
+    run.place(memoryview(piece := bytearray(size)))
+    return bytes(piece)
 
 
 class Heads:
@@ -31,19 +54,25 @@ class Heads:
 class Assembly:
     """A message, and what is known of it beyond what users see."""
 
+    __slots__ = "abandoned", "body", "ended", "headless", "message", "opcode", "request"
     message: Message
     opcode: int
     ended: float  # the time of its last packet
-    body = b""  # the payload, up to its first hole
-    request: Message | None = None  # that it answers
-    headless = False  # it may have begun in a gap
-    abandoned = False  # its end never came, so it is handed on after later messages
+
+    def __init__(self) -> None:
+        self.body = b""  # the payload, up to its first hole
+        self.request: Message | None = None  # that it answers
+        self.headless = False  # it may have begun in a gap
+        self.abandoned = False  # its end never came, so it is handed on after later messages
 
 
 class _Open(Assembly):
     """One whose segments are still arriving."""
 
+    __slots__ = "due", "holed", "keep", "kept", "slack"
+
     def __init__(self, message: Message, opcode: int, keep: int) -> None:
+        super().__init__()
         self.message, self.opcode, self.keep = message, opcode, keep
         self.kept = bytearray()
         self.due = message.offset or 0  # the TO or MO of the next segment
@@ -58,6 +87,7 @@ class Assembler:
     ) -> None:
         self._connection, self._sender, self._keep, self._report = connection, sender, keep, report
         self._heads = heads
+        self._whole = Assembly()
         self._queues = [UntaggedQueue(name) for name in _QUEUE_NAMES]
         self._unsure = set(range(len(self._queues)))  # the queues whose next MSN is unknown
         self._last_msn = 0  # on any queue
@@ -80,6 +110,72 @@ class Assembler:
     def unfinished(self) -> Iterator[Assembly]:
         while self._open:
             yield self._abandon(next(iter(self._open)))
+
+    def whole(self, seen: Sighting) -> Assembly | None:
+        """The usual case, quickly: one run that is all of the message that is due.
+
+        For anything else this changes nothing, and leaves the run to `add`. What it returns is
+        valid until the next call.
+        """
+        run = seen.run
+        header, length = run.header, run.length
+        kind = _LAST.get(header[:2])
+        if not kind or self._open or self._after_gap or seen.damaged or seen.present is not None:
+            return None
+        opcode, op, queue, size = kind
+        if len(header) != size:
+            return None
+        message = _new(Message)  # the fields that are not set keep their defaults
+        if queue is None:
+            _, _, message.stag, message.offset = TAGGED.unpack(header)
+            keep = self._heads.tagged
+        else:
+            if not self.take_if_due(header, queue):
+                return None
+            message.msn = self._last_msn
+            if opcode in INVALIDATING:
+                message.stag = int.from_bytes(header[2:6])
+            keep = self._heads.untagged
+        assembly = self._whole
+        assembly.message, assembly.opcode = message, opcode
+        message.connection, message.sender, message.op = self._connection, self._sender, op
+        message.length, message.fpdus, message.wire_length = length, run.count, run.wire_size
+        message.packet, message.time = seen.first
+        message.last_packet, assembly.ended = seen.last
+        if keep or self._keep:
+            keep = self._keep if self._keep > keep else keep
+            assembly.body = run.payload()[:keep] if length <= _CHEAP else _head(run, keep)
+        else:
+            assembly.body = b""
+        return assembly
+
+    def take_if_due(self, header: bytes, queue: int) -> bool:
+        """Takes the header of a whole untagged message, if it is the next one on that queue."""
+        named, msn, offset = _SEQUENCE(header)
+        counter = self._queues[queue].msn
+        if offset or named != queue or msn != counter.due or queue in self._unsure:
+            return False
+        if msn <= self._last_msn and queue != TERMINATE_QUEUE:
+            self._numbers_apart = True
+        counter.due, self._last_msn = msn + 1 & MSN_MASK, msn
+        return True
+
+    def recall(self, header: bytes, length: int, stamp: Stamp) -> Message:
+        """A message that was only counted, with the fields by which a Terminate may quote it."""
+        op, (packet, time) = OPS[header[1] & 0xF], stamp
+        message = Message(
+            connection=self._connection,
+            sender=self._sender,
+            packet=packet,
+            time=time,
+            op=op,
+            length=length,
+        )
+        if header[0] & T_FLAG:
+            _, _, message.stag, message.offset = TAGGED.unpack(header)
+        else:
+            _, message.msn, _ = _SEQUENCE(header)
+        return message
 
     def add(self, seen: Sighting) -> list[Assembly]:
         """Returns the messages that have ended, whole or not."""
@@ -130,15 +226,9 @@ class Assembler:
         return assembly
 
     def _start(self, seen: Sighting, key: int, opcode: int, offset: int | None) -> _Open:
-        packet, time = seen.first
-        message = Message(
-            connection=self._connection,
-            sender=self._sender,
-            packet=packet,
-            time=time,
-            op=OPS[opcode],
-            offset=offset,
-        )
+        message = _new(Message)
+        message.connection, message.sender, message.op = self._connection, self._sender, OPS[opcode]
+        (message.packet, message.time), message.offset = seen.first, offset
         keep = max(self._keep, self._heads.tagged if key < 0 else self._heads.untagged)
         assembly = self._open[key] = _Open(message, opcode, keep)
         return assembly
@@ -219,8 +309,7 @@ class Assembler:
         wanted = assembly.keep - len(assembly.kept)
         if wanted > 0 and not assembly.holed:
             size = min(wanted, run.length if seen.present is None else seen.present)
-            run.place(memoryview(piece := bytearray(size)))
-            assembly.kept += piece
+            assembly.kept += _head(run, size)
         if seen.present is not None:
             message.cut = assembly.holed = True
         message.length += skipped + run.length

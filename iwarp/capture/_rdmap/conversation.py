@@ -48,7 +48,7 @@ class Conversation:
         heads = Heads()
         self._upper = upper = self._follow(detail.protocol, heads) if detail.commands else None
         self._sides = {
-            sender: Side(id, sender, detail.keep, heads, upper, emit, partial(self.report, sender))
+            sender: Side(id, sender, detail, heads, upper, emit, partial(self.report, sender))
             for sender in PEER
         }
         for sender, side in self._sides.items():

@@ -18,19 +18,19 @@ _MAX_HEARD = 64
 
 class Invalidations:
     def __init__(self) -> None:
-        self._stags: dict[int, tuple[int, int]] = {}  # the packet, and `_count` at the time
+        self.stags: dict[int, tuple[int, int]] = {}  # the packet, and `_count` at the time
         self._heard: deque[bytes] = deque(maxlen=_MAX_HEARD)  # the owner's latest words
         self._count = 0  # of all that it has said
         self.deaf = True  # the capture may lack what it is saying now
 
     def packet(self, stag: int) -> int | None:
         """Where an STag was last invalidated."""
-        return self._stags[stag][0] if stag in self._stags else None
+        return self.stags[stag][0] if stag in self.stags else None
 
     def hear(self, assembly: Assembly) -> None:
-        """Takes a message of the owner's."""
+        """Takes a message of the owner's. None matters while no STag has been invalidated."""
         message = assembly.message
-        if not (self._stags and message.length):
+        if not message.length:
             return
         if message.cut or message.msn is None or len(assembly.body) >= HEAD:
             self.missed()
@@ -42,24 +42,24 @@ class Invalidations:
         self._count += 1
         self._heard.clear()
 
-    def use(self, message: Message, *, invalidates: bool) -> Fault | None:
+    def use(self, message: Message, invalidates: bool) -> Fault | None:
         """Takes a message that names one of the owner's STags."""
         if (stag := message.stag) is None or not (invalidates or message.length):
             return None
         fault = None
-        if stag in self._stags and not invalidates:
-            packet, count = self._stags[stag]
+        if stag in self.stags and not invalidates:
+            packet, count = self.stags[stag]
             since, spellings = self._count - count, (stag.to_bytes(4), stag.to_bytes(4, "little"))
             if any(each in words for words in islice(self._heard, since) for each in spellings):
-                del self._stags[stag]
+                del self.stags[stag]
             elif since <= len(self._heard):
                 text = f"the peer's {TITLES[message.op]} uses STag {stag:#010x}"
                 fault = Rule.INVALIDATED_STAG, f"{text}, which it invalidated in packet {packet}"
         if invalidates:
-            self._stags.pop(stag, None)
-            self._stags[stag] = message.packet, self._count
+            self.stags.pop(stag, None)
+            self.stags[stag] = message.packet, self._count
             if self.deaf:
                 self.missed()
-            if len(self._stags) > MAX_STAGS:
-                del self._stags[next(iter(self._stags))]
+            if len(self.stags) > MAX_STAGS:
+                del self.stags[next(iter(self.stags))]
         return fault

@@ -8,12 +8,12 @@ from iwarp.rdmap._headers import (
     FETCH_ADD,
     FIXED_SIZES,
     IMMEDIATE_SIZE,
+    READ_REQUEST,
     AtomicRequest,
     Opcode,
-    ReadRequest,
 )
 
-_IMMEDIATES = Opcode.IMMEDIATE, Opcode.IMMEDIATE_SE
+_IMMEDIATES = {Opcode.IMMEDIATE.value, Opcode.IMMEDIATE_SE.value}
 _ATOMICS = {FETCH_ADD: "fetch_add", CMP_SWAP: "cmp_swap"}
 
 
@@ -35,8 +35,8 @@ def decode(assembly: Assembly) -> Fault | None:
 
 def _read_request(assembly: Assembly, body: bytes) -> Fault | None:
     message = assembly.message
-    message.sink_stag, message.sink_offset, message.length, *source = ReadRequest.unpack(body)
-    message.stag, message.offset = source
+    fields = READ_REQUEST.unpack(body)
+    message.sink_stag, message.sink_offset, message.length, message.stag, message.offset = fields
     return None
 
 

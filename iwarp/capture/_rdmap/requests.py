@@ -8,7 +8,7 @@ import struct
 from collections import deque
 
 from iwarp.capture._rdmap.assembly import TITLES, Assembly
-from iwarp.capture._records import PEER, Message, Totals
+from iwarp.capture._records import PEER, Message, Totals, elapsed
 from iwarp.capture._rules import Fault, Rule
 from iwarp.rdmap._tolerances import FREE_EMPTY_READS, inbound_read_limit
 
@@ -33,8 +33,9 @@ class Requests:
         self._empty += not request.length
         totals = self._totals
         count = len(self.outstanding) if self.all_answered else 1
-        totals.most_reads_outstanding = max(totals.most_reads_outstanding, count)
-        if self.ird is None or not self.all_answered:
+        if count > totals.most_reads_outstanding:
+            totals.most_reads_outstanding = count
+        if self.ird is None or not self.all_answered or (count <= self.ird and not self._exceeded):
             return None
         was, self._exceeded = self._exceeded, count - min(self._empty, FREE_EMPTY_READS) > self.ird
         if was or not self._exceeded:
@@ -46,11 +47,14 @@ class Requests:
         return Rule.IRD_EXCEEDED, text
 
     def answer(self, assembly: Assembly) -> Fault | None:
-        response = assembly.message
+        response, assembly.request = assembly.message, None
         if self.all_asked and self.all_answered and not response.damaged:
             if not self.outstanding:
                 return _rule(response), f"nobody asked for the peer's {TITLES[response.op]}"
-            fault = self._judge(self.outstanding[0], response)
+            request = self.outstanding[0]
+            wanted = request.sink_stag, request.sink_offset, request.length
+            usual = wanted == (response.stag, response.offset, response.length) and response.stag
+            fault = None if usual else self._judge(request, response)
             self._pair(assembly)
             return fault
         for index, request in zip(range(_MAX_SEARCH), self.outstanding, strict=False):
@@ -78,13 +82,15 @@ class Requests:
             assembly.headless = False
         if not self.all_answered:  # it may be the answer to a later Read of the same buffer
             return
-        response.latency = latency = round(max(0.0, assembly.ended - request.time), 9)
+        response.latency = latency = elapsed(request.time, assembly.ended)
         if request.op == "read_request" and not request.rtr:
             totals.reads_timed += 1
             mean, least = totals.mean_read_latency or 0.0, totals.min_read_latency
             totals.mean_read_latency = mean + (latency - mean) / totals.reads_timed
-            totals.min_read_latency = latency if least is None else min(least, latency)
-            totals.max_read_latency = max(totals.max_read_latency or 0.0, latency)
+            if least is None or latency < least:
+                totals.min_read_latency = latency
+            if least is None or latency > (totals.max_read_latency or 0.0):
+                totals.max_read_latency = latency
 
     def _judge(self, request: Message, response: Message) -> Fault | None:
         if request.cut or request.damaged or _fits(request, response, partly=response.cut):

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import describe
+from iwarp.capture._detail import Detail
 from iwarp.capture._mpa import handshake as _handshake
 from iwarp.capture._observer import Sighting
 from iwarp.capture._rdmap import operations as _operations
-from iwarp.capture._rdmap.assembly import TITLES, Assembler, Assembly, Heads, Report
+from iwarp.capture._rdmap.assembly import INVALIDATING, TITLES, Assembler, Assembly, Heads, Report
 from iwarp.capture._rdmap.invalidations import Invalidations
 from iwarp.capture._rdmap.requests import Requests
 from iwarp.capture._records import PEER, Message, Record, Sender, Stamp, Totals
@@ -28,10 +29,16 @@ from iwarp.rdmap._terminate import Terminate
 from iwarp.rdmap._tolerances import read_terminate
 
 _RTR_KINDS = {opcode.value: kind for kind, opcode in RTR_OPCODES.items()}
-_REQUESTS = {Opcode.READ_REQUEST, Opcode.ATOMIC_REQUEST}
-_RESPONSES = {Opcode.READ_RESPONSE, Opcode.ATOMIC_RESPONSE}
-_NO_PAYLOAD = {*FIXED_SIZES, Opcode.TERMINATE}
-_SIGNALS = {Opcode.WRITE, Opcode.READ_REQUEST, Opcode.READ_RESPONSE}  # if they are empty
+# Plain numbers, since an enum's members are slow to look up.
+_WRITE, _READ_REQUEST, _READ_RESPONSE, _TERMINATE = map(
+    int, (Opcode.WRITE, Opcode.READ_REQUEST, Opcode.READ_RESPONSE, Opcode.TERMINATE)
+)
+_REQUESTS = {_READ_REQUEST, Opcode.ATOMIC_REQUEST.value}
+_RESPONSES = {_READ_RESPONSE, Opcode.ATOMIC_RESPONSE.value}
+_SEND_QUEUE = {int(opcode) for opcode, each in OPERATIONS.items() if each.queue == SEND_QUEUE}
+_ONLY_DATA = {_WRITE} | _SEND_QUEUE - {Opcode.IMMEDIATE, Opcode.IMMEDIATE_SE}
+_NO_PAYLOAD = {*FIXED_SIZES, _TERMINATE}
+_SIGNALS = {_WRITE, _READ_REQUEST, _READ_RESPONSE}  # if they are empty
 _RECENT = 32  # messages in which the one that a Terminate blames is looked for
 
 
@@ -42,17 +49,22 @@ class Side:
         self,
         id: int,
         sender: Sender,
-        keep: int,
+        detail: Detail,
         heads: Heads,
         upper: Upper | None,
         emit: Callable[[Record], None],
         report: Report,
     ) -> None:
-        self._sender, self._keep, self._emit, self._report = sender, keep, emit, report
-        self._assembler = Assembler(id, sender, keep, heads, report)
+        self._sender, self._emit, self._report = sender, emit, report
+        self._keep, self._wanted = detail.keep, detail.messages
+        self._assembler = Assembler(id, sender, detail.keep, heads, report)
         self._upper = upper
         self._invalidations = Invalidations()
-        self._recent: deque[Message] = deque(maxlen=_RECENT)
+        self._recent: deque[Message | tuple[bytes, int, Stamp]] = deque(maxlen=_RECENT)
+        # While neither the caller nor a rule needs them, whole Writes and Sends are only counted.
+        # These are the kinds for which that holds now, by their two control octets.
+        self._counted: dict[bytes, str] = {}
+        self._may_count = not detail.messages
         self.totals = Totals()
         self.requests = Requests(self.totals)
         self.whole = False  # the capture has its startup frame, and every FPDU since
@@ -69,18 +81,45 @@ class Side:
         self.whole = self.requests.all_asked = self.peer.requests.all_answered = False
         self.rtr_due = frozenset()
         self._assembler.lost(octets)
+        self._counted.clear()
         if self._upper:
             self._upper.parties[self._sender].deaf = True
         self.peer._invalidations.missed()
         self.peer._invalidations.deaf = True
 
     def fpdus(self, seen: Sighting) -> None:
-        totals = self.totals
-        totals.fpdus += seen.run.count
-        totals.good_crcs += seen.run.count * seen.summed
+        totals, run = self.totals, seen.run
+        totals.fpdus += run.count
+        if seen.summed:
+            totals.good_crcs += run.count
+        if self._counted and run.length and not seen.damaged and seen.present is None:
+            header = run.header
+            op = self._counted.get(header[:2])
+            if op == "write" or (op and self._assembler.take_if_due(header, SEND_QUEUE)):
+                totals.messages[op] += 1
+                totals.octets[op] += run.length
+                self._recent.appendleft((header, run.length, seen.first))
+                return
         self.peer._invalidations.deaf = False
-        for assembly in self._assembler.add(seen):
+        if assembly := self._assembler.whole(seen):
             self._take(assembly)
+        else:
+            self._counted.clear()
+            for each in self._assembler.add(seen):
+                self._take(each)
+        if self._may_count:
+            self._review_counting(run.header, assembly)
+
+    def _review_counting(self, header: bytes, whole: Assembly | None) -> None:
+        upper = self._upper
+        if self.terminate or self._invalidations.stags or (upper and upper.decoder):
+            for side in self, self.peer:
+                side._counted.clear()
+                side._may_count = False
+        elif whole and whole.opcode in (
+            _ONLY_DATA if not upper or upper.has_given_up else {_WRITE}
+        ):
+            self._counted[header[:2]] = whole.message.op
 
     def finish(self) -> Message | None:
         """Returns a message that never ended, if there is one."""
@@ -91,61 +130,71 @@ class Side:
         return message
 
     def _take(self, assembly: Assembly) -> None:
-        message, opcode, peer = assembly.message, assembly.opcode, self.peer
+        message, opcode, upper = assembly.message, assembly.opcode, self._upper
+        own, theirs = self._invalidations, self.peer._invalidations
+        faults: tuple[Fault | None, ...] = ()
+        if opcode not in _ONLY_DATA or self.terminate or self.rtr_due:
+            faults = self._judge(assembly)
+        invalidates = opcode in INVALIDATING
+        if (invalidates or message.stag in own.stags) and opcode not in _RESPONSES:
+            faults += (None if assembly.abandoned else own.use(message, invalidates),)
+        if theirs.stags:
+            theirs.hear(assembly)
+        if assembly.headless and message.length:
+            message.cut = True
+
+        totals, op, length = self.totals, message.op, message.length
+        if op in totals.messages:
+            totals.messages[op] += 1
+            totals.octets[op] += length
+        else:
+            totals.messages[op], totals.octets[op] = 1, length
+        if message.cut:
+            totals.cut += 1
+        elif not length and (message.rtr or opcode in _SIGNALS):
+            totals.empty[op] = totals.empty.get(op, 0) + 1
+        if upper and (upper.decoder or opcode in _SEND_QUEUE):
+            self._hand_up(upper, assembly)
+        self._recent.appendleft(message)
+        if self._keep and opcode not in _NO_PAYLOAD:  # a copy, so that we do not hold on to it
+            message = replace(message, payload=assembly.body[: self._keep])
+        if self._wanted:
+            self._emit(message)
+        for fault in faults:
+            if fault and (not message.damaged or opcode == _TERMINATE):
+                self._report(Stamp(message.packet, message.time), *fault)
+        if upper and upper.results:
+            upper.flush()
+
+    def _judge(self, assembly: Assembly) -> tuple[Fault | None, ...]:
+        message, opcode = assembly.message, assembly.opcode
         faults = [_operations.decode(assembly)]
         if self.terminate and (message.packet > self.terminate.packet or not assembly.abandoned):
             text = f"the peer sent a message after its Terminate in packet {self.terminate.packet}"
             faults.append((Rule.AFTER_TERMINATE, text))
-        if opcode == Opcode.TERMINATE:
+        if opcode == _TERMINATE:
             faults.append(self._terminate(assembly))
         elif self.rtr_due:
             faults.append(self._check_rtr(message, opcode))
         self.rtr_due = frozenset()
         if opcode in _RESPONSES:
-            faults.append(peer.requests.answer(assembly))
-        elif message.stag is not None and not assembly.abandoned:
-            invalidates = OPERATIONS[opcode].invalidates
-            faults.append(self._invalidations.use(message, invalidates=invalidates))
-        if opcode in _REQUESTS:
+            faults.append(self.peer.requests.answer(assembly))
+        elif opcode in _REQUESTS:
             faults.append(self.requests.add(message))
-        peer._invalidations.hear(assembly)
-
-        message.cut |= assembly.headless and bool(message.length)
-        self._count(message, opcode)
-        if upper := self._upper:
-            self._hand_up(upper, assembly)
-        self._recent.appendleft(message)
-        if self._keep and opcode not in _NO_PAYLOAD:  # a copy, so that we do not hold on to it
-            self._emit(replace(message, payload=assembly.body[: self._keep]))
-        else:
-            self._emit(message)
-        for fault in faults:
-            if fault and (not message.damaged or opcode == Opcode.TERMINATE):
-                self._report(Stamp(message.packet, message.time), *fault)
-        if upper and upper.results:
-            upper.flush()
+        return tuple(faults)
 
     def _hand_up(self, upper: Upper, assembly: Assembly) -> None:
-        message, opcode, party = assembly.message, assembly.opcode, upper.parties[self._sender]
-        if OPERATIONS[opcode].queue == SEND_QUEUE:
+        opcode, party = assembly.opcode, upper.parties[self._sender]
+        if opcode in _SEND_QUEUE:
             upper.send(party, assembly)
-        elif not upper.decoder:
-            return
-        elif opcode == Opcode.READ_REQUEST:
-            requests = self.requests
-            upper.read_request(party, message, len(requests.outstanding) * requests.all_answered)
-        elif opcode == Opcode.READ_RESPONSE:
+        elif opcode == _WRITE:
+            if assembly.message.length:
+                upper.write(party, assembly, self.whole)
+        elif opcode == _READ_REQUEST:
+            outstanding = len(self.requests.outstanding) * self.requests.all_answered
+            upper.read_request(party, assembly.message, outstanding)
+        elif opcode == _READ_RESPONSE:
             upper.read_response(party, assembly)
-        elif opcode == Opcode.WRITE and message.length:
-            upper.write(party, assembly, self.whole)
-
-    def _count(self, message: Message, opcode: int) -> None:
-        totals, op = self.totals, message.op
-        totals.messages[op] = totals.messages.get(op, 0) + 1
-        totals.octets[op] = totals.octets.get(op, 0) + message.length
-        totals.cut += message.cut
-        if message.rtr or (opcode in _SIGNALS and not (message.length or message.cut)):
-            totals.empty[op] = totals.empty.get(op, 0) + 1
 
     def _check_rtr(self, message: Message, opcode: int) -> Fault | None:
         kind = None if message.length else _RTR_KINDS.get(opcode)
@@ -178,7 +227,9 @@ class Side:
 
     def _blamed(self, terminate: Terminate) -> str:
         """Which of this side's messages a Terminate quotes."""
-        found = next((each for each in self._recent if _is_quoted(each, terminate)), None)
+        recall = self._assembler.recall
+        recent = (each if isinstance(each, Message) else recall(*each) for each in self._recent)
+        found = next((each for each in recent if _is_quoted(each, terminate)), None)
         if not found:
             return ""
         text = f", which the {self._sender} sent in packet {found.packet}"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from math import inf
 
-from iwarp.capture._records import PEER, Command, Message, Sender, Stamp
+from iwarp.capture._records import PEER, Command, Message, Sender, Stamp, elapsed
 from iwarp.capture._rules import Rule
 from iwarp.capture._tcp.delays import Delay, Delays
 from iwarp.capture._ulp.parties import PATIENT, READABLE, Entry, Party
@@ -40,14 +40,15 @@ class Stalls:
             self._review(None)
         if response.last_packet < self._horizon:
             ended = self._released(response, ended)
-        latency = ended - command.time
-        command.latency = latency = int(latency * 1e9 + 0.5) / 1e9 if latency > 0 else 0.0
+        command.latency = latency = elapsed(command.time, ended)
         threshold = self._threshold
         if latency >= threshold:
             self._explain(entry, responder, ended)
             latency = threshold  # so that one stall does not hide the next
         threshold += (_TIMES * latency - threshold) / 8
-        self._threshold = _LEAST if threshold < _LEAST else min(threshold, _MOST)
+        self._threshold = (
+            _LEAST if threshold < _LEAST else _MOST if threshold > _MOST else threshold
+        )
 
     def unanswered(self, entry: Entry, responder: Party, last: Stamp) -> None:
         command = entry.command

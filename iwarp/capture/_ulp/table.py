@@ -11,6 +11,7 @@ from iwarp.capture._ulp.parties import MAX_BUFFERS, MAX_OPEN, Buffer, Entry, Par
 from iwarp.capture._ulp.stalls import Stalls
 
 Result = Command | tuple[Sender, Stamp, Rule, str]
+_new = object.__new__
 
 
 def title(command: Command) -> str:
@@ -62,17 +63,12 @@ class Table:
             stags: tuple[int, ...] = (buffers[0][0],)
         else:
             stags = tuple(dict.fromkeys([buffer[0] for buffer in buffers]))
-        command = Command(
-            connection=self._connection,
-            sender=party.sender,
-            packet=message.packet,
-            time=message.time,
-            protocol=self.protocol,
-            name=name,
-            id=id,
-            octets=octets,
-            stags=stags,
-        )
+        command = _new(Command)  # this is four times as fast as passing its fields by keyword
+        command.connection, command.protocol = self._connection, self.protocol
+        command.sender, command.packet, command.time = party.sender, message.packet, message.time
+        command.name, command.id, command.stags = name, id, stags
+        command.octets, command.transfers, command.failed = octets, 0, False
+        command.status = command.latency = command.response_packet = command.stall = None
         self._serial += 1
         entry = Entry(command, buffers, self._serial)
         if id in party.open:

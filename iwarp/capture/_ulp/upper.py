@@ -49,6 +49,10 @@ class Upper:
         self.decoder: Decoder | None = None
         heads.untagged = Decoder.head
 
+    @property
+    def has_given_up(self) -> bool:
+        return self._unrecognised >= MAX_UNRECOGNISED
+
     def startup(self, frame: Startup) -> None:
         said = frame.application or {}
         self.parties[frame.sender].deaf = False
@@ -140,11 +144,11 @@ class Upper:
             self.decoder.missed(party)
 
     def _recognise(self, assembly: Assembly) -> Decoder | None:
-        if self._unrecognised >= MAX_UNRECOGNISED:
+        if self.has_given_up:
             return None
         if not (kind := self._chosen or self._by_shape(assembly.body, assembly.message.length)):
             self._unrecognised += 1
-            if self._unrecognised == MAX_UNRECOGNISED:
+            if self.has_given_up:
                 self._heads.untagged = HEAD
             return None
         self._table.protocol = kind.protocol
