@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from iwarp._cli import main
 from tests.capture import mangling, scenarios
 from tests.capture.packets import PCAPS, Result, segments
 
@@ -38,3 +39,16 @@ def test_the_manuals_examples(monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert "initiator immediate 8 b'12345678'" in shown
     assert "Read Request 1500 octets" in shown
+
+
+def test_the_examples_of_commands(monkeypatch, capsys):
+    monkeypatch.chdir(PCAPS.parent)
+    page = (PCAPS.parent / "docs/commands.md").read_text()
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, {})
+    shown = capsys.readouterr().out
+    assert "196 Read LBA Out of Range" in shown
+    assert "NVMe-oF response 0x5c LBA Out of Range" in shown
+    command, *lines = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    main(command.split()[2:])
+    assert set(lines) - set(capsys.readouterr().out.splitlines()) == {"..."}
