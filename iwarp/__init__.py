@@ -1,4 +1,7 @@
-"""An iWARP endpoint: RDMA over ordinary TCP, with no root, kernel module or adapter."""
+"""An iWARP endpoint: RDMA over ordinary TCP, with no root, kernel module or adapter.
+
+.. PYTEST_DONT_REWRITE: or else pytest warns, for our plugin, if this is imported before it starts.
+"""
 
 import iwarp._pickles as _pickles
 import iwarp.accel as accel

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._causes import Cause, Violation
 from iwarp._errors import ProtocolError, Rejected
-from iwarp.mpa._startup import UNNEGOTIATED, Enhanced, Rtr, StartupFrame
+from iwarp.mpa._startup import UNNEGOTIATED, Enhanced, Rtr, StartupFrame, shared
 
 # A Read is answered, which shows the initiator that its first FPDU was taken in.
 _RTR_PREFERENCE = (Rtr.READ, Rtr.WRITE, Rtr.SEND)
@@ -69,7 +69,7 @@ def _rtr_kinds(rtr: str | Iterable[str] | None) -> frozenset[Rtr]:
         return frozenset()
     names = [name.strip() for name in rtr.split(",")] if isinstance(rtr, str) else rtr
     try:
-        return frozenset(map(Rtr, names))
+        return shared(frozenset(map(Rtr, names)))
     except ValueError:
         raise ValueError(f"rtr must name send, write or read, or be none, not {rtr!r}") from None
 

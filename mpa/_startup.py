@@ -3,6 +3,7 @@
 import struct
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 from typing import Self
 
 from iwarp._arguments import Octets
@@ -30,6 +31,12 @@ class Rtr(StrEnum):
 _RTR_FLAGS = {Rtr.SEND: 1 << 30, Rtr.WRITE: 1 << 15, Rtr.READ: 1 << 14}  # B, C and D
 
 
+@cache
+def shared(kinds: frozenset[Rtr]) -> frozenset[Rtr]:
+    """There are only eight such sets, so each connection need not keep its own."""
+    return kinds
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Enhanced:
     """The four octets that lead the private data when the S flag is set."""
@@ -49,7 +56,8 @@ class Enhanced:
         """Reads the block from the first four octets of `data`."""
         word = int.from_bytes(data[:4])
         # Without A, the RTR flags are to be ignored (RFC 6581 section 9.2).
-        rtr = frozenset(kind for kind, flag in _RTR_FLAGS.items() if word & flag and word & _A)
+        kinds = frozenset(kind for kind, flag in _RTR_FLAGS.items() if word & flag and word & _A)
+        rtr = shared(kinds)
         return cls(ird=word >> 16 & 0x3FFF, ord=word & 0x3FFF, peer_to_peer=word >= _A, rtr=rtr)
 
 

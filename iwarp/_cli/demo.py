@@ -1,6 +1,7 @@
 """`iwarp demo`: two endpoints on loopback, and what crossed the wire between them."""
 
 import argparse
+import io
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -8,31 +9,12 @@ import iwarp
 from iwarp._cli import arguments as common
 from iwarp._cli.output import Output, summary
 from iwarp._endpoint.options import Options, Settings
-from iwarp._pcap.writer import ETHERNET, Recording
+from iwarp._pcap.writer import Excerpt
 
 if TYPE_CHECKING:
     from iwarp.capture import Message, Startup
 
 _GREETING = b"hello, RDMA"
-
-
-class _Memory(Recording):
-    """Keeps the frames, where another recording would write a file."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._frames: list[tuple[int, bytes, int, float]] = []
-
-    def write(self, frames: list[bytes], nanoseconds: int) -> None:
-        self._frames += [(ETHERNET, frame, len(frame), nanoseconds / 1e9) for frame in frames]
-
-    def crossings(self) -> "list[Startup | Message]":
-        from iwarp.capture import Message, Startup
-        from iwarp.capture._analyser import Analyser
-        from iwarp.capture._detail import Detail
-
-        records = Analyser(detail=Detail(keep=64)).read(self._frames)
-        return [record for record in records if isinstance(record, Startup | Message)]
 
 
 class _Story(NamedTuple):
@@ -72,7 +54,7 @@ def _play(options: Options) -> _Story:
     memory, timeout = bytearray(4096), Settings(options).handshake_timeout
     with iwarp.listen(**options) as listener, ThreadPoolExecutor() as pool:
         accepting = pool.submit(lambda: listener.next_request(timeout).accept())
-        tapped = cast(Options, {**options, "pcap": (tap := _Memory())})
+        tapped = cast(Options, {**options, "pcap": (tap := Excerpt())})
         with iwarp.connect(*listener.address, **tapped) as client, accepting.result() as server:
             client.send(b"where may I write?")
             server.recv(timeout)
@@ -87,7 +69,14 @@ def _play(options: Options) -> _Story:
             client.send(b"done")
             server.recv(timeout)
     in_memory = bytes(memory[remote.offset :][: remote.length])
-    return _Story(tap.crossings(), client, in_memory, read_back)
+    return _Story(_crossings(tap.pcap()), client, in_memory, read_back)
+
+
+def _crossings(pcap: bytes) -> "list[Startup | Message]":
+    from iwarp.capture import Message, Startup, dissect
+
+    records = dissect(io.BytesIO(pcap), max_payload=64)
+    return [record for record in records if isinstance(record, Startup | Message)]
 
 
 def _draw(story: _Story) -> None:
