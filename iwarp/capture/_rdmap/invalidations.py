@@ -5,7 +5,7 @@ does not show on the wire. But it then has to tell the user. So a use is a fault
 capture has all that the owner has said since, and the STag is nowhere in it.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from itertools import islice
 
 from iwarp.capture._rdmap.assembly import HEAD, TITLES, Assembly
@@ -18,7 +18,7 @@ _MAX_HEARD = 64
 
 class Invalidations:
     def __init__(self) -> None:
-        self.stags: dict[int, tuple[int, int]] = {}  # the packet, and `_count` at the time
+        self.stags = OrderedDict[int, tuple[int, int]]()  # the packet, and `_count` at the time
         self._heard: deque[bytes] = deque(maxlen=_MAX_HEARD)  # the owner's latest words
         self._count = 0  # of all that it has said
         self.deaf = True  # the capture may lack what it is saying now
@@ -47,7 +47,7 @@ class Invalidations:
         if (stag := message.stag) is None or not (invalidates or message.length):
             return None
         fault = None
-        if stag in self.stags and not invalidates:
+        if not invalidates and stag in self.stags:
             packet, count = self.stags[stag]
             since, spellings = self._count - count, (stag.to_bytes(4), stag.to_bytes(4, "little"))
             if any(each in words for words in islice(self._heard, since) for each in spellings):
@@ -56,10 +56,10 @@ class Invalidations:
                 text = f"the peer's {TITLES[message.op]} uses STag {stag:#010x}"
                 fault = Rule.INVALIDATED_STAG, f"{text}, which it invalidated in packet {packet}"
         if invalidates:
-            self.stags.pop(stag, None)
             self.stags[stag] = message.packet, self._count
+            self.stags.move_to_end(stag)
             if self.deaf:
                 self.missed()
             if len(self.stags) > MAX_STAGS:
-                del self.stags[next(iter(self.stags))]
+                self.stags.popitem(last=False)
         return fault

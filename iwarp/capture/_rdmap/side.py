@@ -83,7 +83,7 @@ class Side:
         self._assembler.lost(octets)
         self._counted.clear()
         if self._upper:
-            self._upper.parties[self._sender].deaf = True
+            self._upper.lost(self._sender)
         self.peer._invalidations.missed()
         self.peer._invalidations.deaf = True
 
@@ -153,8 +153,10 @@ class Side:
             totals.cut += 1
         elif not length and (message.rtr or opcode in _SIGNALS):
             totals.empty[op] = totals.empty.get(op, 0) + 1
-        if upper and (upper.decoder or opcode in _SEND_QUEUE):
-            self._hand_up(upper, assembly)
+        if upper and opcode in _SEND_QUEUE:
+            upper.send(assembly)
+        elif upper and upper.decoder:
+            self._transfer(upper, assembly)
         self._recent.appendleft(message)
         if self._keep and opcode not in _NO_PAYLOAD:  # a copy, so that we do not hold on to it
             message = replace(message, payload=assembly.body[: self._keep])
@@ -183,18 +185,14 @@ class Side:
             faults.append(self.requests.add(message))
         return tuple(faults)
 
-    def _hand_up(self, upper: Upper, assembly: Assembly) -> None:
-        opcode, party = assembly.opcode, upper.parties[self._sender]
-        if opcode in _SEND_QUEUE:
-            upper.send(party, assembly)
-        elif opcode == _WRITE:
-            if assembly.message.length:
-                upper.write(party, assembly, self.whole)
+    def _transfer(self, upper: Upper, assembly: Assembly) -> None:
+        opcode, requests = assembly.opcode, self.requests
+        if opcode == _WRITE and assembly.message.length:
+            upper.write(assembly, self.whole)
         elif opcode == _READ_REQUEST:
-            outstanding = len(self.requests.outstanding) * self.requests.all_answered
-            upper.read_request(party, assembly.message, outstanding)
+            upper.read_request(assembly.message, len(requests.outstanding) * requests.all_answered)
         elif opcode == _READ_RESPONSE:
-            upper.read_response(party, assembly)
+            upper.read_response(assembly)
 
     def _check_rtr(self, message: Message, opcode: int) -> Fault | None:
         kind = None if message.length else _RTR_KINDS.get(opcode)

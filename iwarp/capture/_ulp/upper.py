@@ -41,7 +41,7 @@ class Upper:
     ) -> None:
         self._ports, self._heads, self._emit, self._report = ports, heads, emit, report
         self._table = Table(connection, delays)
-        self.parties, self.results = self._table.parties, self._table.results
+        self._parties, self.results = self._table.parties, self._table.results
         self._chosen = DECODERS[protocol] if protocol else None
         self._asked: Fields = {}
         self._depths: dict[Sender, tuple[int, int]] = {}  # IRD and ORD
@@ -55,7 +55,7 @@ class Upper:
 
     def startup(self, frame: Startup) -> None:
         said = frame.application or {}
-        self.parties[frame.sender].deaf = False
+        self._parties[frame.sender].deaf = False
         if frame.sender == "initiator":
             self._asked = said
         self._chosen = self._chosen or _ANNOUNCED.get(said.get("protocol", ""))
@@ -64,12 +64,16 @@ class Upper:
         elif "ird" in said:
             self._depths[frame.sender] = said["ird"], said["ord"]
         if len(self._depths) == 2:
-            for sender, party in self.parties.items():
+            for sender, party in self._parties.items():
                 party.ord = min(self._depths[sender][1], self._depths[PEER[sender]][0])
 
-    def send(self, party: Party, assembly: Assembly) -> None:
+    def lost(self, sender: Sender) -> None:
+        self._parties[sender].deaf = True
+
+    def send(self, assembly: Assembly) -> None:
         """Takes any message of the Send queue."""
         message, table, decoder = assembly.message, self._table, self.decoder
+        party = self._parties[message.sender]
         if message.msn != party.due:
             table.gap(party)
             self._missed(party)
@@ -90,9 +94,10 @@ class Upper:
                 text = f"the peer's {decoder.title} message {why}"
                 table.report(message, Rule.MALFORMED_COMMAND, text)
 
-    def write(self, party: Party, assembly: Assembly, whole: bool) -> None:
-        """`whole` says that the capture has all of the party's FPDU headers."""
+    def write(self, assembly: Assembly, whole: bool) -> None:
+        """`whole` says that the capture has all of the sender's FPDU headers."""
         message = assembly.message
+        party = self._parties[message.sender]
         exact = not (message.damaged or assembly.abandoned) and (whole or not message.cut)
         if found := _transfers.place(self._table, party.peer, message, WRITABLE, exact):
             entry, (_, start, _, flags) = found
@@ -100,7 +105,8 @@ class Upper:
             if flags & HOLDS_HEADER and start == message.offset and self.decoder:
                 self.decoder.fetched(entry, message, assembly.body)
 
-    def read_request(self, party: Party, message: Message, outstanding: int) -> None:
+    def read_request(self, message: Message, outstanding: int) -> None:
+        party = self._parties[message.sender]
         if message.length:
             found = _transfers.place(
                 self._table, party.peer, message, READABLE, not message.damaged
@@ -110,19 +116,17 @@ class Upper:
         if 0 < party.ord <= outstanding and not party.reads.since:
             party.reads.since = Stamp(message.packet, message.time)
 
-    def read_response(self, party: Party, assembly: Assembly) -> None:
-        message, request, reads = assembly.message, assembly.request, party.peer.reads
-        if reads.since:
-            reads.end(Stamp(message.last_packet, assembly.ended))
+    def read_response(self, assembly: Assembly) -> None:
+        message, request = assembly.message, assembly.request
+        party = self._parties[message.sender]
+        if party.peer.reads.since:
+            party.peer.reads.end(Stamp(message.last_packet, assembly.ended))
         if not request or not (entry := _transfers.fetch(self._table, party, request, message)):
             return
         stag, start, _, flags = entry.buffers[0]
-        at_start = (stag, start, message.offset) == (
-            request.stag,
-            request.offset,
-            request.sink_offset,
-        )
-        if flags & HOLDS_HEADER and at_start and self.decoder:
+        if not (flags & HOLDS_HEADER and self.decoder):
+            return
+        if (stag, start, message.offset) == (request.stag, request.offset, request.sink_offset):
             self.decoder.fetched(entry, message, assembly.body)
 
     def flush(self) -> None:
