@@ -10,7 +10,7 @@ HOLDS_HEADER = 4  # the request or the response itself travels in this buffer
 Buffer = tuple[int, int, int, int]  # STag, offset, length, and the flags above
 
 MAX_OPEN, MAX_BUFFERS = 4096, 16384
-_MAX_CLOSED = 256
+_MAX_CLOSED, MAX_CLOSED_BUFFERS = 256, 32  # answered commands are remembered if they have so few
 
 # These stay open until something happens, so a long wait for them is no stall.
 PATIENT = frozenset({"Asynchronous Event Request", "CHANGE_NOTIFY"})

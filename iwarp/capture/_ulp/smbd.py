@@ -16,7 +16,7 @@ DATA_OFFSET = 24
 _GRANT = struct.Struct("<10xHI").unpack_from  # of a Negotiate Response: credits and status
 # Credits granted, a reserved field, the octets in later fragments, and where this one's are.
 _DATA = struct.Struct("<2xH2xHIII").unpack_from
-_MAX_HELD = 1 << 16  # of an SMB2 request that is not yet whole enough to read
+_MAX_HELD = 8192  # of an SMB2 request that is not yet whole enough to read
 _MAX_RESPONSES = 256  # in one compound message
 
 
@@ -55,8 +55,7 @@ class SmbDirect(Decoder):
         return likely or bool(remaining) or body[offset + 1 : offset + 4] == b"SMB"
 
     def missed(self, party: Party) -> None:
-        direction = self._directions[party.sender]
-        direction.forget()
+        self._directions[party.sender].forget()
 
     def read(self, party: Party, message: Message, body: bytes) -> None:
         table, own = self._table, self._directions[party.sender]

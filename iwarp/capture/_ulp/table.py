@@ -7,7 +7,14 @@ Send, and a Send that cannot be read counts as lacking.
 from iwarp.capture._records import PEER, Command, Message, Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.capture._tcp.delays import Delays
-from iwarp.capture._ulp.parties import MAX_BUFFERS, MAX_OPEN, Buffer, Entry, Party
+from iwarp.capture._ulp.parties import (
+    MAX_BUFFERS,
+    MAX_CLOSED_BUFFERS,
+    MAX_OPEN,
+    Buffer,
+    Entry,
+    Party,
+)
 from iwarp.capture._ulp.stalls import Stalls
 
 Result = Command | tuple[Sender, Stamp, Rule, str]
@@ -112,7 +119,7 @@ class Table:
             return
         command = entry.command
         requester.remove(entry)
-        if entry.buffers:
+        if 0 < len(entry.buffers) <= MAX_CLOSED_BUFFERS:
             requester.closed.append(entry)
         command.status, command.failed, command.response_packet = status, failed, message.packet
         command.octets += octets
