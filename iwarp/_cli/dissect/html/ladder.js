@@ -206,6 +206,7 @@ function rung(row, index) {
   const direction = isArrow ? (row.outward ? "out" : "in") : "";
   const line = element("div", "", row === chosen ? "row chosen" : "row");
   line.classList.toggle("head", isCommand(row));
+  line.classList.toggle("apart", Boolean(isArrow && !row.group && shown[index - 1]?.group));
   line.style.top = `${index * ROW_HEIGHT}px`;
   line.append(
     element("span", row.packet ?? ""),
