@@ -1,13 +1,15 @@
-"""The summary asks for no messages, so most are only counted. That must change nothing else."""
+"""The short ways change nothing: that of a whole message, and only counting one for a summary."""
 
 import io
 from random import Random
+from unittest import mock
 
 import pytest
 
 from iwarp.capture import Message
 from iwarp.capture._detail import Detail
 from iwarp.capture._dissect import Dissection
+from iwarp.capture._rdmap.assembly import Assembler
 from iwarp.capture._ulp import upper
 from tests import wire
 from tests.capture import mangling
@@ -15,10 +17,13 @@ from tests.capture.packets import PCAPS, Talk, pcap, send, write
 
 
 def same_without_messages(data):
-    full, brief = (
-        list(Dissection([io.BytesIO(data)], [], Detail(0, True, None, wanted), None).records())
-        for wanted in (True, False)
-    )
+    def read(messages):
+        detail = Detail(0, True, None, messages)
+        return list(Dissection([io.BytesIO(data)], [], detail, None).records())
+
+    full, brief = read(True), read(False)
+    with mock.patch.object(Assembler, "whole", return_value=None):
+        assert read(True) == full
     assert brief == [each for each in full if not isinstance(each, Message)] != []
     return brief
 
