@@ -43,6 +43,7 @@ class Filter:
         self._candidates: dict[int, Candidate] = {}
         self._keeps = arguments.write is not None
         self.narrows = bool(self._hosts or self._ports or self._by_content or any(self._moments))
+        self.needs_messages = self._by_content or any(self._moments)
         self.active = bool(self.narrows or self._only or self._keeps)
         self.span = -math.inf, math.inf
         self.kept: list[Candidate] = []  # the chosen ones of the present capture, for --write

@@ -62,7 +62,8 @@ class _Reading:
         keep = _SHOWN if arguments.payloads else 0
         if arguments.extract or (arguments.payloads and arguments.json):
             keep = arguments.max_payload
-        self._detail = Detail(keep, choice.needs_commands(arguments), arguments.protocol)
+        messages = choice.needs_messages(arguments) or self.filter.needs_messages
+        self._detail = Detail(keep, choice.needs_commands(arguments), arguments.protocol, messages)
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
         self.ids = 0  # connections are numbered on through the files
@@ -114,6 +115,7 @@ class _Reading:
                     tally[type(record).__name__.lower()] += 1
                     if isinstance(record, Connection):
                         tally.update(wording.severities(record))
+                        messages += 0 if self._detail.messages else _messages(record)
                     elif isinstance(record, Finding) and record.connection is None:
                         hints.append(
                             record.text + "; see --esp-key" * (record.rule == "esp-no-key")
@@ -127,6 +129,10 @@ class _Reading:
             return Counter(), [dissection.analyser.contents(), *hints[:_HINTS]]
         tally["message"] = messages
         return tally, []
+
+
+def _messages(connection: Connection) -> int:
+    return sum(sum(totals.messages.values()) for totals in connection.totals.values())
 
 
 def _esp_keys(arguments: argparse.Namespace) -> Iterator[_keys.Key]:

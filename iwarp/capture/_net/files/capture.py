@@ -21,7 +21,7 @@ MAX_EXPANSION, FREE_EXPANSION, _PACKET_COST = 1000, 256 << 20, 1000
 
 BOMB = "expands further than any real capture does (to read it all, unpack it first)"
 EMPTY = "is empty"
-_BUFFER = 256 * 1024
+_BUFFER = 120 * 1024  # malloc would map anything much larger afresh for each read
 
 
 class CaptureFile:
