@@ -1,6 +1,6 @@
 """Times `iwarp dissect` against `tshark -r` on one capture, and compares their memory.
 
-    uv run python benchmarks/capture.py [--megabytes 300] [--message 65536 | --nvme] [--pcapng]
+    uv run python benchmarks/capture.py [--megabytes 300] [--message 65536 | --nvme [MSS]] [--pcapng]
 
 The capture is RDMA Writes with CRCs, in 1,448-octet segments, with an ACK for every second one.
 With --nvme it is a recording of the NVMe-oF host and target in examples/storage, which write and
@@ -40,8 +40,8 @@ NQN, IO_SIZE, DISK = "nqn.2026-01.org.example:disk", 4096, 16 << 20
 HOST = f"""
 import functools, os, sys
 import iwarp, nvme, nvme_host
-port, path, size = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-iwarp.connect = functools.partial(iwarp.connect, pcap=path)
+path, (port, size, mulpdu) = sys.argv[1], map(int, sys.argv[2:])
+iwarp.connect = functools.partial(iwarp.connect, pcap=path, mulpdu=mulpdu)
 with nvme_host.Controller(("127.0.0.1", port), {NQN!r}) as disk:
     [queue], count, data = disk.open_queues(1, 32), 0, os.urandom({IO_SIZE})
     while (written := os.path.getsize(path)) < size:
@@ -49,6 +49,12 @@ with nvme_host.Controller(("127.0.0.1", port), {NQN!r}) as disk:
         offsets = (n * {IO_SIZE} % {DISK} for n in range(count, count + 256))
         count += sum(1 for _ in queue.run(disk.io(opcode, at, bytearray(data)) for at in offsets))
 print(count)
+"""
+TARGET = """
+import functools, sys
+import iwarp, nvme_target
+iwarp.listen = functools.partial(iwarp.listen, mulpdu=int(sys.argv.pop()))
+nvme_target.main()
 """
 
 
@@ -88,16 +94,17 @@ def write_capture(path: Path, size: int, message: int) -> int:
     return messages * -(-message // ROOM) + rest // MSS
 
 
-def record_nvme(path: Path, size: int) -> int:
+def record_nvme(path: Path, size: int, mss: int) -> int:
     """Returns how many Reads and Writes it holds."""
     with (disk := path.with_name("disk")).open("wb") as file:
         file.truncate(DISK)
-    command = [sys.executable, "nvme_target.py", str(disk), NQN, "--port", "0"]
+    mulpdu = str(mulpdu_for(mss, markers=False))
+    command = [sys.executable, "-c", TARGET, str(disk), NQN, "--port", "0", mulpdu]
     with subprocess.Popen(command, cwd=EXAMPLES, stdout=subprocess.PIPE, text=True) as target:
         try:
             assert target.stdout
             port = target.stdout.readline().rpartition(":")[2]
-            command = [sys.executable, "-c", HOST, port, str(path), str(size)]
+            command = [sys.executable, "-c", HOST, str(path), port, str(size), mulpdu]
             return int(subprocess.check_output(command, cwd=EXAMPLES))
         finally:
             target.terminate()
@@ -139,7 +146,9 @@ def check_every_command(path: Path, commands: int) -> None:
 def prepare(path: Path, megabytes: int, arguments: argparse.Namespace) -> None:
     size = megabytes * 10**6
     count = (
-        record_nvme(path, size) if arguments.nvme else write_capture(path, size, arguments.message)
+        record_nvme(path, size, arguments.nvme)
+        if arguments.nvme
+        else write_capture(path, size, arguments.message)
     )
     if arguments.pcapng:
         subprocess.run(["editcap", "-F", "pcapng", path, path.with_suffix(".ng")], check=True)
@@ -156,7 +165,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=300)
     parser.add_argument("--message", type=int, default=65536, help="octets in each Write")
-    parser.add_argument("--nvme", action="store_true", help="NVMe-oF in place of bare Writes")
+    parser.add_argument(
+        "--nvme", type=int, nargs="?", const=MSS, metavar="MSS", help="NVMe-oF in place of Writes"
+    )
     parser.add_argument("--pcapng", action="store_true")
     parser.add_argument("--runs", type=int, default=3, help="of each; the median is reported")
     parser.add_argument("--longer", type=int, default=10, help="for memory; 0 leaves it out")

@@ -41,7 +41,7 @@ class Analyser:
         records, unwrap, add = self._records, self._unwrapper.segment, self._reassembler.add
         packet, time = 0, 0.0
         for packet, (link_type, data, length, time) in enumerate(frames, 1):
-            if segment := unwrap(link_type, data, length):
+            if (segment := unwrap(link_type, data, length)) is not None:
                 add(segment, packet, time)
                 if records:
                     yield from records

@@ -14,7 +14,6 @@ class Sighting:
 
     __slots__ = ("damaged", "data", "first", "last", "phase", "present", "run", "start", "summed")
 
-    run: Run
     data: Octets
     start: int
     phase: int | None
@@ -22,6 +21,7 @@ class Sighting:
     last: Stamp
 
     def __init__(self) -> None:
+        self.run = Run(b"", 0, None, (0, 0, b"", 0, 0))
         self.summed = False  # its CRCs were checked, and are good
         self.damaged = False
         self.present: int | None = None  # if the capture cut it, the octets of payload that it has

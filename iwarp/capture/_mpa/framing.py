@@ -112,17 +112,19 @@ class Framing:
         seen, start, size, summed = self._seen, 0, len(payload), self.crc is True
         seen.data, seen.phase, seen.first = payload, None, stamp
         seen.summed, seen.damaged, seen.last = summed, False, stamp
-        while start + 2 < size and payload[start + 2] & L_FLAG:
-            scanned = scan(payload, start, size, None, summed)
-            if not scanned or scanned[0] or not (header := scanned[2]):
+        run = seen.run
+        while start + 2 < size and (control := payload[start + 2]) & L_FLAG:
+            if (scanned := scan(payload, start, size, None, summed)) is None:
                 break
-            if not (summed or is_header(header)):
+            fault, stop, header, _, _ = scanned
+            if fault or not (summed or is_header(header)):
                 break
-            if header[0] & T_FLAG:
+            if control >= T_FLAG:
                 self._tagged = header
-            seen.run, seen.start = Run(payload, start, None, scanned), start
+            # Setting up the old run again takes half as long as making a new one.
+            Run.__init__(run, payload, start, None, scanned)
+            seen.start, start = start, stop
             observer.fpdus(self._stream.sender, seen)
-            start = scanned[1]
         self._next += start
         return start
 

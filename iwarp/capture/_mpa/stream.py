@@ -65,9 +65,9 @@ class Stream:
 
     def data(self, payload: bytes, stamp: Stamp) -> None:
         batch, window, framing = self._batch, self.window, self.framing
-        if framing.steady and batch.holder:
+        if batch.holder is not None and framing.steady:
             batch.flush()
-        if framing.steady and (observer := self._exchange.observer):
+        if framing.steady and (observer := self._exchange.observer) is not None:
             taken = framing.take(payload, stamp, observer)
             window.offset += taken
             if taken == len(payload):

@@ -35,6 +35,9 @@ _TCP_HEADER = struct.Struct(">4sIIBBH").unpack_from
 # Nearly every frame is Ethernet, IPv4 with no options, and TCP: one call reads all three.
 _USUAL: Callable[[bytes], tuple[bytes, int, int, int, bytes, int, int, int, int, int]]
 _USUAL = struct.Struct(">12x3sxH2xHxB2x12sIIBBH").unpack_from
+_DONT_FRAGMENT = 0x4000
+# By the octet that has TCP's data offset. One that is too small is beyond any packet's end.
+_PAYLOAD_START = [34 + (octet >> 4 << 2) if octet >= 0x50 else 1 << 17 for octet in range(256)]
 
 
 class _NoSegment(Exception):
@@ -66,9 +69,13 @@ class Unwrapper:
             except struct.error:
                 pass  # too short for TCP, but not for a last fragment
             else:
-                start, end = 34 + (words >> 4 << 2), 14 + total
-                usual = kind == b"\x08\x00\x45" and protocol == _TCP and not fragment & 0x3FFF
-                if usual and 54 <= start <= end <= len(data):
+                start, end = _PAYLOAD_START[words], 14 + total
+                if (
+                    kind == b"\x08\x00\x45"
+                    and protocol == _TCP
+                    and (fragment == _DONT_FRAGMENT or fragment == 0)
+                    and start <= end <= len(data)
+                ):
                     return key, seq, ack, flags, window, data[start:end], 0
         elif link_type == NO_PACKET:
             self.notes += 1

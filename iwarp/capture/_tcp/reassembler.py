@@ -41,15 +41,18 @@ class Reassembler:
         if packet >= self._next_sweep:
             self._sweep(Stamp(packet, time))
         half = self._halves.get(key)
-        if half and flags & _KINDS == ACK and window and half.open and not missing:
+        if half is not None and flags & _KINDS == ACK and window and half.open and not missing:
             # The usual cases: a bare ACK, or the octets that are due, with nothing to wait for.
             flow = half.flow
             if not (flow.held or flow.finished):
                 half.ack, flow.last_time = ack, time
                 if not payload:
                     return
-                due = seq == half.next & MASK and half.flowing
-                if due and (ack == half.settled or not half.peer.owes(ack)):
+                if (
+                    seq == half.next & MASK
+                    and half.flowing
+                    and (ack == half.settled or not half.peer.owes(ack))
+                ):
                     half.next += len(payload)
                     half.settled = ack
                     half.fresh = stamp = _new_tuple(Stamp, (packet, time))
