@@ -1,6 +1,6 @@
 """Times `iwarp dissect` against `tshark -r` on one capture, and compares their memory.
 
-    uv run python benchmarks/capture.py [--megabytes 300] [--message 65536 | --nvme [MSS]] [--pcapng]
+    uv run python benchmarks/capture.py [--message 65536 | --nvme [MSS]] [--pcapng]
 
 The capture is RDMA Writes with CRCs, in 1,448-octet segments, with an ACK for every second one.
 With --nvme it is a recording of the NVMe-oF host and target in examples/storage, which write and
