@@ -11,14 +11,18 @@ import sys
 import pytest
 
 import iwarp
+from tests import wire
 from tests.interop.storage import EXAMPLES, NQN
+from tests.peer import Peer, wait_until
 
 DISK = random.Random(1).randbytes(4 << 20)
 
 
-def start(name, *arguments):
+def start(name, *arguments, stdin=None):
     command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def run(name, *arguments):
@@ -64,6 +68,39 @@ def test_the_host_reads_and_writes_the_target(target, tmp_path, queues, depth, s
     assert target.disk.read_bytes() == DISK[:512] + new + DISK[512 + len(new) :]
 
 
+def test_a_write_takes_its_length_from_the_option_or_else_the_file(target, tmp_path):
+    (file := tmp_path / "file").write_bytes(bytes(2048))
+    done = run(*host(target, "write", "--length", 512, "--queues", 99999, file))
+    assert done == ("write: 512 octets\n", "", 0)
+    assert target.disk.read_bytes() == bytes(512) + DISK[512:]
+    assert "only 2048 octets" in complaint(*host(target, "write", file, "--length", 4096))
+    with start(*host(target, "write", "/dev/stdin"), stdin=subprocess.PIPE) as piped:
+        assert "not seekable" in piped.communicate("x" * 512)[1]
+
+
+def test_the_target_keeps_a_host_that_mixes_long_writes_with_short_reads(target, modules):
+    nvme, nvme_host = modules
+    with nvme_host.Controller(("127.0.0.1", target.port), NQN) as disk:
+        [queue] = disk.open_queues(1, disk.max_depth)
+        write, read = disk.io(nvme.WRITE, 0, DISK[: 1 << 20]), disk.io(nvme.READ, 0, bytearray(512))
+        requests = ([write] * 60 + [read] * 340 + [write] * 126 + [read] * 400) * 2
+        assert len(list(queue.run(requests))) == len(requests)
+
+
+def test_the_target_forgets_a_host_that_leaves_during_set_up(modules, tmp_path):
+    (disk := tmp_path / "disk").write_bytes(bytes(512))
+    hello = wire.block(rtr=["write"]) + modules[0].QUEUE_REQUEST.pack(0, 0, 2, 1, 0)
+    with disk.open("rb") as file:
+        target = importlib.import_module("nvme_target").Target(file.fileno(), NQN)
+    with target.listen("127.0.0.1", 0) as listener:
+        peer = Peer.connect(listener.address)
+        peer.raw(wire.request(data=hello))
+        peer.startup()
+        assert len(target.queues) == 1
+        peer.reset()
+        wait_until(lambda: not target.queues)
+
+
 def test_identify(target):
     lines = run(*host(target, "identify"))[0].splitlines()
     assert lines[0].startswith("model 'iwarp example target'")
@@ -90,7 +127,7 @@ CLIENTS = [("nvme_host", "127.0.0.1", NQN, "identify"), ("nfs_client", "127.0.0.
 MODELS = {
     "reset": lambda conn: (conn.recv(), conn.disconnect(abrupt=True)),
     "closed": lambda conn: conn.recv(),
-    "in time|not answered": list,
+    "not answered in 1 s": list,
     "unpack requires|cut short": lambda conn: (conn.recv(), conn.send(b"?"), list(conn)),
     "not under way|not made": lambda conn: (conn.recv(), conn.send(b"\x7f" * 16), list(conn)),
 }

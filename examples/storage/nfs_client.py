@@ -24,15 +24,8 @@ import iwarp
 
 PORT, PROGRAM, VERSION, COMPOUND = 20049, 100003, 4, 1
 CLOSE, GETATTR, GETFH, LOOKUP, OPEN, OPEN_CONFIRM = 4, 9, 10, 15, 18, 20
-PUTFH, PUTROOTFH, READ, READDIR, SETCLIENTID, SETCLIENTID_CONFIRM, WRITE = (
-    22,
-    24,
-    25,
-    26,
-    35,
-    36,
-    38,
-)
+PUTFH, PUTROOTFH, READ, READDIR = 22, 24, 25, 26
+SETCLIENTID, SETCLIENTID_CONFIRM, WRITE = 35, 36, 38
 SIZE, MODE = 1 << 4, 1 << 1  # attributes, in the first and the second word of a bitmap
 FILE_SYNC, ANONYMOUS, LISTING = 2, bytes(16), 32768
 STATUS = {10008: "the server is busy", 10013: "the server has only just started, so try later"}
@@ -176,7 +169,7 @@ def main() -> None:
     parser.add_argument("--io-size", type=int, default=128 * 1024)
     parser.add_argument("--depth", type=int, default=16, help="how many credits to ask for")
     parser.add_argument("--timeout", type=float, default=30, help="seconds to wait for an answer")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if len(options.paths) != (1 if options.action == "ls" else 2):
         parser.error("get and put take two paths, and ls takes one")
     if not (0 < options.io_size <= 1 << 20 and 0 < options.depth <= 1024):

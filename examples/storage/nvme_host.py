@@ -16,8 +16,8 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import nvme
@@ -69,7 +69,7 @@ class Queue:
                     batch.post_send(command, signalled=False)
             if not under_way:
                 return
-            for done in conn.cq.wait_many(self.timeout):
+            for done in self._responses():
                 if done.error:
                     raise done.error
                 result, _, _, id, status = nvme.RESPONSE.unpack(done.data or b"")
@@ -82,6 +82,12 @@ class Queue:
                     raise nvme.Failed(status)
                 yield request, result
 
+    def _responses(self) -> list[iwarp.Completion]:
+        try:
+            return self.conn.cq.wait_many(self.timeout)
+        except iwarp.Timeout:
+            raise TimeoutError(f"the target has not answered in {self.timeout:g} s") from None
+
     def call(self, request: Request) -> int:
         [(_, result)] = self.run([request])
         return result
@@ -92,7 +98,15 @@ class Controller:
 
     def __init__(self, address: tuple[str, int], nqn: str, timeout: float = 30) -> None:
         self._address, self._nqn, self._timeout = address, nqn, timeout
-        self._connections, self._id = ExitStack(), nvme.ANY_CONTROLLER
+        self._connections: list[iwarp.Connection] = []
+        self._id = nvme.ANY_CONTROLLER
+        try:
+            self._enable()
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+
+    def _enable(self) -> None:
         self._admin = self._connect(0, ADMIN_DEPTH)
         self.max_depth = self._get(nvme.CAP, wide=True) & 0xFFFF
         self._set(nvme.CC, 4 << 20 | 6 << 16 | 1)  # the sizes of queue entries, and "enable"
@@ -111,7 +125,7 @@ class Controller:
 
     def _connect(self, number: int, depth: int) -> Queue:
         queue = Queue(self._address, number, self._id if number else 0, depth, self._timeout)
-        self._connections.enter_context(queue.conn)
+        self._connections.append(queue.conn)
         names = self._nqn.encode(), HOST_NQN.encode()
         data = nvme.CONNECT_DATA.pack(HOST_ID.bytes, self._id, *names)
         result = queue.call(Request(nvme.FABRICS, nvme.CONNECT, (number << 16, depth), data))
@@ -130,7 +144,7 @@ class Controller:
 
     def open_queues(self, count: int, depth: int) -> list[Queue]:
         """The target may grant fewer queues, or shallower ones."""
-        wanted = (count - 1) * 0x10001  # of each kind, counted from 0
+        wanted = (min(count, 0xFFFF) - 1) * 0x10001  # of each kind, counted from 0
         granted = self._admin.call(Request(nvme.SET_FEATURES, 0, (nvme.NUMBER_OF_QUEUES, wanted)))
         count = min(count, (granted & 0xFFFF) + 1)
         return [self._connect(1 + index, min(depth, self.max_depth)) for index in range(count)]
@@ -145,14 +159,23 @@ class Controller:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._connections.__exit__(*exception)  # type: ignore[arg-type]
+    def __exit__(self, kind: object, *rest: object) -> None:
+        """After an error the target may be dead, so we do not wait for it to close each queue."""
+        for conn in reversed(self._connections):
+            conn.disconnect(abrupt=kind is not None)
+            with suppress(iwarp.Error):  # a response has confirmed all that matters
+                conn.close()
 
 
 def copy(disk: Controller, options: argparse.Namespace) -> int:
     """Shares the I/Os out among the queues, each of which has a thread. Returns the length."""
     writing, start = options.action == "write", options.offset
-    length = os.path.getsize(options.file) if writing else options.length or disk.size - start
+    length = options.length or disk.size - start
+    if writing:
+        with open(options.file, "rb") as source:
+            whole = source.seek(0, os.SEEK_END)  # this measures a block device too
+        if (length := options.length or whole) > whole:
+            raise ValueError(f"{options.file} has only {whole} octets")
     step = min(options.io_size, disk.max_transfer)
     if any(number % disk.block_size for number in (start, length, step)):
         raise ValueError(f"offsets and sizes must be multiples of the block, {disk.block_size}")
@@ -175,10 +198,11 @@ def copy(disk: Controller, options: argparse.Namespace) -> int:
                     file.seek(disk.offset_of(request) - start)
                     file.write(request.data)
 
-    lock = threading.Lock()
-    with open(options.file, "rb" if writing else "wb") as file, ThreadPoolExecutor() as pool:
+    lock, pool = threading.Lock(), ThreadPoolExecutor(len(queues))
+    with open(options.file, "rb" if writing else "wb") as file, pool:
         try:
-            list(pool.map(serve, range(len(queues))))
+            for served in as_completed(pool.submit(serve, index) for index in range(len(queues))):
+                served.result()
         finally:
             stop.set()  # after an error or Ctrl-C, the other queues stop too
     if writing:
@@ -202,12 +226,12 @@ def main() -> None:
     parser.add_argument("file", nargs="?", help="where the data comes from, or goes to")
     parser.add_argument("--port", type=int, default=nvme.PORT)
     parser.add_argument("--offset", type=int, default=0, help="in the namespace, in octets")
-    parser.add_argument("--length", type=positive, help="how much to read (default: to the end)")
+    parser.add_argument("--length", type=positive, help="how much to copy (default: to the end)")
     parser.add_argument("--io-size", type=positive, default=128 * 1024)
     parser.add_argument("--queues", type=positive, default=1)
     parser.add_argument("--depth", type=positive, default=32)
     parser.add_argument("--timeout", type=float, default=30, help="seconds to wait for an answer")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if (options.action == "identify") != (options.file is None) or options.offset < 0:
         parser.error("read and write need a file, identify takes none, and no offset is negative")
     try:

@@ -30,6 +30,9 @@ IN_CAPSULE = 4096  # a write of up to this size comes in the same Send as its co
 MAX_TRANSFER = 1 << 20
 MAX_DEPTH, MAX_IO_QUEUES, MAX_CONNECTIONS = 128, 8, 64
 RECEIVES = MAX_DEPTH * MAX_CONNECTIONS  # so no host that keeps to its depth finds the ring empty
+# Work finishes in order, so the answers to later commands keep their places in the send queue
+# until an earlier Read has been answered. Meanwhile the host has sent new commands in their stead.
+SEND_DEPTH = 8 * MAX_DEPTH
 VERSION = 0x10300
 
 
@@ -63,7 +66,7 @@ class Target:
     def __init__(self, disk: int, nqn: str) -> None:
         self.disk, self.nqn = disk, nqn.encode()
         self.blocks = os.lseek(disk, 0, os.SEEK_END) // BLOCK
-        self.cq = iwarp.CompletionQueue(depth=2 * RECEIVES)
+        self.cq = iwarp.CompletionQueue(depth=SEND_DEPTH * MAX_CONNECTIONS)
         self.srq = iwarp.SharedReceiveQueue(self.cq, depth=RECEIVES, size=64 + IN_CAPSULE)
         self.queues: dict[iwarp.Connection, Queue] = {}
         self.controllers: dict[int, Controller] = {}
@@ -74,7 +77,7 @@ class Target:
     def on_event(self, event: iwarp.Event) -> None:
         if event.kind is iwarp.EventKind.REQUEST:
             self.answer(event.request)
-        elif event.kind is iwarp.EventKind.DISCONNECTED:
+        elif event.error and event.connection in self.queues:  # in set-up, or at any later time
             self.forget(event.connection)
 
     def answer(self, request: iwarp.Request) -> None:
@@ -86,12 +89,13 @@ class Target:
             request.reject(struct.pack("<HH", 0, 4))  # "invalid host send queue size"
             return
         # The queue must be known before its first command can complete, so accept last.
-        conn = iwarp.Connection(cq=self.cq, srq=self.srq, send_depth=2 * MAX_DEPTH)
+        conn = iwarp.Connection(cq=self.cq, srq=self.srq, send_depth=SEND_DEPTH)
         self.queues[conn] = Queue(conn, number, depth + 1)
         try:
             conn.accept(request, private_data=nvme.QUEUE_REPLY.pack(0, depth + 1))
         except iwarp.Error:  # the host has given up
             del self.queues[conn]
+            conn.close()  # or the completion queue would keep it
 
     def forget(self, conn: iwarp.Connection) -> None:
         queue = self.queues.pop(conn)
