@@ -4,6 +4,7 @@ import inspect
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self, Unpack
 
 import iwarp._log as log
@@ -39,11 +40,12 @@ class Server:
         return self._listener.address
 
     def _accept(self) -> None:
-        for request in self._listener:
-            try:
-                self._start(request)
-            except (Error, OSError, RuntimeError, ValueError) as error:  # such as "no more threads"
-                self._warnings.warning("%s: not served: %s", show(request.peer), error)
+        with suppress(Error):  # the one client of a connected socket has failed, which is logged
+            for request in self._listener:
+                try:
+                    self._start(request)
+                except (Error, OSError, RuntimeError, ValueError) as error:  # such as no threads
+                    self._warnings.warning("%s: not served: %s", show(request.peer), error)
 
     def _start(self, request: Request) -> None:
         conn = request.accept(**self._options)

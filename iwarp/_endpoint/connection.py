@@ -103,7 +103,8 @@ class BaseConnection(Posting):
 
         The peer gets only the rights that you name, and addresses the buffer's first octet as
         `offset`. It may also invalidate the region. The STag is random unless you choose one with
-        `stag`, for a peer that has it fixed; a chosen STag is easier for others to guess.
+        `stag`, for a peer that has it fixed. A chosen STag cannot be 0, and is easier for others to
+        guess.
 
         To open memory to several connections, use `ProtectionDomain.register`.
         """

@@ -41,6 +41,9 @@ class CompletionQueue(BaseCompletionQueue):
 
         Many threads or tasks can each wait for their own work in this way. The work must be
         signalled, and nothing else may take its completion first, as `wait` and `poll` would.
+
+        Ids match as a dictionary's keys do. One that cannot be a key, such as a `bytearray`,
+        matches only itself.
         """
         steps = self._completions.wait_for(id, deadline_after(timeout))
         return await run_fairly(self._completions.waitq, steps)

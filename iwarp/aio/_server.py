@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Self, Unpack
 
 import iwarp._log as log
@@ -10,6 +11,7 @@ from iwarp._addresses import Address, show
 from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
 from iwarp._endpoint.connection import is_the_clients_doing
 from iwarp._endpoint.options import Options
+from iwarp._errors import Error
 from iwarp.aio._connection import Connection
 from iwarp.aio._listener import Listener, Request, listen
 from iwarp.aio._wait import Opening
@@ -33,9 +35,10 @@ class Server:
         return self._listener.address
 
     async def _accept(self) -> None:
-        async for request in self._listener:
-            self._serving.add(task := asyncio.create_task(self._serve(request)))
-            task.add_done_callback(self._serving.discard)
+        with suppress(Error):  # the one client of a connected socket has failed, which is logged
+            async for request in self._listener:
+                self._serving.add(task := asyncio.create_task(self._serve(request)))
+                task.add_done_callback(self._serving.discard)
 
     async def _serve(self, request: Request) -> None:
         conn = None

@@ -1,13 +1,17 @@
 """What has ended says so, and leaves nothing behind."""
 
+import asyncio
+import contextlib
 import gc
 import socket
+import threading
 import time
 import weakref
 
 import pytest
 
 import iwarp
+import iwarp.aio
 from iwarp._endpoint.queues.cq import completions_of
 from iwarp._endpoint.queues.inbox import RecvStall
 from iwarp._endpoint.transport import linger
@@ -73,9 +77,10 @@ def test_a_listener_whose_one_client_said_nothing_times_out_once(rig):
     assert (isinstance(first, iwarp.Timeout), is_final(second)) == (True, True)
 
 
-def test_connections_that_could_not_be_handed_out_leave_a_shared_queue(rig):
+@pytest.mark.parametrize("receives", [{"receives": "posted"}, {"recv_size": 8}], ids=str)
+def test_connections_that_could_not_be_handed_out_leave_a_shared_queue(rig, receives):
     cq = rig.keep(rig.api.CompletionQueue())
-    options = {"cq": plain(cq), "receives": "posted"}
+    options = {"cq": plain(cq), **receives}
     listener = rig.listen(timeout=0.2, **options)
     peer = rig.scripted_client(listener)
     request = listener.next_request(20)
@@ -84,7 +89,12 @@ def test_connections_that_could_not_be_handed_out_leave_a_shared_queue(rig):
         request.accept()
     with pytest.raises(ValueError, match="port"):
         rig.api.connect("127.0.0.1", 0, **options)
-    assert completions_of(plain(cq))._attached == set()
+    listener = rig.listen()
+    rejecting = rig.later(lambda: listener.next_request(20).reject())
+    with pytest.raises(iwarp.Rejected):
+        rig.api.connect(*listener.address, **options)
+    rejecting.result()
+    assert (completions_of(plain(cq))._attached, cq.poll()) == (set(), [])
 
 
 def test_a_dropped_connection_serves_its_peer_until_that_closes(rig):
@@ -148,3 +158,23 @@ def test_a_relative_recording_stays_where_it_was_begun(rig, tmp_path, monkeypatc
     assert rig.keep(accepted.result()).recv(20).data == b"recorded"
     assert (other / "t.pcap").read_bytes() == b"somebody else's"
     assert b"recorded" in (tmp_path / "t.pcap").read_bytes()
+
+
+def test_a_server_whose_one_client_said_nothing_raises_nowhere(monkeypatch, caplog):
+    def silent(server):
+        client = stack.enter_context(socket.create_connection(server.getsockname()))
+        return client, {"sock": server.accept()[0], "timeout": 0.05}
+
+    async def under_asyncio(client, options):
+        async with iwarp.aio.serve(asyncio.sleep, **options):
+            assert await asyncio.to_thread(client.recv, 1) == b""
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(threading, "excepthook", (uncaught := []).append)
+    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
+        client, options = silent(server)
+        with iwarp.serve(list, **options):
+            assert client.recv(1) == b""
+        asyncio.run(under_asyncio(*silent(server)))
+    gc.collect()  # which is when asyncio logs a task's exception
+    assert (uncaught, [each for each in caplog.records if each.name == "asyncio"]) == ([], [])

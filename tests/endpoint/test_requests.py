@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy
 import pytest
 
 import iwarp
@@ -40,7 +41,8 @@ def test_a_ring_fills_again_as_its_completions_are_taken(rig):
     assert cq.wait(20).data is None
     peer.send(*(wire.send(msn) for msn in (41, 42, 43)))
     assert peer.until_end()[-1].code == (1, 2, 2)
-    assert [(each.data, each.error) for each in cq.poll()] == [(b"", None)] * 2
+    ends = [(each.data, each.error) for each in (cq.wait(20) for _ in range(3))]
+    assert ends == [(b"", None), (b"", None), (None, conn.error)]
 
 
 def test_a_send_beyond_a_rings_size_ends_the_connection(rig):
@@ -64,6 +66,23 @@ def test_a_shared_ring_keeps_the_receive_of_a_connection_that_dies(rig):
     assert (done.solicited, done.invalidated) == (True, stag)
     srq.close()
     assert cq.poll() == []
+
+
+@pytest.mark.parametrize("option", ["cq", "recv_cq"])
+def test_a_ring_tells_a_queue_of_the_programs_that_its_connection_has_ended(rig, option):
+    cq = rig.keep(rig.api.CompletionQueue(depth=1))
+    conn, peer = rig.against_model(recv_size=8, **{option: cq})
+    peer.send(wire.send(1, b"last"))
+    peer.close()
+    last, end = cq.wait(20), cq.wait(20)
+    assert (last.data, end.op, end.data, end.connection) == (b"last", "recv", None, plain(conn))
+    assert isinstance(end.error, ConnectionError)
+    conn.close()
+    assert cq.poll() == []
+    other, _ = rig.against_model(cq=cq)  # the queue still has its one place, and no more
+    other.post_send(b"")
+    with pytest.raises(iwarp.QueueFull):
+        other.post_send(b"")
 
 
 def test_mistakes_with_a_ring(rig):
@@ -99,6 +118,23 @@ def test_wait_for_takes_its_own_completion_and_leaves_the_rest_in_order(rig):
     assert (conn.cq.wait_for("read", 20).length, sink) == (8, b"answered")
     assert conn.cq.wait_for(("a", 1), 20).op == "send"
     assert {each.id: each.data for each in conn.cq.poll()} == {None: b"ring", "last": None}
+
+
+@pytest.mark.parametrize(
+    "make", [bytearray, lambda size: numpy.zeros(size, "u1"), lambda n: memoryview(bytearray(n))]
+)
+def test_wait_for_tells_apart_buffers_that_hold_the_same(rig, make):
+    (conn, peer), first, second = rig.against_model(), make(8), make(8)
+    conn.post_send(b"", id=0)
+    conn.post_read(REMOTE, first, id=first)
+    conn.post_read(REMOTE, second, id=second)
+    _, *requests = (peer.next() for _ in range(3))
+    waiting = rig.later(conn.cq.wait_for, second, 20)
+    peer.send(*(each.response(bytes(8)) for each in requests))
+    assert waiting.result().id is second
+    with pytest.raises(iwarp.Timeout) as raised:
+        conn.cq.wait_for(make(1 << 20), 0)
+    assert len(str(raised.value)) < 100
 
 
 def test_wait_many_takes_all_that_there_are(rig):

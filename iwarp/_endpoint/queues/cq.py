@@ -1,5 +1,6 @@
 """Completions, and the queues on which posted work reports them."""
 
+import reprlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ class Completion:
     def status(self) -> Status:
         """`Status.FLUSHED` if there is an `error`, and otherwise `Status.DONE`."""
         return Status.FLUSHED if self.error else Status.DONE
+
+
+def _is_same_id(one: object, other: object) -> bool:
+    """Buffers make good ids, but two may hold the same octets, and NumPy's `==` gives no bool."""
+    try:
+        return one is other or (hash(one) == hash(other) and bool(one == other))
+    except (TypeError, ValueError):  # a writable memoryview's hash raises the second
+        return False
 
 
 class Attached(Protocol):
@@ -158,6 +167,10 @@ class Completions(HandlerQueue[Completion]):
             self._add(*completions)
             self.waitq.notify()
 
+    def push_unreserved(self, completion: Completion) -> None:
+        """Adds a completion that stands for no posted work, even if the queue is full."""
+        self.push([completion], -1)
+
     def pop(self) -> Completion:
         completion = self.items.popleft()
         if completion.data is None:
@@ -180,14 +193,17 @@ class Completions(HandlerQueue[Completion]):
             return [self.pop() for _ in range(min(most, len(self.items)))]
 
     def wait(self, deadline: float, solicited: bool) -> Steps[Completion]:
-        what = f"{'solicited ' * solicited}completion"
-        yield from self._until(lambda: self._solicited if solicited else self.items, deadline, what)
+        yield from self._until(
+            lambda: self._solicited if solicited else self.items,
+            deadline,
+            lambda: f"{'solicited ' * solicited}completion",
+        )
         if not self.items:
             raise self._why_none()
         return self.pop()
 
     def wait_many(self, deadline: float) -> Steps[list[Completion]]:
-        yield from self._until(lambda: self.items, deadline, "completion")
+        yield from self._until(lambda: self.items, deadline, lambda: "completion")
         if not self.items:
             raise self._why_none()
         return self.pop_all()
@@ -197,16 +213,16 @@ class Completions(HandlerQueue[Completion]):
 
     def wait_for(self, id: object, deadline: float) -> Steps[Completion]:
         def find() -> Completion | None:
-            return next((each for each in self.items if each.id is id or each.id == id), None)
+            return next((each for each in self.items if _is_same_id(each.id, id)), None)
 
-        yield from self._until(find, deadline, f"completion with the id {id!r}")
+        yield from self._until(find, deadline, lambda: f"completion with the id {reprlib.repr(id)}")
         if not (found := find()):
             raise self._why_none()
         del self.items[next(at for at, each in enumerate(self.items) if each is found)]
         self.items.appendleft(found)
         return self.pop()
 
-    def _until(self, has_come: Condition, deadline: float, what: str) -> Steps[None]:
+    def _until(self, has_come: Condition, deadline: float, what: Callable[[], str]) -> Steps[None]:
         """Also returns if no more completions can come."""
         self._check_pollable()
 
@@ -220,7 +236,7 @@ class Completions(HandlerQueue[Completion]):
             yield ready, now() + RecvStall.TIMEOUT if watchful else deadline
             if not ready() and (not watchful or (before and self._stall() == before)):
                 why = f": {stall}" if (stall := self._stall()) else ""
-                raise Timeout(f"no {what} came in time{why}")
+                raise Timeout(f"no {what()} came in time{why}")
 
     def _why_none(self) -> Error:
         return to_raise(self._end) if self._end else Closed("the completion queue is closed")

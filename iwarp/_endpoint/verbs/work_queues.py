@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.queues.cq import Completion, Completions, completions_of
+from iwarp._endpoint.queues.cq import Completion, Completions, Op, completions_of
 from iwarp._endpoint.queues.inbox import RecvStall
 from iwarp._endpoint.queues.rq import ReceiveQueue, completion_of, receives_of
 from iwarp._endpoint.runtime.endings import afterwards
@@ -38,6 +38,8 @@ class WorkQueues:
         self._received = self._sent if self._recv_cq is cq else []
         self._unsignalled = 0
         self._owns_cq = not settings.cq
+        # A ring has no receives to flush, and only a connection's own queue raises its error.
+        self._tells_end = settings.recv_size is not None and bool(settings.cq or settings.recv_cq)
         for queue in (self._send_cq, self._recv_cq):
             queue.attach(self)
         self._flushed = transport.protocol.ended
@@ -143,11 +145,15 @@ class WorkQueues:
         """Once the connection has ended, fails its own receives."""
         error = self._transport.protocol.error
         assert error
-        told, self._flushed = afterwards(error) if self._flushed else error, True
+        is_first, self._flushed = not self._flushed, True
+        told = error if is_first else afterwards(error)
         if self._receives and (flushed := self._receives.flush(told, self._connection)):
             self._transport.delivery.report(error)
             self._received += flushed
         self.publish()
+        if is_first and self._tells_end and self._transport.protocol.negotiated:
+            self._transport.delivery.report(error)
+            self._recv_cq.push_unreserved(Completion(None, Op.RECV, self._connection, 0, error))
         for queue in (self._send_cq, self._recv_cq):
             queue.detach(self)
         if self._owns_cq:
