@@ -51,6 +51,8 @@ _NEGOTIATION = (
 def address(text: str, default_port: int) -> tuple[str, int]:
     """HOST, HOST:PORT, an IPv6 address, or [IPV6]:PORT."""
     text = text.strip()
+    if text.isdecimal() and len(text) <= 5 and int(text):  # the resolver reads 7174 as 0.0.28.6
+        raise ValueError(f"{text!r} is a port with no host; did you mean 127.0.0.1:{text}?")
     match = _BRACKETED.fullmatch(text) or _WITH_PORT.fullmatch(text)
     host, port = match.groups() if match else (text, None)
     if port is not None and not (port.isascii() and port.isdecimal()):

@@ -1,6 +1,7 @@
 """`iwarp relay` as users run it."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from iwarp._addresses import show
 from iwarp._cli import main
+from iwarp._cli.arguments import address
 from iwarp.testing import Peer, Relay
 from tests import wire
 from tests.check.test_command import model
@@ -55,6 +57,22 @@ def test_a_peers_octets_stay_text_and_a_closed_pipe_ends_it(server, form):
             relay.kill()
 
 
+def test_sigterm_ends_it_though_nobody_reads_its_output(server, stack):
+    unread, full = os.pipe()
+    for end in (unread, full):
+        stack.callback(os.close, end)
+    os.set_blocking(full, False)
+    os.write(full, bytes(16 << 20))
+    os.set_blocking(full, True)
+    command = [*IWARP, "relay", "--listen", "0", show(server.getsockname()), "--json"]
+    relay = stack.enter_context(subprocess.Popen(command, stdout=full, stderr=subprocess.PIPE))
+    stack.callback(relay.kill)
+    port = int(relay.stderr.readline().rpartition(b":")[2])
+    with Peer.connect("127.0.0.1", port), Peer.accept(server):
+        relay.terminate()
+        assert relay.wait(30) == -signal.SIGTERM
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -80,7 +98,6 @@ def test_a_peers_octets_stay_text_and_a_closed_pipe_ends_it(server, form):
         ("--rtr=reed", "rtr must name"),
         ("--ird=-1", "ird must be"),
         ("--seed=-1", "seed must be"),
-        ("--pcap=/no/such/folder.pcap", "cannot record"),
         ("--timeout=1", "cannot listen"),
     ],
 )
@@ -96,10 +113,26 @@ def test_a_wrong_call_is_refused_before_it_listens(server, capsys, arguments, wo
     assert words in capsys.readouterr().err
 
 
-def test_it_will_not_relay_to_itself():
+@pytest.mark.parametrize("host", ["localhost", "0.0.0.0"])
+def test_it_will_not_relay_to_itself(host):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    assert "to itself" in complaint(iwarp("relay", "--listen", port, f"localhost:{port}"), 2)
+    assert "to itself" in complaint(iwarp("relay", "--listen", port, f"{host}:{port}"), 2)
+
+
+def test_a_port_alone_is_not_taken_for_a_host():
+    with pytest.raises(ValueError, match=r"did you mean 127\.0\.0\.1:7174"):
+        address("7174", 1)
+    assert [address(text, 1) for text in ("0", "2130706433")] == [("0", 1), ("2130706433", 1)]
+
+
+def test_a_relay_that_cannot_listen_leaves_the_recording_alone(server, tmp_path):
+    where, path = show(server.getsockname()), tmp_path / "a.pcap"
+    path.write_bytes(b"of the relay that has the port")
+    assert "cannot listen" in complaint(iwarp("relay", "--listen", where, where, "--pcap", path), 2)
+    assert path.read_bytes() == b"of the relay that has the port"
+    done = iwarp("relay", "--listen", "0", where, "--pcap", path / "a.pcap")
+    assert ("cannot record" in complaint(done, 2), done.stdout) == (True, "")
 
 
 def test_a_rejection_passes(server):

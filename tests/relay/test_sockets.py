@@ -89,6 +89,13 @@ def test_a_refusal_of_revision_2_makes_an_initiator_fall_back(endpoints):
     assert relay.wait_for("connection")["id"] == 2
 
 
+def test_an_initiator_that_is_left_no_rtr_refuses_the_reply():
+    with iwarp.serve(list) as server, Relay(*server.address, rtr="none") as relay:
+        with pytest.raises(iwarp.Terminated, match="2/0/7"):
+            iwarp.connect(*relay.address)
+        assert relay.wait_for("reaction", side="initiator")["code"] == 7
+
+
 def test_endpoints_agree_what_the_relay_leaves_them(endpoints):
     _, client, server = endpoints(rtr="send", ird=2, ord=3)
     assert (client.negotiated.rtr, client.negotiated.ord, server.negotiated.ord) == ("send", 3, 2)
@@ -287,6 +294,7 @@ def test_a_responder_that_is_not_there():
     [
         (lambda fpdu: 1 / 0, ZeroDivisionError, "zero"),
         (lambda fpdu: True, TypeError, "a rule must return .* not bool"),
+        (lambda fpdu: b"", TypeError, "a rule must return .* not bytes"),
         (lambda fpdu: "dorp", ValueError, "did you mean drop"),
         (lambda fpdu: "delay:nth=2", ValueError, "one of seconds, not 'nth'"),
     ],
@@ -308,3 +316,25 @@ def test_a_rule_that_raises_resets_its_connection_and_fails_the_close(
 def test_wait_for_runs_out(start):
     with pytest.raises(iwarp.Timeout, match="'type': 'fault'"):
         start().wait_for("fault", timeout=0.01)
+
+
+def test_mistakes_in_python_are_named(start, server):
+    with pytest.raises(ValueError, match=r"type must be one of .*, not 'faults'"):
+        start().wait_for("faults")
+    with pytest.raises(TypeError, match="a function goes in rule"):
+        Relay(*server.getsockname(), faults=lambda fpdu: None)
+
+
+@pytest.mark.parametrize("caller", ["rule", "on_event"])
+def test_its_own_functions_may_close_it(start, join, caller):
+    def close(seen):
+        if seen.segment.payload if caller == "rule" else seen["type"] == "fault":
+            relay.close()
+
+    relay = start("delay:op=send", **{caller: close})
+    pair, others = join(relay), join(relay)
+    send(pair[0], b"one")
+    with pytest.raises(iwarp.ConnectionLost, match="reset"):
+        others[0].recv()
+    relay.close()
+    socket.create_server(relay.address).close()

@@ -239,6 +239,13 @@ def test_a_rule_passes_replaces_adds_and_acts():
     assert (bench.ulpdus(sent), bench.faults()) == (due, [2, 3, 4, 5, 6, 6])
 
 
+def test_a_rules_segment_with_no_msn_takes_that_of_the_one_it_replaces():
+    answers = [None, Segment("send", b"new"), Segment("send", b"new", msn=1), Segment("write")]
+    bench = Bench(rule=lambda fpdu: answers[fpdu.number - 1]).shake()
+    due = [wire.send(1, b"data"), wire.send(2, b"new"), wire.send(1, b"new"), wire.write(0, 0)]
+    assert bench.ulpdus(sends(4)) == due
+
+
 @pytest.mark.parametrize(
     "greeting", [b"GET / HTTP/1.1\r\n\r\n", wire.request(revision=129), wire.reply()]
 )

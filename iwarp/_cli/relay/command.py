@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import signal
 import sys
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
 from iwarp._cli.output import complain, printable
 from iwarp._cli.ping import rping
+
+_EXIT_TIMEOUT = 5
 
 _DESCRIPTION = """\
 Stands between two iWARP peers until it is interrupted, and makes the faults that you name.
@@ -65,7 +69,7 @@ def add_to(commands: common.Commands) -> None:
         help="to connect to the responder, and for a side to close after a fault (default: 10)",
     )
     add = parser.add_argument_group("rewriting the handshake").add_argument
-    add("--revision", type=int, choices=(1, 2), help="1 refuses each Request of revision 2")
+    add("--revision", type=int, choices=(1, 2), help="the highest to let pass; 1 refuses 2")
     add("--rtr", metavar="KINDS", help="leave only these of send,write,read; or none")
     add("--ird", type=int, metavar="N", help="lower the initiator's IRD to N")
     add("--ord", type=int, metavar="N", help="lower the initiator's ORD to N")
@@ -89,8 +93,11 @@ def _run(arguments: argparse.Namespace) -> int:
             raise  # and the relay's `close` raises it again
 
     names = "seed", "revision", "rtr", "ird", "ord", "pcap", "timeout"
+    # Closing prints the last events, which would wait for good on a pipe that nobody reads.
+    watchdog = threading.Timer(_EXIT_TIMEOUT, signal.raise_signal, [signal.SIGTERM])
     with (
         common.until_interrupted(),
+        ExitStack() as after_closing,
         Relay(
             *common.address(arguments.target, rping.PORT),
             listen=common.listen_address(arguments.listen, rping.PORT),
@@ -100,9 +107,14 @@ def _run(arguments: argparse.Namespace) -> int:
         ) as relay,
     ):
         stream = sys.stderr if arguments.json else sys.stdout
-        print(f"listening on {show(relay.address)}", file=stream, flush=True)
-        while not output_failed.wait(1):  # an endless wait ignores Ctrl-C on Windows
-            pass
+        try:
+            print(f"listening on {show(relay.address)}", file=stream, flush=True)
+            while not output_failed.wait(1):  # an endless wait ignores Ctrl-C on Windows
+                pass
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            after_closing.callback(watchdog.cancel)
+            watchdog.start()
     for text in unmade:
         complain(f"the fault {text} was never made")
     return 0

@@ -24,6 +24,7 @@ from iwarp.testing._relay.rules import Rule, Rules
 MAX_CONNECTIONS = 256  # later ones wait in TCP's backlog
 MAX_EVENTS = 10_000
 
+_EVENT_TYPES = "connection", "rewrite", "fault", "reaction", "error", "end"
 _CLOSE_TIMEOUT = 0.5
 _ACCEPT_PAUSE = 0.1
 
@@ -73,14 +74,17 @@ class Relay:
         if isinstance(resolved := sockets.look_up(*target), OSError):
             why = sockets.reason(resolved)
             raise Unreachable(f"cannot connect to {show(target)}: {why}", stage="resolve")
-        file = recording(pcap)
 
         self._server = sockets.listening(where, sockets.look_up(*where))
         self._server.setblocking(False)
         self.address: Address = sockets.short(self._server.getsockname())
-        if any(_is_at(self.address, sockets.short(each[4])) for each in resolved):
+        try:
+            if any(_is_at(self.address, sockets.short(each[4])) for each in resolved):
+                raise ValueError(f"the relay would connect to itself, at {show(target)}")
+            file = recording(pcap)  # last, since a relay that has the port may have this file too
+        except BaseException:
             self._server.close()
-            raise ValueError(f"the relay would connect to itself, at {show(target)}")
+            raise
         stop, self._stopper = socket.socketpair()
         self._route = Route(target, resolved, timeout, file, stop)
         self._selector = selectors.DefaultSelector()
@@ -106,6 +110,8 @@ class Relay:
 
         It waits for one if need be, and raises `iwarp.Timeout` after `timeout` seconds.
         """
+        if type not in _EVENT_TYPES:
+            raise ValueError(f"type must be one of {', '.join(_EVENT_TYPES)}, not {type!r}")
         wanted = {"type": type, **fields}.items()
 
         def find() -> Event | None:
@@ -120,17 +126,19 @@ class Relay:
         """Stops listening, gives the connections half a second to end, and resets the rest.
 
         It raises the first exception that `rule` or `on_event` raised. Closing twice is harmless.
+        When one of those two functions calls it, it resets the connections and does not wait.
         """
         with self._changed:
             self._closing = True
             self._changed.notify_all()
+            if threading.current_thread() in self._threads:  # it holds a lock that the others need
+                self._stopper.close()
+                return
             self._changed.wait_for(lambda: not self._threads, _CLOSE_TIMEOUT)
             threads = [self._acceptor, *self._threads]
         self._stopper.close()
         for thread in threads:
-            if thread is not threading.current_thread():
-                thread.join()
-        sockets.stop_listening(self._server)
+            thread.join()
         self._route.stop.close()
         error, self._error = self._error, None
         if error:
@@ -152,6 +160,7 @@ class Relay:
                         lambda: self._closing or len(self._threads) < MAX_CONNECTIONS
                     )
                     if self._closing:
+                        sockets.stop_listening(self._server)
                         return
                     try:
                         sock, peer = self._server.accept()
@@ -191,6 +200,7 @@ class Relay:
 
 def _is_at(listener: Address, target: Address) -> bool:
     ours, theirs = (ipaddress.ip_address(host) for host, _ in (listener, target))
-    is_here = theirs.is_loopback or theirs.is_unspecified
-    takes_all = ours.is_unspecified and ours.version >= theirs.version and is_here
+    if theirs.is_unspecified:  # a connection to it goes to loopback
+        theirs = ipaddress.ip_address("127.0.0.1" if theirs.version == 4 else "::1")
+    takes_all = ours.is_unspecified and ours.version >= theirs.version and theirs.is_loopback
     return listener[1] == target[1] and (ours == theirs or takes_all)

@@ -4,7 +4,7 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from iwarp._arguments import integer
@@ -36,6 +36,9 @@ class Rules:
     def __init__(self, faults: str | Iterable[str], rule: Rule | None, seed: int) -> None:
         if rule is not None and not callable(rule):
             raise TypeError(f"rule must be a function, not {type(rule).__name__}")
+        if not isinstance(faults, Iterable):
+            hint = "; a function goes in rule" * callable(faults)
+            raise TypeError(f"faults must be a list of strings, not {type(faults).__name__}{hint}")
         self.faults = [parse(text) for text in ([faults] if isinstance(faults, str) else faults)]
         self.seed = integer("seed", seed, 0, (1 << 64) - 1)
         self.counts: Counter[int] = Counter()  # of the messages that each fault has counted
@@ -48,14 +51,22 @@ class Rules:
             answer = self._rule(fpdu) if self._rule else None
             if answer is None:
                 return [fpdu.segment], []
-            is_many = isinstance(answer, Iterable) and not isinstance(answer, str)
+            is_many = isinstance(answer, Iterable) and not isinstance(
+                answer, str | bytes | bytearray
+            )
             items: list[object] = list(answer) if is_many else [answer]  # type: ignore[arg-type]
         if wrong := [item for item in items if not isinstance(item, Segment | str)]:
             wanted = "None, an action, a Segment or a list of actions and Segments"
             raise TypeError(f"a rule must return {wanted}, not {type(wrong[0]).__name__}")
-        segments = [item for item in items if isinstance(item, Segment)]
+        segments = [_numbered(item, fpdu.segment) for item in items if isinstance(item, Segment)]
         actions = [parse(item, placed=False) for item in items if isinstance(item, str)]
         return segments or [fpdu.segment] * bool(actions), actions
+
+
+def _numbered(segment: Segment, original: Segment) -> Segment:
+    """A segment with no MSN takes that of the one whose place it takes, if they share a queue."""
+    is_open = segment.msn is None and segment.queue == original.queue
+    return replace(segment, msn=original.msn) if is_open else segment
 
 
 class Chooser:
