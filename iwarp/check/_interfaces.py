@@ -86,6 +86,7 @@ class Target(ABC):
     """The peer under test, as a case is given it.
 
     `role` is "responder" or "initiator". `timeout` is the seconds allowed for each of its answers.
+    A case may change `timeout` before it connects, and the change ends with the case.
     """
 
     role: Role

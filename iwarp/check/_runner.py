@@ -100,7 +100,7 @@ def explain_exception(error: BaseException) -> str:
 
 
 def _attempt(target: SurveyedTarget, case: Case) -> Result:
-    started = monotonic()
+    started, timeout = monotonic(), target.timeout
     try:
         actual = case.run(target)
         if not isinstance(actual, str | None):  # `return a == b` must not pass when it is False
@@ -114,6 +114,7 @@ def _attempt(target: SurveyedTarget, case: Case) -> Result:
         raise
     except BaseException as error:  # even `sys.exit` ends only its own case
         result = Result(case, "fail", f"the case raised {explain_exception(error)}")
+    target.timeout = timeout  # a case may change it for itself
     return replace(result, seconds=monotonic() - started)
 
 

@@ -128,9 +128,16 @@ def test_what_is_no_baseline_is_refused(tmp_path, text, words):
     assert words in str(refusal.value)
 
 
+@pytest.mark.parametrize("name", ["baseline", "hard-link"])
 @pytest.mark.parametrize("output", ["--junit", "--html", "--pcap"])
-def test_no_output_overwrites_the_baseline(tmp_path, output):
+def test_no_output_overwrites_the_baseline(tmp_path, output, name):
     (path := tmp_path / "baseline").write_text(TEXT)
-    done = iwarp("check", "--listen", "0", "--baseline", path, output, "baseline", cwd=tmp_path)
+    (tmp_path / "hard-link").hardlink_to(path)
+    done = iwarp("check", "--listen=0", "--wait=1", "--baseline", path, output, name, cwd=tmp_path)
     assert "would be overwritten" in complaint(done, 2)
     assert path.read_text() == TEXT
+
+
+def test_an_output_that_links_to_itself_is_refused(tmp_path):
+    (path := tmp_path / "loop").symlink_to(path)
+    assert "cannot write" in complaint(iwarp("check", "--listen=0", "--junit", path), 2)

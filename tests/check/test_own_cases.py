@@ -134,6 +134,27 @@ def test_a_case_that_raises_fails_alone(write, echo, tmp_path):
     assert ElementTree.parse(tmp_path / "out.xml").find(".//testcase").get("classname") == "Team"
 
 
+def test_what_a_case_does_to_the_process_ends_with_it(write, echo, tmp_path):
+    path = write("""
+        import os, subprocess, sys
+        def child(): subprocess.run([sys.executable, "-c", "print('a child')"])
+        child()
+        @case
+        def meddles(target):
+            child()
+            os.chdir("elsewhere")
+            target.timeout = None
+            target.connect()
+        @case
+        def follows(target): return f"{opened(target).peer.timeout:g}"
+    """)
+    (tmp_path / "elsewhere").mkdir()
+    options = "--cases", path, "--only=team", "--json", "--junit=out.xml"
+    done = iwarp("check", show(echo.address), *options, cwd=tmp_path)
+    assert (by_verdict(done.stdout)["pass"], done.stderr) == ({"follows": "5"}, "a child\n" * 2)
+    assert ElementTree.parse(tmp_path / "out.xml").find("testsuite").get("tests") == "2"
+
+
 def test_each_method_of_a_session_passes_and_fails(write, echo):
     path = write("""
         import iwarp
@@ -224,6 +245,7 @@ def test_own_cases_follow_the_built_in_ones_and_may_import_their_neighbours(writ
         ("def (:", "SyntaxError: invalid syntax (team.py, line 8)"),
         ("import no_such_module", "No module named 'no_such_module' (team.py, line 8)"),
         ("raise SystemExit", "SystemExit"),
+        ("import pytest; pytest.importorskip('no_such_module')", "could not import"),
         ("@case\nasync def a(target): pass", "no async and no yield"),
         ("@cases.case\ndef a(target): pass", "missing 1 required"),
         ("@case\ndef a(target): pass\ncase(a)", "already a case named Team/1/a"),

@@ -1,8 +1,10 @@
 """`--cases`: runs the user's Python files, and gathers the cases that they declare."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -20,7 +22,7 @@ def load(paths: Sequence[str]) -> list[Case]:
         for case in cases:
             if case.name.lower() not in taken:
                 taken[case.name.lower()] = case
-                found.append(case)
+                found.append(replace(case, run=_contained()(case.run)))
             elif taken[case.name.lower()] is not case:  # one that two files import is no clash
                 raise ValueError(f"{path}: there is already a case named {case.name}")
     return found
@@ -32,10 +34,29 @@ def _cases_in(path: str, name: str) -> Iterator[Case]:
     sys.modules[name] = module  # where dataclasses and pickle look for it
     sys.path.append(str(Path(path).resolve().parent))  # for the modules beside it
     try:
-        with redirect_stdout(sys.stderr):
+        with _contained():
             exec(compile(source, path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # which includes `sys.exit`, and pytest's own
         raise ValueError(f"cannot load {path}: {explain_exception(error)}") from None
     for value in vars(module).values():
         if isinstance(value, Cases):
             yield from declared(value)
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keeps the user's code from spoiling the JSON, or from moving the files that we write.
+
+    Its output goes to standard error, and so does that of the programs that it runs.
+    """
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr), chdir(os.curdir):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,6 +1,7 @@
 """The files that `iwarp check` reads and writes."""
 
 import json
+import os
 from pathlib import Path
 
 import iwarp._sockets as sockets
@@ -31,8 +32,17 @@ def write(path: str, data: bytes) -> None:
 
 def keep_apart(inputs: list[str | None], outputs: list[str | None]) -> None:
     """An output replaces its file, so a slip must not name an input or another output."""
-    seen = {Path(path).resolve() for path in inputs if path}
+    seen = {_identity(path) for path in inputs if path}
     for path in filter(None, outputs):
-        if Path(path).resolve() in seen:
+        if _identity(path) in seen:
             raise ValueError(f"{path} is named twice, and would be overwritten")
-        seen.add(Path(path).resolve())
+        seen.add(_identity(path))
+
+
+def _identity(path: str) -> object:
+    """The same for all names of one file, such as hard links, or names that differ in case."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

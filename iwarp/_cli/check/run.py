@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from typing import Any
 
 import iwarp._sockets as sockets
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             if any(case not in own for case in cases):  # only they need it, and it speaks rping
                 target.survey()
             report.begin(target)
-            for result in _keeping_stdout_clear(runner.run(target, cases)):
+            for result in runner.run(target, cases):
                 report.add(result)
             stopped = False
         except Gone as error:
@@ -80,16 +80,6 @@ def _check_call(arguments: argparse.Namespace, role: Role) -> None:
         raise ValueError("--html needs a file, since the results go to standard output")
     outputs = [arguments.junit, arguments.html, arguments.pcap]
     files.keep_apart([arguments.baseline, *arguments.cases], outputs)
-
-
-def _keeping_stdout_clear(results: Iterator[runner.Result]) -> Iterator[runner.Result]:
-    """What a user's case prints goes to standard error, or it would spoil the JSON."""
-    while True:
-        with redirect_stdout(sys.stderr):
-            result = next(results, None)
-        if result is None:
-            return
-        yield result
 
 
 @contextmanager
