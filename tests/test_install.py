@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from tests.programs import require
+from tests.test_pytest_plugin import IMPORTS_FIRST
 
 ROOT = Path(__file__).parent.parent
 NOBODY = 65534
@@ -147,6 +148,10 @@ def test_pytest_finds_the_plugin_which_records_and_explains_with_no_extra(outsid
     assert (done.returncode, b"hello" in saved.read_bytes()) == (1, True)
     assert f"saved in {saved}" in done.stdout
     assert "5 octets, MSN 1, 'hello'" in done.stdout
+
+    (environment.home / "test_it.py").write_text("def test_it(iwarp_pair): pass\n")
+    done = environment.run("python", "-Werror", "-c", IMPORTS_FIRST)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_the_pytest_plugin(sources):

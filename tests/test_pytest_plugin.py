@@ -12,6 +12,7 @@ from tests.test_examples import ROOT
 
 MANUAL = (ROOT / "docs/pytest.md").read_text()
 [EXAMPLE] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+IMPORTS_FIRST = "import iwarp.testing, pytest; exit(pytest.main(['-Werror', 'test_it.py']))"
 
 
 @pytest.fixture
@@ -35,6 +36,32 @@ def test_a_project_that_uses_no_fixture_does_not_import_iwarp(project):
             assert "iwarp" not in sys.modules
     """)
     assert ("1 passed" in printed, kept) == (True, []), printed
+
+
+def test_a_script_may_import_iwarp_before_it_starts_pytest(tmp_path):
+    """pytest warns of a plugin's package that is imported already, if its distribution lists it.
+
+    An editable install lists none, so these files stand in for those of a wheel.
+    """
+    (info := tmp_path / "wheel_of_iwarp-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: wheel_of_iwarp\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[pytest11]\niwarp = _iwarp_pytest\n")
+    (info / "RECORD").write_text("iwarp/__init__.py,,\n")
+    (tmp_path / "iwarp").symlink_to(ROOT / "iwarp")
+    (tmp_path / "test_it.py").write_text("def test_it(iwarp_pair): pass\n")
+    command = [sys.executable, "-Werror", "-c", IMPORTS_FIRST]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_projects_own_modules_do_not_spoil_the_explanation(project):
+    printed, _ = project("""
+        import pathlib
+        def test_it(iwarp_pair):
+            pathlib.Path("argparse.py").write_text("1 / 0")
+            assert False
+    """)
+    assert "-> MPA Request" in printed, printed
 
 
 def test_the_manuals_tests_pass_and_leave_no_recording(project):
@@ -86,8 +113,12 @@ def test_failures_in_set_up_and_teardown_and_odd_names(project):
 
         @pytest.mark.parametrize("iwarp_options", [{"source": "no address"}])
         def test_bad_option(iwarp_pair): pass
+
+        def test_address(iwarp_peer):
+            with pytest.raises(TypeError, match="the host and the port apart"):
+                iwarp_peer(("127.0.0.1", 1))
     """)
-    assert "4 failed, 1 passed, 1 xfailed, 3 errors" in printed
+    assert "4 failed, 2 passed, 1 xfailed, 3 errors" in printed
     names = [path.name.partition("-")[0] for path in kept]
     assert names == ["test_long", "test_long", "test_set_up", "test_teardown"]
     assert (printed.count(" iwarp recording "), printed.count("more lines come from")) == (4, 2)

@@ -1,6 +1,5 @@
 """The bodies of the fixtures."""
 
-import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -33,7 +32,9 @@ def _close(conn: Connection) -> None:
         conn.close(_CLOSE_TIMEOUT)
 
 
-def peer(host: str | socket.socket, *port: int, **options: Any) -> Peer:
+def peer(host: object, *port: int, **options: Any) -> Peer:
+    if isinstance(host, tuple):
+        raise TypeError("give the host and the port apart, as in iwarp_peer(*address)")
     opener: Callable[..., Peer] = Peer.connect if isinstance(host, str) else Peer.accept
     return opener(host, *port, **options)
 

@@ -67,8 +67,8 @@ def explain(path: Path) -> str:
     command = f"iwarp dissect --timeline {shlex.quote(str(path))}"
     if path.stat().st_size > _LARGEST_EXPLAINED:
         return f"{saved}\nIt is too large to explain here, so run: {command}"
-    done = subprocess.run(
-        [sys.executable, "-m", "iwarp", "dissect", "--timeline", "--payloads", path],
+    done = subprocess.run(  # with -P, or the project's own modules could hide those that it needs
+        [sys.executable, "-P", "-m", "iwarp", "dissect", "--timeline", "--payloads", path],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
