@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import shutil
 import statistics
 import struct
@@ -137,8 +138,8 @@ def check_every_crc(path: Path, fpdus: int) -> None:
 
 def check_every_command(path: Path, commands: int) -> None:
     """Looks in the summary, which is the output that is timed."""
-    rows = [line.split() for line in subprocess.check_output(dissect(path), text=True).splitlines()]
-    found = sum(int(row[1].replace(",", "")) for row in rows if row[:1] in (["Read"], ["Write"]))
+    summary = subprocess.check_output(dissect(path), text=True).replace(",", "")
+    found = sum(map(int, re.findall(r"^(?:Read|Write) +(\d+) ", summary, re.MULTILINE)))
     if found != commands:
         sys.exit(f"the capture holds {commands} Reads and Writes, and {found} were decoded")
 
