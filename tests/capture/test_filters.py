@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from tests import wire
-from tests.capture import test_command
+from tests.capture import storage, test_command
 from tests.capture.packets import PCAPS, Result, Talk, ethernet, ip, pcap, response, segments
 from tests.capture.test_esp import HEX, encrypted
 from tests.capture.test_files import V4, check, section
@@ -72,6 +72,21 @@ def test_filters(dissect, options, wanted):
     done = dissect(MIXED, "--json", *options.split())
     assert (shown(done), done.stderr) == (wanted, "")
     assert done.returncode == ("1 wrong-msn" in wanted)
+
+
+def test_commands_are_chosen_by_stag_and_by_name(dissect):
+    data = pcap(storage.TALKS["nvme"]().segments)
+
+    def commands(*options):
+        found = records(dissect(data, "--json", "--commands", *options).stdout)
+        return [each for each in found if each["type"] == "command"]
+
+    every = commands()
+    one = next(each for each in every if each["stags"])
+    by_stag = [each for each in every if one["stags"][0] in each["stags"]]
+    by_name = [each for each in every if each["name"] == one["name"]]
+    assert commands("--stag", one["stags"][0]) == by_stag != every
+    assert commands("--op", one["name"].upper()) == by_name != every
 
 
 @pytest.mark.parametrize("form", [[], ["--timeline"], ["--html", "-"]])
