@@ -246,6 +246,12 @@ def test_a_rules_segment_with_no_msn_takes_that_of_the_one_it_replaces():
     assert bench.ulpdus(sends(4)) == due
 
 
+def test_set_passes_over_a_message_whose_field_is_too_narrow():
+    bench = Bench("set:offset=0x100000000").shake()
+    sent = [wire.send(1, b"data"), wire.write(1, 0, b"data")]
+    assert (bench.ulpdus(sent), bench.faults()) == ([sent[0], wire.write(1, 1 << 32, b"data")], [2])
+
+
 @pytest.mark.parametrize(
     "greeting", [b"GET / HTTP/1.1\r\n\r\n", wire.request(revision=129), wire.reply()]
 )

@@ -62,8 +62,9 @@ class Fault:
 
     def counts(self, kind: str | int, segment: Segment) -> bool:
         """Whether a message that begins with this segment is of the kind that the fault names."""
-        if not all(fields.width(segment, change.field) for change in self.changes):
-            return False
+        for change in self.changes:
+            if not (bits := fields.width(segment, change.field)) or abs(change.value) >> bits:
+                return False
         return kind in _FAMILIES.get(self.op, [self.op]) if self.op else kind not in UNCOUNTED
 
     def is_due(self, count: int) -> bool:
