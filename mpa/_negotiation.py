@@ -49,7 +49,13 @@ class Offer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Negotiated:
-    """What the two startup frames agreed, as one side sees it."""
+    """What the Request and the Reply agreed, as one side sees it.
+
+    `markers_in` says whether the peer sends markers to us, and `markers_out` whether we send them.
+    `rtr` is None if there is no RTR. `ird` and `ord` are this side's read depths. `peer_ird` and
+    `peer_ord` are the peer's, or None if it did not say. `private_data` is what the peer sent.
+    `fell_back` is true if we asked for revision 2 and got revision 1.
+    """
 
     revision: int
     crc: bool
@@ -58,10 +64,10 @@ class Negotiated:
     rtr: Rtr | None
     ird: int
     ord: int
-    peer_ird: int | None  # None where the frames had no enhanced block
+    peer_ird: int | None
     peer_ord: int | None
-    private_data: bytes  # the peer's
-    fell_back: bool = False  # we asked for revision 2 and got revision 1
+    private_data: bytes
+    fell_back: bool = False
 
 
 def _rtr_kinds(rtr: str | Iterable[str] | None) -> frozenset[Rtr]:

@@ -163,6 +163,7 @@ class Connection(BaseConnection):
         If the message does not fit, this raises `ValueError` and keeps the message for a later
         call.
         """
+        self._waitq.check_not_inherited()  # before the fast path has pinned the buffer
         with octets(buffer, writable=True) as view:
             fast, deadline = self._fast, deadline_after(timeout)
             if self._waitq.is_reentrant_call():

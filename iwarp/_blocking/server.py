@@ -12,7 +12,7 @@ from iwarp._addresses import Address, show
 from iwarp._blocking.connection import Connection
 from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.listener import Listener, Request, listen
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
+from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, check_not_inherited, is_inherited
 from iwarp._endpoint.connection import is_the_clients_doing
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
@@ -72,6 +72,7 @@ class Server:
 
     def serve_forever(self) -> None:
         """Waits until the server is closed. If Ctrl-C interrupts the wait, closes the server."""
+        check_not_inherited(self._listener)
         try:
             self._closed.wait()
         except BaseException:

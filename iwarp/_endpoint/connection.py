@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
-from iwarp._arguments import Buffer
+from iwarp._arguments import Buffer, integer
 from iwarp._endpoint.cm.request import BaseRequest, pending_of
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queue_pair import QueuePair
@@ -19,6 +19,7 @@ from iwarp._endpoint.transport.transport import Transport
 from iwarp._endpoint.verbs.posting import Batch, Posting
 from iwarp._errors import Error, ProtocolError
 from iwarp.ddp import MemoryRegion, ProtectionDomain
+from iwarp.ddp._remote import MAX_STAG
 from iwarp.mpa import Negotiated
 from iwarp.mpa._negotiation import make_request
 from iwarp.rdmap._counters import Counters
@@ -150,6 +151,8 @@ class BaseConnection(Posting):
         of any of the regions. If it is another STag, the peer has ended a registration that is
         still needed: the regions are closed all the same, and `ProtocolError` is raised.
         """
+        if invalidated is not None and type(invalidated) is not int:
+            invalidated = integer("invalidated", invalidated, 0, MAX_STAG)
         is_expected = invalidated is None
         for region in regions:
             if not isinstance(region, MemoryRegion):

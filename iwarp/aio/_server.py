@@ -8,7 +8,7 @@ from typing import Self, Unpack
 
 import iwarp._log as log
 from iwarp._addresses import Address, show
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, is_inherited
+from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, check_not_inherited, is_inherited
 from iwarp._endpoint.connection import is_the_clients_doing
 from iwarp._endpoint.options import Options
 from iwarp._errors import Error
@@ -51,6 +51,7 @@ class Server:
 
     async def serve_forever(self) -> None:
         """Waits until the server is closed. If the wait is cancelled, it closes the server."""
+        check_not_inherited(self._listener)
         try:
             await self._closed.wait()
         except asyncio.CancelledError:

@@ -121,6 +121,28 @@ else:
 
 
 @posix_only
+def test_a_forked_child_is_told_why_it_cannot_wait_and_may_close():
+    program = """
+import os, iwarp, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+server = iwarp.serve(lambda conn: [conn.send(message.data) for message in conn])
+conn, srq = iwarp.connect(*server.address), iwarp.SharedReceiveQueue(iwarp.CompletionQueue())
+for _ in range(50):  # by when the fast path has the connection
+    conn.send(b""), conn.recv(20)
+if os.fork() == 0:
+    for call in lambda: conn.recv_into(bytearray(8)), server.serve_forever:
+        try:
+            call()
+        except iwarp.Error as error:
+            print("parent process" in str(error))
+    srq.close(), srq.cq.close(), conn.close(), server.close()
+else:
+    os.wait()
+"""
+    assert python(program).communicate()[0].split() == ["True"] * 2
+
+
+@posix_only
 def test_a_child_that_closes_its_listener_leaves_a_shared_socket_listening():
     program = """
 import os, socket, iwarp, warnings

@@ -195,6 +195,8 @@ def test_deregister_closes_nothing_if_it_is_given_something_else(rig):
     region = conn.register(bytearray(1))
     with pytest.raises(TypeError, match="not RemoteBuffer"):
         conn.deregister(region, region.remote)
+    with pytest.raises(TypeError, match="invalidated must be an integer, not RemoteBuffer"):
+        conn.deregister(region, invalidated=region.remote)
     assert region.valid
 
 

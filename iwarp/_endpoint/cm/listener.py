@@ -162,6 +162,10 @@ def is_inherited(listener: BaseListener[R]) -> bool:
     return listener._waitq.inherited
 
 
+def check_not_inherited(listener: BaseListener[R]) -> None:
+    listener._waitq.check_not_inherited()
+
+
 async def _within(guards: ExitStack, handling: Awaitable[object]) -> None:
     with guards:
         await handling

@@ -104,6 +104,8 @@ class SharedReceives(ReceiveQueue):
             self.post(receives, self.completions)
 
     def close(self) -> None:
+        if self.completions.waitq.inherited:  # a forked child's exit leaves its parent's alone
+            return
         with self._lock:
             self.closed = True
             flushed = self.flush(Closed("the shared receive queue was closed"), None)
