@@ -77,6 +77,7 @@ class Excerpt:
         for name in self._others:
             with suppress(OSError, AttributeError):
                 if os.path.samestat(status, os.stat(sys.stdin.fileno() if name == "-" else name)):
+                    name = "standard input" if name == "-" else name
                     raise ValueError(f"--write would destroy {name}; give it a new file's name")
         if status.st_size or not stat.S_ISREG(status.st_mode):
             raise ValueError(f"--write replaces no file, and {self._path} exists already")
