@@ -91,6 +91,7 @@ class MPASession(DefaultSession):
         self._sources: set[object] = set()  # `sniff` reads several files in turn
 
     def recv(self, sock: Any) -> Iterator[Packet]:
+        """Reads one packet for `sniff`, and yields the startup frames and FPDUs that it ends."""
         self._reassembler.impatient = not isinstance(sock, RawPcapReader | IterSocket)
         self._sources.add(sock)
         try:
