@@ -33,6 +33,7 @@ RECEIVES = MAX_DEPTH * MAX_CONNECTIONS  # so no host that keeps to its depth fin
 # Work finishes in order, so the answers to later commands keep their places in the send queue
 # until an earlier Read has been answered. Meanwhile the host has sent new commands in their stead.
 SEND_DEPTH = 8 * MAX_DEPTH
+BATCH = 8  # a host works on these answers while we make the next, and does not wait for them all
 VERSION = 0x10300
 
 
@@ -111,7 +112,7 @@ class Target:
 
     def serve_forever(self) -> None:
         while True:
-            completions = self.cq.wait_many()
+            completions = self.cq.wait_many(limit=BATCH)
             for conn, its in itertools.groupby(completions, lambda done: done.connection):
                 try:
                     with conn.batch() as batch:  # so that its answers share system calls

@@ -8,7 +8,7 @@ from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
-from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
+from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions, at_most
 from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
 
@@ -67,14 +67,16 @@ class CompletionQueue(BaseCompletionQueue):
                     return completions.pop()
         return run(completions.waitq, completions.wait(deadline, solicited), self._poller())
 
-    def wait_many(self, timeout: float | None = None) -> list[Completion]:
-        """Waits until there is a completion, and then takes all that there are, oldest first."""
-        completions, deadline = self._completions, deadline_after(timeout)
+    def wait_many(
+        self, timeout: float | None = None, *, limit: int | None = None
+    ) -> list[Completion]:
+        """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
+        completions, deadline, most = self._completions, deadline_after(timeout), at_most(limit, 1)
         if self._wait_briefly(deadline):
             with completions.waitq.lock:
                 if completions.items:
-                    return completions.pop_all()
-        return run(completions.waitq, completions.wait_many(deadline), self._poller())
+                    return completions.pop_many(most)
+        return run(completions.waitq, completions.wait_many(deadline, most), self._poller())
 
     def _wait_briefly(self, deadline: float) -> bool:
         """The usual case, in fewer steps. Returns whether a completion may simply be taken."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
-from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions
+from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions, at_most
 from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
 from iwarp.aio._loop import AsyncioLoop
@@ -31,9 +31,11 @@ class CompletionQueue(BaseCompletionQueue):
             completions.waitq, completions.wait(deadline_after(timeout), solicited)
         )
 
-    async def wait_many(self, timeout: float | None = None) -> list[Completion]:
-        """Waits until there is a completion, and then takes all that there are, oldest first."""
-        steps = self._completions.wait_many(deadline_after(timeout))
+    async def wait_many(
+        self, timeout: float | None = None, *, limit: int | None = None
+    ) -> list[Completion]:
+        """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
+        steps = self._completions.wait_many(deadline_after(timeout), at_most(limit, 1))
         return await run_fairly(self._completions.waitq, steps)
 
     async def wait_for(self, id: object, timeout: float | None = None) -> Completion:

@@ -226,3 +226,14 @@ def test_only_a_revision_2_request_has_depths_to_take(rig):
     assert (server.negotiated.ird, server.negotiated.ord) == (16, 16)
     with pytest.raises(ValueError, match="for a responder"):
         rig.api.connect("127.0.0.1", 1, ord="peer")
+
+
+def test_wait_many_takes_the_oldest_up_to_its_limit(rig):
+    client, _ = rig.pair()
+    for id in range(5):
+        client.post_send(b"", id=id)
+    client.flush()
+    with pytest.raises(ValueError, match="limit"):
+        client.cq.wait_many(20, limit=0)
+    taken = [[each.id for each in client.cq.wait_many(20, limit=3)] for _ in range(2)]
+    assert taken == [[0, 1, 2], [3, 4]]

@@ -80,6 +80,10 @@ def _is_same_id(one: object, other: object) -> bool:
         return False
 
 
+def at_most(limit: int | None, least: int) -> int:
+    return MAX_DEPTH if limit is None else integer("limit", limit, least, 1 << 62)
+
+
 class Attached(Protocol):
     """A connection that reports to a completion queue."""
 
@@ -187,10 +191,10 @@ class Completions(HandlerQueue[Completion]):
             raise ValueError("this queue's completions go to its handler")
 
     def poll(self, limit: int | None) -> list[Completion]:
-        most = MAX_DEPTH if limit is None else integer("limit", limit, 0, 1 << 62)
+        most = at_most(limit, 0)
         with self.waitq.lock:
             self._check_pollable()
-            return [self.pop() for _ in range(min(most, len(self.items)))]
+            return self.pop_many(most)
 
     def wait(self, deadline: float, solicited: bool) -> Steps[Completion]:
         yield from self._until(
@@ -202,14 +206,14 @@ class Completions(HandlerQueue[Completion]):
             raise self._why_none()
         return self.pop()
 
-    def wait_many(self, deadline: float) -> Steps[list[Completion]]:
+    def wait_many(self, deadline: float, most: int) -> Steps[list[Completion]]:
         yield from self._until(lambda: self.items, deadline, lambda: "completion")
         if not self.items:
             raise self._why_none()
-        return self.pop_all()
+        return self.pop_many(most)
 
-    def pop_all(self) -> list[Completion]:
-        return [self.pop() for _ in range(len(self.items))]
+    def pop_many(self, most: int) -> list[Completion]:
+        return [self.pop() for _ in range(min(most, len(self.items)))]
 
     def wait_for(self, id: object, deadline: float) -> Steps[Completion]:
         def find() -> Completion | None:
