@@ -311,6 +311,17 @@ def test_a_listing_has_no_commands_unless_they_are_asked_for(dissect, form, tmp_
         assert dissect(link, form, "--html", tmp_path / "page").stdout == shown
 
 
+@pytest.mark.parametrize("form", ["--json", "--timeline"])
+def test_a_page_beside_a_listing_does_not_change_the_exit_status(dissect, form, tmp_path):
+    link = storage.nvme_link().say(0, storage.nvme(1)).write(0x999)
+    page = "--html", tmp_path / "page"
+    assert [dissect(link, form, *more).returncode for more in ((), page)] == [0, 0]
+    assert "outside-buffer" in page[1].read_text()
+    assert dissect(link, form, *page, "--commands").returncode == 1
+    assert dissect(link, *page).returncode == 1
+    assert dissect(link.send(0, wire.send(9)), form, *page).returncode == 1
+
+
 def test_connections_are_summed_up_in_order(dissect, monkeypatch):
     def order():
         shown = dissect(PCAPS / "siw-nvme-host.pcap").stdout

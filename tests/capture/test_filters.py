@@ -150,6 +150,33 @@ def test_a_span_of_time_is_written_with_its_handshake(dissect, tmp_path):
     assert Result(tmp_path / "out").connection.revision == 2
 
 
+@pytest.mark.parametrize("form", ["--timeline", "--commands"])
+def test_the_seconds_that_are_shown_work_in_since_and_until(dissect, form):
+    def lines(*filters):
+        listed = dissect(PCAPS / "siw-nvme-target.pcap", form, *filters).stdout
+        return listed.partition("\n\n")[0].splitlines()[1:]
+
+    line = lines("--connection", 2)[5]
+    seconds = line.split()[1]
+    assert line in lines()
+    assert line in lines("--since", seconds, "--until", seconds)
+
+
+def test_each_files_seconds_count_from_its_own_first_packet(dissect):
+    listed = dissect("--timeline", "--op", "send", pcap(TALKS[0]), pcap(TALKS[2])).stdout
+    found = [float(line.split()[1]) for line in listed.splitlines() if "-> Send" in line]
+    assert found == pytest.approx([0.005, 5.001, 0.005])
+
+
+def test_an_extracted_file_has_the_same_name_whatever_the_filters(dissect, tmp_path):
+    def extracted(folder, *filters):
+        dissect(MIXED, "--commands", "--extract", tmp_path / folder, *filters)
+        return {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+
+    assert extracted("late", "--since", 4) == {"1-000003-initiator-send.bin": b"late"}
+    assert extracted("writes", "--op", "write").items() < extracted("all").items()
+
+
 def test_a_pipe_is_written(tmp_path):
     command = [*IWARP, "dissect", "-", "--port", "445", "--write", tmp_path / "out"]
     subprocess.run(command, input=MIXED, capture_output=True, check=True)

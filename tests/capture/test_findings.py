@@ -421,3 +421,13 @@ def test_an_stag_may_be_named_again_where_the_capture_does_not_show_it(lacking):
         kept = [each for at, each in enumerate(storage.segments) if at not in (7, 9)]
     result = Result(kept)
     assert (result.ops["write"], result.errors) == (4, [])
+
+
+def test_a_transfer_may_end_at_the_last_offset():
+    offset = 2**64 - 4
+    talk = (
+        Talk().start().send(0, wire.write(5, offset, b"data"), wire.read_request(1, 5, offset, 4))
+    )
+    result = Result(talk.send(1, *response(b"data")).close().segments)
+    assert [each.offset for each in result.messages[:2]] == [offset, offset]
+    assert result.findings == []

@@ -204,9 +204,35 @@ def erf():
     return out
 
 
+def iptrace():
+    out = b"iptrace 2.0"
+    for each in DATED:
+        frame, (seconds, part) = each.ethernet(), divmod(int(each.time * 1e9), 10**9)
+        out += struct.pack(">I24xB3xII", 32 + len(frame), 6, seconds, part) + frame
+    return out
+
+
+def omnipeek():
+    out = b"\x7fver" + bytes(8) + b"<FileVersion>9</FileVersion>"
+    out += b"<MediaType>0</MediaType><MediaSubType>0</MediaSubType>pkts" + bytes(8)
+    for each in DATED:
+        frame = each.ethernet() + bytes(4)
+        high, low = divmod(int((each.time + 11_644_473_600) * 1e9), 1 << 32)  # since 1601
+        out += struct.pack("<" + "HI" * 4, 0, len(frame), 1, low, 2, high, 0xFFFF, len(frame))
+        out += frame
+    return out
+
+
+MODELS = {"erf": erf, "iptrace": iptrace, "omnipeek": omnipeek}  # editcap only reads these
+
+
 @pytest.mark.parametrize(
     ("form", "name"),
     [
+        ("nettl", "nettl"),
+        ("iptrace", "iptrace"),
+        ("omnipeek", "OmniPeek"),
+        ("commview-ncf", "if Wireshark opens it"),
         ("snoop", "snoop"),
         ("netmon1", "Network Monitor 1.x"),
         ("ngsniffer", "Sniffer"),
@@ -218,8 +244,10 @@ def erf():
     ],
 )
 def test_the_command_that_is_named_converts_the_file(form, name, tmp_path):
-    if form.startswith("erf"):
-        data = erf() if form == "erf" else edited(tmp_path, erf(), "-F", "pcap")
+    if form in MODELS:
+        data = MODELS[form]()
+    elif form == "erf in pcap":
+        data = edited(tmp_path, erf(), "-F", "pcap")
     else:
         data = edited(tmp_path, pcap(DATED), "-F", form)
     with pytest.raises(capture.Unreadable, match=name) as raised:
@@ -227,6 +255,12 @@ def test_the_command_that_is_named_converts_the_file(form, name, tmp_path):
     program, *options, _, _ = str(raised.value).partition("convert it with: ")[2].split()
     assert program == "editcap"
     check(edited(tmp_path, data, *options))
+
+
+def test_an_observer_file_is_named(tmp_path):
+    """editcap 4.0 cannot read the Observer files that it writes, so this one is not converted."""
+    with pytest.raises(capture.Unreadable, match="an Observer file; convert it with: editcap"):
+        Result(edited(tmp_path, pcap(DATED), "-F", "observer"))
 
 
 def test_archives_and_event_traces(tmp_path):

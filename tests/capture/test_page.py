@@ -70,6 +70,13 @@ def test_a_ladder_for_each_connection(show):
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
 
+def test_seconds_count_from_the_captures_first_packet(show):
+    talk = Talk().start()
+    talk.time = talk.segments[0].time + 2.5 - 0.001
+    browser = show(talk.send(0, wire.send(1)))
+    assert "2.500000" in texts(browser, "#rungs span")
+
+
 def test_captured_octets_stay_text(show):
     markup = b"</script><img src=x onerror=alert(1)><!--{script}"
     talk = Talk().start(wire.request(0, 1, markup), wire.reply(wire.R, 1, markup))

@@ -634,3 +634,17 @@ def test_a_message_that_the_first_release_pickled_has_no_command():
         b"\x80\x02ciwarp.capture\nMessage\n)\x81" + pickle.dumps((None, fields), 2)[2:-1] + b"b."
     )
     assert pickle.loads(stored) == capture.Message(**fields)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        struct.pack(">16I", 0, 1, *[0] * 14),  # like an RPC-over-RDMA header, with no call after it
+        struct.pack(">16I", 0, 1, 16, *[0] * 13),
+        struct.pack("<6I", 1, 0, 4096, 24, 0, 0),  # like an SMB Direct fragment, with no data
+    ],
+)
+def test_a_programs_own_small_numbers_are_not_taken_for_storage(data):
+    talk = Talk(("192.0.2.1", 50000), ("192.0.2.2", 7471)).start()
+    talk.send(0, wire.send(1, data), wire.send(2, b"more"))
+    assert Result(talk.segments, commands=True).findings == []

@@ -1,6 +1,7 @@
 """Which views the arguments ask for."""
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,11 @@ _CAPTURES = ".pcap", ".pcapng", ".cap", ".gz", ".xz", ".bz2", ".zst", ".lz4"
 def needs_commands(arguments: argparse.Namespace) -> bool:
     """The summary and the page always show them; JSON and the timeline only when asked."""
     return bool(_asks_for_commands(arguments) or arguments.html or not _lists(arguments))
+
+
+def hides_commands(arguments: argparse.Namespace) -> bool:
+    """Whether they are decoded for the page alone, beside a listing that does not show them."""
+    return bool(arguments.html and _lists(arguments) and not _asks_for_commands(arguments))
 
 
 def needs_messages(arguments: argparse.Namespace) -> bool:
@@ -29,9 +35,9 @@ def _lists(arguments: argparse.Namespace) -> bool:
     return bool(arguments.json or arguments.timeline or (arguments.payloads and not arguments.html))
 
 
-def choose(arguments: argparse.Namespace) -> Iterator[views.View]:
+def choose(arguments: argparse.Namespace, passed_over: Counter[int]) -> Iterator[views.View]:
     if arguments.extract:
-        yield views.Extractor(Path(arguments.extract))
+        yield views.Extractor(Path(arguments.extract), passed_over)
     if arguments.html:
         from iwarp._cli.dissect.html.page import Page
 
@@ -45,9 +51,7 @@ def choose(arguments: argparse.Namespace) -> Iterator[views.View]:
         view = (views.Json if arguments.json else views.Timeline)(
             several=several, payloads=arguments.payloads
         )
-        yield (
-            WithoutCommands(view) if arguments.html and not _asks_for_commands(arguments) else view
-        )
+        yield WithoutCommands(view) if hides_commands(arguments) else view
     elif arguments.html != "-":
         yield (views.Commands if arguments.commands else views.Summary)(several=several)
 

@@ -7,7 +7,8 @@ and --since and --until choose findings too. A connection in which nothing is ch
 import argparse
 import ipaddress
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from iwarp._cli.dissect import terms
@@ -48,10 +49,15 @@ class Filter:
         self.span = -math.inf, math.inf
         self.kept: list[Candidate] = []  # the chosen ones of the present capture, for --write
         self.matches = 0  # connections
+        self.passed_over = Counter[int]()  # messages, by open connection
 
-    def apply(self, dissection: Dissection) -> Iterator[Record]:
+    def apply(self, dissection: Dissection, on_start: Callable[[float], None]) -> Iterator[Record]:
+        def begin(start: float) -> None:
+            self._begin(start)
+            on_start(start)
+
         self.kept, self._candidates = [], {}
-        for record in dissection.records(on_start=self._begin, on_connection=self._connected):
+        for record in dissection.records(on_start=begin, on_connection=self._connected):
             id = record.id if isinstance(record, Connection) else record.connection
             if id is None:
                 yield record
@@ -81,10 +87,11 @@ class Filter:
         if isinstance(record, Message | Command):
             candidate.handshake = candidate.handshake or record.packet - 1
             if not (timely and self._matches(record)):
+                self.passed_over[record.connection] += isinstance(record, Message)
                 return
             candidate.chosen = True
         elif isinstance(record, Connection):
-            del self._candidates[record.id]
+            del self._candidates[record.id], self.passed_over[record.id]
             if not (candidate.chosen or (timely and not self._by_content)):
                 return
             self._conclude(candidate, record)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING
 
-from iwarp._cli.dissect import choice, views, wording
+from iwarp._cli.dissect import choice, hiding, views, wording
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
 from iwarp.capture import Connection, Finding, Message, Unreadable
@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 
             others = [*names, *arguments.esp_keys, *filter(None, [arguments.html])]
             reading.excerpt = stack.enter_context(Excerpt(arguments.write, others, reading.keys))
-        chosen = [stack.enter_context(view) for view in choice.choose(arguments)]
+        wanted = choice.choose(arguments, reading.filter.passed_over)
+        chosen = [stack.enter_context(view) for view in wanted]
         captures = [names] if arguments.merge else [[name] for name in names]
         status = max(reading.read(each, chosen) for each in captures)
     if status < 2 and reading.ids:
@@ -64,6 +65,7 @@ class _Reading:
             keep = arguments.max_payload
         messages = choice.needs_messages(arguments) or self.filter.needs_messages
         self._detail = Detail(keep, choice.needs_commands(arguments), arguments.protocol, messages)
+        self._hides_commands = choice.hides_commands(arguments)
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
         self.ids = 0  # connections are numbered on through the files
@@ -97,16 +99,24 @@ class _Reading:
         if self.filter.matches or not self.filter.narrows:
             for view in chosen:
                 view.end_of_file(tally)
-        return 1 if tally["error"] else 0
+        return 1 if tally["failure"] else 0
 
     def _show(
         self, dissection: Dissection, label: str, chosen: list[views.View]
     ) -> tuple[Counter[str | None], list[str]]:
         """Returns the tally, or if there was no iWARP an empty one and the reasons."""
+
+        def begin(start: float) -> None:
+            for view in chosen:
+                view.begin(start)
+
         tally: Counter[str | None] = Counter()
         hints, messages, base = [], 0, self.ids
         shows = [view.show for view in chosen]
-        records = self.filter.apply(dissection) if self.filter.active else dissection.records()
+        if self.filter.active:
+            records = self.filter.apply(dissection, begin)
+        else:
+            records = dissection.records(on_start=begin)
         try:
             for record in records:
                 if type(record) is Message:
@@ -115,6 +125,7 @@ class _Reading:
                     tally[type(record).__name__.lower()] += 1
                     if isinstance(record, Connection):
                         tally.update(wording.severities(record))
+                        tally["failure"] += self._fails(record)
                         messages += 0 if self._detail.messages else _messages(record)
                     elif isinstance(record, Finding) and record.connection is None:
                         hints.append(
@@ -129,6 +140,12 @@ class _Reading:
             return Counter(), [dissection.analyser.contents(), *hints[:_HINTS]]
         tally["message"] = messages
         return tally, []
+
+    def _fails(self, connection: Connection) -> bool:
+        """The exit status goes by what is printed, so a page beside a listing never changes it."""
+        if self._hides_commands:
+            connection = hiding.without_commands(connection)
+        return bool(wording.severities(connection)["error"])
 
 
 def _messages(connection: Connection) -> int:

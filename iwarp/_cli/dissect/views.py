@@ -29,6 +29,9 @@ class View:
     def __exit__(self, *exception: object) -> None:
         pass
 
+    def begin(self, start: float) -> None:
+        """Takes the time of a capture's first packet, from which --since counts too."""
+
     def show(self, file: str, record: Record) -> None:
         raise NotImplementedError
 
@@ -148,16 +151,16 @@ class _Listing(Summary):
 
     def __init__(self, *, several: bool) -> None:
         super().__init__(several=several)
-        self._start: float | None = None
+        self._start = 0.0
+        self._headed = False
         self._listed = False  # the last thing printed was such a line
 
-    def _begin_file(self, file: str) -> None:
-        super()._begin_file(file)
-        self._start = None
+    def begin(self, start: float) -> None:
+        self._start, self._headed = start, False
 
     def _line(self, record: Startup | Message | Command | Finding, text: str) -> None:
-        if self._start is None:
-            self._start = record.time
+        if not self._headed:
+            self._headed = True
             _say(f"{'packet':>7} {'seconds':>11} conn  {self._heading}")
         self._listed = True
         _say(
@@ -220,8 +223,9 @@ class Timeline(_Listing):
 class Extractor(View):
     """A file is named by the connection, the message's place in it, its sender and operation."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, passed_over: Counter[int]) -> None:
+        """`passed_over` counts each connection's messages that the filters have hidden so far."""
+        self._folder, self._passed_over = folder, passed_over
         self._numbers: Counter[int] = Counter()
         self._partial = 0
         try:
@@ -238,7 +242,8 @@ class Extractor(View):
         if record.payload:
             partial = record.cut or len(record.payload) < record.length
             self._partial += partial
-            number = f"{record.connection}-{self._numbers[record.connection]:06}"
+            place = self._numbers[record.connection] + self._passed_over[record.connection]
+            number = f"{record.connection}-{place:06}"
             path = self._folder / f"{number}-{record.sender}-{record.op}{'.partial' * partial}.bin"
             try:
                 path.write_bytes(record.payload)

@@ -20,6 +20,7 @@ ERRORS = {1: "ERR_VERS", 2: "ERR_CHUNK"}
 _HEADER = struct.Struct(">4I")  # XID, version, credits, procedure
 _SEGMENT = struct.Struct(">IIQ")  # handle, length, offset
 _START = struct.Struct(">II")  # of the RPC message: the XID again, and call or reply
+_OPENINGS = (0, 2), (1, 0), (1, 1)
 _CALL = struct.Struct(">5I")  # RPC's version, program, version, procedure, credential's flavor
 _GSS_SERVICE = struct.Struct(">16xI")  # in a credential (RFC 2203 section 5)
 _GSS, _INTEGRITY, _PRIVACY = 6, 2, 3
@@ -72,11 +73,15 @@ class Rpc(Decoder):
     @staticmethod
     def fits(body: bytes, length: int, *, likely: bool) -> bool:
         reader = Reader(body)
-        xid, version, _, kind = reader.unpack(_HEADER)
+        xid, version, credits, kind = reader.unpack(_HEADER)
         if version != 1 or kind > RDMA_ERROR or likely:
             return version == 1 and kind <= RDMA_ERROR
         _chunks(reader)
-        return kind == RDMA_MSG and reader.unpack(_START) in ((xid, 0), (xid, 1))
+        if kind != RDMA_MSG:
+            return False
+        # A call goes on with RPC's version, and a reply with whether the call was accepted.
+        again, direction = reader.unpack(_START)
+        return bool(credits) and again == xid and (direction, reader.word()) in _OPENINGS
 
     def read(self, party: Party, message: Message, body: bytes) -> None:
         reader = Reader(body)

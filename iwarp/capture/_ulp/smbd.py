@@ -52,7 +52,7 @@ class SmbDirect(Decoder):
             return likely and bool(granted) and not (reserved or remaining or size)
         if reserved or offset != DATA_OFFSET or offset + size != length:
             return False
-        return likely or bool(remaining) or body[offset + 1 : offset + 4] == b"SMB"
+        return likely or bool(size and remaining) or body[offset + 1 : offset + 4] == b"SMB"
 
     def missed(self, party: Party) -> None:
         self._directions[party.sender].forget()

@@ -210,7 +210,7 @@ function rung(row, index) {
   line.style.top = `${index * ROW_HEIGHT}px`;
   line.append(
     element("span", row.packet ?? ""),
-    element("span", row.packet ? (row.time - current.time).toFixed(6) : ""),
+    element("span", row.packet ? (row.time - current.origin).toFixed(6) : ""),
     element("span", row.title, `rung ${row.kind} ${direction}`),
     element("span", row.text, isArrow ? "" : row.kind),
   );

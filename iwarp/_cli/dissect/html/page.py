@@ -105,6 +105,10 @@ class Page(View):
         self._findings: list[_Row] = []
         self._rows = self._connections_seen = 0
         self._counts: dict[int | None, int] = {}  # of each open connection's rows
+        self._start = 0.0
+
+    def begin(self, start: float) -> None:
+        self._start = start
 
     def show(self, file: str, record: Record) -> None:
         self._files[file] = None
@@ -137,6 +141,7 @@ class Page(View):
             "initiator": connection.initiator,
             "responder": connection.responder,
             "time": connection.time,
+            "origin": self._start,
             "story": list(wording.story(connection, commands.counts.words() if commands else None)),
             "commands": commands.as_dict() if commands else None,
             "severities": wording.severities(connection),

@@ -6,7 +6,9 @@ import struct
 HEAD = 512  # octets that are enough to tell
 
 _EDITCAP = "convert it with: editcap -F pcapng IN OUT.pcapng"
-ERF_CURE = "convert it with: editcap -F pcap -T ether IN OUT.pcap"
+# editcap refuses a file whose link type is the format's own, or is given for each packet.
+_AS_ETHERNET = "convert it with: editcap -F pcap -T ether IN OUT.pcap"
+ERF_CURE = _AS_ETHERNET
 ETL_CURE = "convert it with: etl2pcapng IN.etl OUT.pcapng (or, if pktmon made it, pktmon etl2pcap)"
 
 _FORMATS = {
@@ -16,8 +18,8 @@ _FORMATS = {
     rb"XCP\0": f"a NetXRay or Sniffer file; {_EDITCAP}",
     rb"\x7fver": f"an OmniPeek file; {_EDITCAP}",
     rb"ObserverPktBuffe": f"an Observer file; {_EDITCAP}",
-    rb"iptrace [12]": f"an AIX iptrace file; {_EDITCAP}",
-    rb"TR\0d\0|\0\0\0\x01\0\0\0\0\0\x07\xd0\0": f"an HP-UX nettl file; {_EDITCAP}",
+    rb"iptrace [12]": f"an AIX iptrace file; {_AS_ETHERNET}",
+    rb"TR\0d\0|\0\0\0\x01\0\0\0\0\0\x07\xd0\0": f"an HP-UX nettl file; {_AS_ETHERNET}",
     rb"\x05VNF": f"a Visual Networks file; {_EDITCAP}",
     rb"\xaa{4}": f"a 5View file; {_EDITCAP}",
     # After the first buffer's header comes the system event that describes the log.
@@ -43,7 +45,7 @@ def describe(head: bytes) -> str:
             return f"it is {what}"
     if _is_erf(head):
         return f"it seems to be an Endace ERF file; {ERF_CURE}"
-    return f"it begins with {head[:4]!r}"
+    return f"it begins with {head[:4]!r}; if Wireshark opens it as Ethernet, {_AS_ETHERNET}"
 
 
 def _is_erf(head: bytes) -> bool:
