@@ -642,6 +642,7 @@ def test_a_message_that_the_first_release_pickled_has_no_command():
         struct.pack(">16I", 0, 1, *[0] * 14),  # like an RPC-over-RDMA header, with no call after it
         struct.pack(">16I", 0, 1, 16, *[0] * 13),
         struct.pack("<6I", 1, 0, 4096, 24, 0, 0),  # like an SMB Direct fragment, with no data
+        struct.pack("<19I", 16, *[0] * 6, 1, *[0] * 11),  # like iSER, with no flag in its PDU
     ],
 )
 def test_a_programs_own_small_numbers_are_not_taken_for_storage(data):

@@ -25,6 +25,8 @@ _IMMEDIATE, _NO_TAG = 0x40, 0xFFFFFFFF
 
 SCSI_COMMAND, _TASK, _LOGIN, _DATA_OUT, _LOGOUT = 0x01, 0x02, 0x03, 0x05, 0x06
 _TO_RESPONSE, _REJECT = 0x20, 0x3F
+# Nearly every PDU has the F bit or the W bit, unless it is part of the login.
+_FINAL_OR_WRITE, _LOGIN_OCTETS = 0xA0, (_IMMEDIATE | _LOGIN, _TO_RESPONSE + _LOGIN)
 REQUESTS = {
     0x00: "NOP-Out",
     SCSI_COMMAND: "SCSI Command",
@@ -90,9 +92,9 @@ class Iser(Decoder):
             return False
         if likely:
             return True
-        opcode, *_, lengths, _, _ = _ISCSI(body)
-        is_blank = not any(body[HEADER_SIZE : HEADER_SIZE + 2])  # a real NOP-Out has its F bit
-        return opcode & 0x3F in OPCODES and 0 <= length - _size(lengths) < 4 and not is_blank
+        opcode, flags, _, _, lengths, _, _ = _ISCSI(body)
+        is_marked = bool(flags & _FINAL_OR_WRITE) or opcode in _LOGIN_OCTETS
+        return opcode & 0x3F in OPCODES and 0 <= length - _size(lengths) < 4 and is_marked
 
     def read(self, party: Party, message: Message, body: bytes) -> None:
         flags, write_stag, write_offset, read_stag, read_offset = _ISER(body)
