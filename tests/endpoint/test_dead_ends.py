@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextlib
 import gc
 import socket
 import threading
@@ -109,8 +110,14 @@ def test_a_dropped_connection_serves_its_peer_until_that_closes(rig):
     gc.collect()
     assert client.read(remote) == b"open"
     client.close()
-    wait_until(lambda: (gc.collect(), not dropped())[1])
-    memory.clear()  # it is no longer pinned
+
+    def is_let_go():
+        gc.collect()  # with no GIL, what another thread made is freed one collection later
+        with contextlib.suppress(BufferError):
+            memory.clear()
+        return not (dropped() or memory)
+
+    wait_until(is_let_go)
 
 
 def test_ends_that_both_send_too_much_first_lose_nothing(rig, monkeypatch):
