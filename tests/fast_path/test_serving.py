@@ -17,6 +17,7 @@ import iwarp
 from iwarp._blocking import wait
 from iwarp._blocking.waker import Waker
 from iwarp._endpoint.transport import fast_path
+from iwarp._endpoint.verbs.calls import Calls
 from tests import wire
 from tests.endpoint.fronts import plain
 from tests.peer import Peer, wait_until
@@ -345,16 +346,24 @@ def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
     assert peer.next().ulpdu == wire.send(1, b"first")
 
 
-def test_the_callers_buffer_is_still_used_after_a_miss(rig):
+def test_the_callers_buffer_is_still_used_after_a_miss(rig, monkeypatch):
+    def take(calls, *into, take=Calls.take):
+        entry = take(calls, *into)
+        offered.append(fast.lent and fast.lends)
+        return entry
+
+    offered = []
+    monkeypatch.setattr(Calls, "take", take)
     (conn, peer), buffer = rig.against_model(), bytearray(8)
     fast, stag = plain(conn)._fast, conn.register(bytearray(8), remote_atomic=True).stag
     receiving = rig.later(conn.recv_into, buffer, 20)
     wait_until(lambda: fast.lent and fast.wanted)
     peer.send(*[wire.write(1, 0)] * 20, wire.atomic_request(1, 0, stag, 0, 1))
     assert (peer.next().opcode, fast.fpdus) == (wire.ATOMIC_RESPONSE, 20)
-    wait_until(lambda: fast.lent)
+    wait_until(lambda: 2 in offered)
     peer.send(wire.send(1, b"half", last=False))
-    wait_until(lambda: buffer.startswith(b"half"))
+    wait_until(lambda: conn.counters.fpdus_received == 23)
+    assert buffer.startswith(b"half")
     peer.send(wire.send(1, b"more", mo=4))
     assert (receiving.result(), buffer) == (8, b"halfmore")
 
