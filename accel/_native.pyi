@@ -69,8 +69,9 @@ class FastPath:
     def take(self, deadline: float, into: Buffer = ..., /) -> _Entry | Literal[False] | None:
         """The oldest unread Send, if one comes in a brief wait; False if it does not fit.
 
-        After None, the next Send goes on arriving in `into` until another call. One with a
-        deadline of -1 does nothing but end that loan.
+        After None, the next Send goes on arriving in `into` until another call. `into` stays pinned
+        until it is passed again: with a deadline of -1, which does nothing else, or in a call that
+        finds a Send.
         """
 
     def extend(self, receives: Iterable[_Entry], /) -> None: ...

@@ -213,12 +213,14 @@ static PyObject *take(FastPath *self, double deadline, PyObject *buffer)
     if (buffer && PyObject_GetBuffer(buffer, &into, PyBUF_WRITABLE))
         return NULL;
     PyThreadState *gil = enter(self);
-    Py_buffer earlier = self->loan;
-    if (qp->loan.iov_base != into.buf || qp->loan.iov_len != (size_t)into.len)
+    /* Only its lender may unpin a buffer. Another would need the GIL, and so could be too late. */
+    const bool ours = !self->loan.obj || self->loan.obj == into.obj, lends = ours && deadline >= 0;
+    Py_buffer earlier = ours ? self->loan : (Py_buffer){0};
+    if (!lends || qp->loan.iov_base != into.buf || qp->loan.iov_len != (size_t)into.len)
         end_loan(qp);
     /* The Sends that Python holds came first. */
     bool takes = qp->lent && qp->n.max_unread && !qp->n.held && deadline >= 0;
-    qp->loan = (struct iovec){into.buf, takes ? (size_t)into.len : 0};
+    qp->loan = (struct iovec){into.buf, takes && lends ? (size_t)into.len : 0};
     begin_loan(qp);
     if (takes && !qp->at[UNREAD].head && deadline > 0) {
         gil = drop_gil(gil);
@@ -231,17 +233,16 @@ static PyObject *take(FastPath *self, double deadline, PyObject *buffer)
     if (fits && nearly_full(qp))
         qp->used = true; /* which keeps the progress thread from reading further ahead */
     qp->loan = work ? (struct iovec){0} : qp->loan;
-    self->loan = work ? (Py_buffer){0} : into;
+    self->loan = !ours ? self->loan : work || !lends ? (Py_buffer){0} : into;
     leave(qp, gil, qp->at[UNREAD].head);
     PyBuffer_Release(&earlier);
-    if (!work)
-        return Py_NewRef(Py_None);
     if (fits && into.obj && work->done && work->data != into.buf)
         memcpy(into.buf, work->data, work->done);
     if (fits && into.obj)
         work->flags = 0;
-    PyBuffer_Release(&into);
-    return fits ? as_entry(work) : Py_NewRef(Py_False);
+    if (work || !lends)
+        PyBuffer_Release(&into);
+    return fits ? as_entry(work) : Py_NewRef(work ? Py_False : Py_None);
 }
 
 /* Signals are handled between the wait and the taking, so that Ctrl-C cannot lose the Send. */

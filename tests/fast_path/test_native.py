@@ -126,3 +126,14 @@ def test_a_lack_of_memory_in_the_hand_back_is_a_memory_error():
                 assert [returned[1][3], *returned[2][1:]] == [b"so far", b"in", b"out"]
         buffer.clear()
     assert 0 < failures < 12
+
+
+def test_only_its_lender_unpins_a_buffer():
+    """If another caller did, the lender could return first, and find its buffer still pinned."""
+    fast, first, second = native.FastPath(), memoryview(bytearray(8)), memoryview(bytearray(8))
+    assert [fast.take(0, first), fast.take(0, second), fast.take(0)] == [None] * 3
+    second.release()
+    with pytest.raises(BufferError):
+        first.release()
+    fast.take(-1, first)
+    first.release()

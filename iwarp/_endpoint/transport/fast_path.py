@@ -199,9 +199,9 @@ class FastPath:
         length: int = entry[9]
         return length
 
-    def end_loan(self) -> None:
+    def end_loan(self, view: memoryview) -> None:
         if self._fd >= 0:
-            self.native.take(-1)
+            self.native.take(-1, view)
 
     def update_counters(self) -> None:
         if self.lent:

@@ -181,7 +181,7 @@ class Calls:
     def take_back(self, view: memoryview) -> None:
         if self._inbox:
             self._inbox.take_back(view)
-        self._transport.fast.end_loan()
+        self._transport.fast.end_loan(view)
 
     def _checked_inbox(self) -> Inbox:
         if self._inbox is None:
