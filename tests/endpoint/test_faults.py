@@ -246,6 +246,7 @@ async def main(api, port, how):
     listener = await done(api.listen(on_event=lambda event: None))
     conns = [await done(api.connect("127.0.0.1", port, on_event=id)) for _ in range(3)]
     await done(conns[0].send(b"last words"))
+    await done(conns[2].flush())  # until its responder has answered, the exit would close it
     conns[1].post_send(bytes(200 << 20))
     if api is iwarp:
         threading.Thread(target=conns[2].recv, daemon=True).start()
