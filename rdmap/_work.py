@@ -19,7 +19,7 @@ from iwarp.rdmap._headers import (
     AtomicRequest,
     Opcode,
 )
-from iwarp.rdmap._wqe import Wqe
+from iwarp.rdmap._wqe import Wqe, from_first_release
 
 # An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
 NULL_REMOTE = RemoteBuffer(1, 0, 0)
@@ -38,6 +38,11 @@ class Work:
     length = 0  # the payload's, in octets
     context: Any = None  # the poster's own
     _wqe: Wqe
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_wqe" not in state:
+            self._wqe = from_first_release(state)
 
 
 wqe_of: Callable[[Work], Wqe] = attrgetter("_wqe")
