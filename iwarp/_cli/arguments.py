@@ -17,6 +17,11 @@ class Parser(argparse.ArgumentParser):
         complain(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
+    def keep_abbreviations(self, flag: str, *abbreviations: str) -> None:
+        """argparse takes any unique prefix, so a new flag can break a script that uses one."""
+        known = self._option_string_actions
+        known.update(dict.fromkeys(abbreviations, known[flag]))
+
     def _match_arguments_partial(
         self, actions: Sequence[argparse.Action], pattern: str
     ) -> list[int]:
@@ -116,7 +121,7 @@ def until_interrupted() -> Iterator[None]:
 
 def patience(arguments: argparse.Namespace) -> float:
     """How long to wait for each answer of the peer's, once connected."""
-    return Settings(connection_options(arguments)).handshake_timeout
+    return Settings(connection_options(arguments), begin_recording=False).handshake_timeout
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:

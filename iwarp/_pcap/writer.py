@@ -40,8 +40,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
-def recording(option: object) -> "Recording | None":
-    """A process's first use of a path replaces the file, and its later ones add to it."""
+def recording(option: object, *, begin: bool = True) -> "Recording | None":
+    """A process's first use of a path replaces the file, and its later ones add to it.
+
+    Without `begin`, the file is checked and kept. Whoever has yet to bind a port asks for that,
+    since a process that holds the port may be recording to the same file.
+    """
     if option is None or isinstance(option, Recording):
         return option
     if not isinstance(option, str | os.PathLike):
@@ -52,7 +56,8 @@ def recording(option: object) -> "Recording | None":
         try:
             if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
                 raise OSError("it is not a regular file")
-            file.open(replace=path not in _files).close()
+            file.open(replace=begin and not file.begun).close()
+            file.begun |= begin
         except OSError as error:
             why = sockets.reason(error)
             raise ValueError(f"cannot record to {os.fspath(option)}: {why}") from None
@@ -73,6 +78,9 @@ class Recording:
     def __init__(self) -> None:
         self.lock = RLock()
         self.connections: set[frozenset[Address]] = set()
+
+    def begin(self) -> None:
+        """Does what `recording(begin=False)` has put off."""
 
     def write(self, frames: list[bytes], nanoseconds: int) -> None:
         raise NotImplementedError
@@ -146,6 +154,11 @@ class _File(Recording):
         self._path = path
         self._file: Any = None
         self._failed = False
+        self.begun = False  # what an earlier process left in it is gone
+
+    def begin(self) -> None:
+        if not self.begun:
+            recording(self._path)
 
     def open(self, *, replace: bool = False) -> Any:
         def opener(path: str, flags: int) -> int:

@@ -118,6 +118,26 @@ def test_a_path_that_cannot_be_written_raises_at_the_call(tmp_path, name):
         iwarp.listen(pcap=True)
 
 
+@pytest.mark.parametrize("api", ["blocking", "asyncio"])
+def test_a_listener_replaces_the_file_only_once_it_has_its_port(path, api):
+    async def listen_once(*address):
+        async with iwarp.aio.listen(*address, pcap=path):
+            pass
+
+    def listen(*address):
+        if api == "asyncio":
+            asyncio.run(listen_once(*address))
+        else:
+            iwarp.listen(*address, pcap=path).close()
+
+    path.write_bytes(theirs := b"what the port's holder has recorded" * 2)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(iwarp.ListenError):
+        listen(*taken.getsockname())
+    assert path.read_bytes() == theirs
+    listen("127.0.0.1", 0)
+    assert recording.is_empty(path)
+
+
 def test_a_full_disk_ends_the_recording_and_not_the_connection(path, caplog):
     class Full:
         def write(self, data):

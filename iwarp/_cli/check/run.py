@@ -87,16 +87,17 @@ def _target(arguments: argparse.Namespace) -> Iterator[SurveyedTarget]:
     options: dict[str, Any] = {
         "timeout": arguments.timeout,
         "private_data": arguments.private_data,
-        "pcap": recording(arguments.pcap),
         "keeps_traffic": bool(arguments.html),
     }
     if arguments.listen is None:
         host, port = common.address(arguments.target, rping.PORT)
-        yield SurveyedTarget(sockets.checked_address(host, port, lowest_port=1), **options)
+        where = sockets.checked_address(host, port, lowest_port=1)
+        yield SurveyedTarget(where, pcap=recording(arguments.pcap), **options)
         return
     host, port = common.listen_address(arguments.listen, rping.PORT)
     where = sockets.checked_address(host, port, lowest_port=0)
     with sockets.listening(where, sockets.look_up(*where)) as server:
+        pcap = recording(arguments.pcap)  # only now, since whoever had the port may have it too
         stream = sys.stderr if arguments.json else sys.stdout
         print(f"listening on {show(sockets.short(server.getsockname()))}", file=stream, flush=True)
-        yield SurveyedTarget(server, wait=arguments.wait, **options)
+        yield SurveyedTarget(server, wait=arguments.wait, pcap=pcap, **options)

@@ -30,7 +30,7 @@ class ListenerSettings:
     """The arguments of `listen`, which are checked before a port is bound."""
 
     def __init__(self, backlog: int, max_connections: int, options: Mapping[str, Any]) -> None:
-        self.connections = Settings(options)
+        self.connections = Settings(options, begin_recording=False)
         make_request(self.connections.offer)  # it refuses private data that is too long
         self.backlog = integer("backlog", backlog, 1, 1 << 24)
         self.max_connections = integer("max_connections", max_connections, 1, 1 << 62)
@@ -41,6 +41,8 @@ class BaseListener(Generic[R]):
 
     def __init__(self, loop: EventLoop, settings: ListenerSettings, sock: socket.socket) -> None:
         """Takes a listening socket, or a connected one, which gives one request."""
+        if settings.connections.pcap:
+            settings.connections.pcap.begin()
         self._loop, self._waitq, self._settings = loop, WaitQueue(), settings.connections
         self._backlog, self._max_connections = settings.backlog, settings.max_connections
         warnings = log.RateLimiter()
