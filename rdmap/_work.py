@@ -19,7 +19,7 @@ from iwarp.rdmap._headers import (
     AtomicRequest,
     Opcode,
 )
-from iwarp.rdmap._wqe import Wqe, from_first_release
+from iwarp.rdmap._wqe import Wqe
 
 # An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
 NULL_REMOTE = RemoteBuffer(1, 0, 0)
@@ -39,10 +39,13 @@ class Work:
     context: Any = None  # the poster's own
     _wqe: Wqe
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_wqe" not in state:
-            self._wqe = from_first_release(state)
+    def __setstate__(self, state: Any) -> None:
+        fields, slots = state if isinstance(state, tuple) else (state, {})  # a subclass's slots
+        vars(self).update(fields)
+        for name, value in slots.items():
+            setattr(self, name, value)
+        if "_wqe" not in fields:
+            self._wqe = _from_first_release(self, fields)
 
 
 wqe_of: Callable[[Work], Wqe] = attrgetter("_wqe")
@@ -207,3 +210,29 @@ class Receive(Work):
     def data(self) -> bytes:
         """The Send's payload, if there was no `into`."""
         return _collected(self._wqe.sink)
+
+
+def _from_first_release(work: Work, pickled: dict[str, Any]) -> Wqe:
+    """The first release kept the WQE's fields on the work request, and so pickled them there."""
+    match work:
+        case Send():
+            wqe = Wqe(pickled.get("_opcode", SEND))
+            wqe.source, wqe.stag = pickled["_source"], pickled.get("_invalidate", 0)
+        case Write():
+            wqe = _aimed_at(pickled["_remote"], WRITE)
+            wqe.source = pickled["_source"]
+        case Read():
+            wqe = _aimed_at(pickled["_remote"], READ)
+            wqe.length, wqe.sink, wqe.sink_stag = (
+                work.length,
+                pickled["_sink"],
+                pickled["_sink_stag"],
+            )
+        case Atomic():
+            wqe = Wqe(Opcode.ATOMIC_REQUEST)
+            wqe.atomic = request = pickled["_request"]
+            wqe.stag, wqe.offset = request.stag, request.offset
+        case _:
+            wqe = Wqe(SEND)
+            wqe.sink = pickled["_sink"]
+    return wqe

@@ -1,7 +1,5 @@
 """The work queue element (WQE): what the protocol keeps about one work request."""
 
-from typing import Any
-
 from iwarp.ddp._segmentation import Outbound
 from iwarp.ddp._sinks import Sink
 from iwarp.ddp._sources import EMPTY, Source
@@ -73,20 +71,3 @@ class Wqe:
             self.source = self.message.source = self.source.detached(self.message.done)
         elif not self.begun:
             self.source = self.source.detached(0)
-
-
-def from_first_release(pickled: dict[str, Any]) -> Wqe:
-    """The first release kept these fields on the work request, and so pickled them there."""
-    wqe = Wqe(pickled.get("_opcode", Opcode.SEND))
-    wqe.source, wqe.sink = pickled.get("_source", EMPTY), pickled.get("_sink", _NO_SINK)
-    wqe.stag = pickled.get("_invalidate", 0)
-    if "_remote" in pickled:
-        wqe.opcode = Opcode.WRITE
-        wqe.stag, wqe.offset = pickled["_remote"].stag, pickled["_remote"].offset
-    if "_sink_stag" in pickled:
-        wqe.opcode = Opcode.READ_REQUEST
-        wqe.length, wqe.sink_stag = pickled["length"], pickled["_sink_stag"]
-    if "_request" in pickled:
-        wqe.opcode, wqe.atomic = Opcode.ATOMIC_REQUEST, pickled["_request"]
-        wqe.stag, wqe.offset = wqe.atomic.stag, wqe.atomic.offset
-    return wqe

@@ -4,6 +4,7 @@ first_release.pickle is `pickle.dumps(samples())` as commit 18c8eea wrote it, an
 first_release_work.pickle is `pickle.dumps(work())`.
 """
 
+import copy
 import pickle
 import pickletools
 import subprocess
@@ -79,6 +80,7 @@ def test_the_first_releases_work_keeps_its_data_and_can_be_posted():
         for each in requests:
             machine.post(each)
         *others, read = machine.segments()
+        assert read.payload[:4] != bytes(4)
         return others, read.opcode, read.payload[4:]  # the sink's STag is drawn at random
 
     read, receive, *unposted = pickle.loads(STORED_WORK.read_bytes())
@@ -87,6 +89,25 @@ def test_the_first_releases_work_keeps_its_data_and_can_be_posted():
     assert len(expected[0]) == 6
     assert posted(unposted) == expected
     assert posted(pickle.loads(pickle.dumps(work()))[2:]) == expected
+
+
+class Tagged(rdmap.Send):
+    __slots__ = ("tag",)
+
+
+def test_a_subclass_keeps_its_own_fields():
+    (new := Tagged(b"plain")).tag = 3
+    new._request = "GET /"  # the first release's atomics had a field of this name
+    old = Tagged.__new__(Tagged)
+    fields = vars(pickle.loads(STORED_WORK.read_bytes())[2]) | {"_request": "GET /"}
+    del fields["_wqe"]
+    old.__setstate__((fields, {"tag": 3}))
+    for each in (copy.deepcopy(new), pickle.loads(pickle.dumps(new)), old):
+        assert (each.tag, each._request) == (3, "GET /")
+        (machine := harness.established()).post(each)
+        assert [(sent.opcode, sent.payload) for sent in machine.segments()] == [
+            (wire.SEND, b"plain")
+        ]
 
 
 def test_it_loads_in_a_process_that_has_not_imported_iwarp():
