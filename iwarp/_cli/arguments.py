@@ -121,7 +121,7 @@ def until_interrupted() -> Iterator[None]:
 
 def patience(arguments: argparse.Namespace) -> float:
     """How long to wait for each answer of the peer's, once connected."""
-    return Settings(connection_options(arguments), begin_recording=False).handshake_timeout
+    return Settings(connection_options(arguments)).handshake_timeout
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:

@@ -69,7 +69,7 @@ _OFFER = "revision", "crc", "markers", "rtr", "ird", "ord", "private_data"
 class Settings:
     """Options that have been checked, with the defaults filled in."""
 
-    def __init__(self, options: Mapping[str, Any], *, begin_recording: bool = True) -> None:
+    def __init__(self, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"{min(unknown)!r} is not an option")
         get = options.get
@@ -114,7 +114,7 @@ class Settings:
         self.on_event: Callable[[Event], object] | None = get("on_event")
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError("on_event must be callable")
-        self.pcap: Recording | None = recording(get("pcap"), begin=begin_recording)
+        self.pcap: Recording | None = recording(get("pcap"), begin=False)
         if self.pcap:  # or its heirs would take a relative path anew, perhaps in another folder
             self.given["pcap"] = self.pcap
 

@@ -113,6 +113,8 @@ class QueuePair:
 
     def _begin(self, settings: Settings, peer: Address, channel: EventChannel | None) -> None:
         self.settings, self.peer = settings, peer
+        if settings.pcap:
+            settings.pcap.begin()
         if settings.on_event:
             self.channel = channel or EventChannel(self.transport.loop, None)
             self.channel.handler = settings.on_event

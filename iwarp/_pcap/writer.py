@@ -43,8 +43,8 @@ if hasattr(os, "register_at_fork"):
 def recording(option: object, *, begin: bool = True) -> "Recording | None":
     """A process's first use of a path replaces the file, and its later ones add to it.
 
-    Without `begin`, the file is checked and kept. Whoever has yet to bind a port asks for that,
-    since a process that holds the port may be recording to the same file.
+    Without `begin`, the file is checked and kept. That is for a call that may yet be refused,
+    over its other arguments or over a port whose holder is recording to the same file.
     """
     if option is None or isinstance(option, Recording):
         return option
@@ -157,8 +157,13 @@ class _File(Recording):
         self.begun = False  # what an earlier process left in it is gone
 
     def begin(self) -> None:
-        if not self.begun:
-            recording(self._path)
+        with _files_lock:
+            try:
+                if not self.begun:
+                    self.open(replace=True).close()
+                    self.begun = True
+            except OSError as error:  # it has changed since it was checked
+                self._stop(error)
 
     def open(self, *, replace: bool = False) -> Any:
         def opener(path: str, flags: int) -> int:
@@ -181,8 +186,11 @@ class _File(Recording):
                 self._file = self._file or self.open()
                 rest = rest[self._file.write(rest) :]
         except OSError as error:  # a full disk is no reason to end a connection
-            self._failed = True
-            log.faults.error("stopped recording to %s: %s", self._path, sockets.reason(error))
+            self._stop(error)
+
+    def _stop(self, error: OSError) -> None:
+        self._failed = True
+        log.faults.error("stopped recording to %s: %s", self._path, sockets.reason(error))
 
     def remove(self, ends: frozenset[Address]) -> None:
         super().remove(ends)

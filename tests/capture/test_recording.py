@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import shutil
 import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -136,6 +137,52 @@ def test_a_listener_replaces_the_file_only_once_it_has_its_port(path, api):
     assert path.read_bytes() == theirs
     listen("127.0.0.1", 0)
     assert recording.is_empty(path)
+
+
+@pytest.mark.parametrize("api", ["blocking", "asyncio"])
+@pytest.mark.parametrize("wrong", [{"port": 99999}, {"private_data": bytes(600)}, {"ird": "peer"}])
+def test_a_connect_replaces_the_file_only_once_its_arguments_have_passed(path, api, wrong):
+    async def connect_once(**options):
+        await iwarp.aio.connect(**options)
+
+    def connect(**options):
+        options |= {"host": "127.0.0.1", "pcap": path}
+        asyncio.run(connect_once(**options)) if api == "asyncio" else iwarp.connect(**options)
+
+    path.write_bytes(earlier := b"what an earlier run has recorded" * 2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        right = {"port": deaf.getsockname()[1]}
+        with pytest.raises(ValueError, match=r"port|private|peer"):
+            connect(**right | wrong)
+        assert path.read_bytes() == earlier
+        with pytest.raises(iwarp.Unreachable):
+            connect(**right)
+    assert recording.is_empty(path)
+
+
+def test_an_accept_replaces_the_file_only_once_its_arguments_have_passed(path):
+    path.write_bytes(earlier := b"what an earlier run has recorded" * 2)
+    with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False):
+        request = listener.next_request(10)
+        with pytest.raises(ValueError, match="private"):
+            request.accept(pcap=path, private_data=bytes(600))
+        assert path.read_bytes() == earlier
+        request.accept(pcap=path).close()
+    assert earlier not in path.read_bytes()
+    assert not recording.is_empty(path)
+
+
+def test_a_file_that_goes_away_after_its_check_ends_only_the_recording(tmp_path, caplog):
+    (folder := tmp_path / "gone").mkdir()
+    client = iwarp.Connection(pcap=folder / "link.pcap")
+    shutil.rmtree(folder)
+    with iwarp.listen() as listener, client.connect(*listener.address, wait=False):
+        server = listener.next_request(10).accept()
+        server.send(b"all is well")
+        assert client.recv(10).data == b"all is well"
+        server.close()
+    assert caplog.text.count("stopped recording") == 1
 
 
 def test_a_full_disk_ends_the_recording_and_not_the_connection(path, caplog):

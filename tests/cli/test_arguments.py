@@ -40,3 +40,14 @@ def test_a_command_that_cannot_have_its_port_leaves_the_recording(command, tmp_p
         done = iwarp(*command.split(), "--listen", taken.getsockname()[1], "--pcap", path)
     assert "cannot listen" in complaint(done, 2)
     assert path.read_bytes() == theirs
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ping 127.0.0.1:99999", "perf write 127.0.0.1:0", f"demo --private-data {'00' * 600}"],
+    ids=["ping", "perf", "demo"],
+)
+def test_a_wrong_argument_leaves_the_recording(command, tmp_path):
+    (path := tmp_path / "link.pcap").write_bytes(earlier := b"what an earlier run has recorded")
+    complaint(iwarp(*command.split(), "--pcap", path), 2)
+    assert path.read_bytes() == earlier

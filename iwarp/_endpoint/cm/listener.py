@@ -30,7 +30,7 @@ class ListenerSettings:
     """The arguments of `listen`, which are checked before a port is bound."""
 
     def __init__(self, backlog: int, max_connections: int, options: Mapping[str, Any]) -> None:
-        self.connections = Settings(options, begin_recording=False)
+        self.connections = Settings(options)
         make_request(self.connections.offer)  # it refuses private data that is too long
         self.backlog = integer("backlog", backlog, 1, 1 << 24)
         self.max_connections = integer("max_connections", max_connections, 1, 1 << 62)
