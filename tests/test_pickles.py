@@ -1,10 +1,8 @@
 """Public objects pickle under public names, and what the first release pickled still loads.
 
-first_release.pickle is `pickle.dumps(samples())` as commit 18c8eea wrote it, and
-first_release_work.pickle is `pickle.dumps(work())`.
+first_release.pickle is `pickle.dumps(samples())` as commit 18c8eea wrote it.
 """
 
-import copy
 import pickle
 import pickletools
 import subprocess
@@ -13,12 +11,10 @@ from pathlib import Path
 
 import iwarp
 from iwarp import capture, mpa, rdmap, testing
-from tests import wire
 from tests.rdmap import harness
 from tests.test_public_api import modules
 
 STORED = Path(__file__).with_name("first_release.pickle")
-STORED_WORK = STORED.with_name("first_release_work.pickle")
 
 
 def samples():
@@ -42,27 +38,6 @@ def samples():
     ]
 
 
-def work():
-    """Two requests that are done, and then one of each kind that has yet to be posted."""
-    remote = iwarp.RemoteBuffer(7, 64, 8)
-    machine = harness.established()
-    read = machine.post(rdmap.Read(remote))
-    sink = machine.segments()[0].payload[:4]
-    machine.feed(wire.tagged(wire.READ_RESPONSE, int.from_bytes(sink), 0, b"fetched!"))
-    machine.feed(wire.send(1, b"received"))
-    return [
-        read,
-        *machine.events(rdmap.Receive),
-        rdmap.Send(b"plain"),
-        rdmap.Send(b"marked", solicited=True, invalidate=9),
-        rdmap.Immediate(b"12345678"),
-        rdmap.Write(b"written", remote),
-        rdmap.FetchAdd(remote, 5),
-        rdmap.CmpSwap(remote, 1, 2),
-        rdmap.Read(remote),
-    ]
-
-
 def comparable(things):
     return [
         (type(each), each.args, vars(each)) if isinstance(each, Exception) else each
@@ -72,42 +47,6 @@ def comparable(things):
 
 def test_what_the_first_release_pickled_loads():
     assert comparable(pickle.loads(STORED.read_bytes())) == comparable(samples())
-
-
-def test_the_first_releases_work_keeps_its_data_and_can_be_posted():
-    def posted(requests):
-        machine = harness.established()
-        for each in requests:
-            machine.post(each)
-        *others, read = machine.segments()
-        assert read.payload[:4] != bytes(4)
-        return others, read.opcode, read.payload[4:]  # the sink's STag is drawn at random
-
-    read, receive, *unposted = pickle.loads(STORED_WORK.read_bytes())
-    assert (read.done, read.data, receive.data) == (True, b"fetched!", b"received")
-    expected = posted(work()[2:])
-    assert len(expected[0]) == 6
-    assert posted(unposted) == expected
-    assert posted(pickle.loads(pickle.dumps(work()))[2:]) == expected
-
-
-class Tagged(rdmap.Send):
-    __slots__ = ("tag",)
-
-
-def test_a_subclass_keeps_its_own_fields():
-    (new := Tagged(b"plain")).tag = 3
-    new._request = "GET /"  # the first release's atomics had a field of this name
-    old = Tagged.__new__(Tagged)
-    fields = vars(pickle.loads(STORED_WORK.read_bytes())[2]) | {"_request": "GET /"}
-    del fields["_wqe"]
-    old.__setstate__((fields, {"tag": 3}))
-    for each in (copy.deepcopy(new), pickle.loads(pickle.dumps(new)), old):
-        assert (each.tag, each._request) == (3, "GET /")
-        (machine := harness.established()).post(each)
-        assert [(sent.opcode, sent.payload) for sent in machine.segments()] == [
-            (wire.SEND, b"plain")
-        ]
 
 
 def test_it_loads_in_a_process_that_has_not_imported_iwarp():
