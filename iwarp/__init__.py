@@ -71,4 +71,3 @@ __all__ = [
 
 _pickles.publish(globals())
 SetupTimeout.__module__ = __name__  # it is caught as one of its bases, but pickled as itself
-_pickles.keep_old_modules(globals())

@@ -1,20 +1,19 @@
-"""The names under which public objects are pickled, and shown in tracebacks."""
+"""The names under which public values and errors are pickled, and shown in tracebacks."""
 
-import sys
+from dataclasses import is_dataclass
+from enum import Enum
 from typing import Any
 
-# The first release pickled these modules' classes under the modules' own names.
-_MOVED = "completions", "events", "inbox"
 
+def publish(package: dict[str, Any], *value_bases: type) -> None:
+    """Takes a package's globals, and names its values and errors as users import them.
 
-def publish(package: dict[str, Any]) -> None:
-    """Takes a package's globals. What it exports is then named as users import it."""
+    A value is a dataclass, an enum, a named tuple, or a subclass of one of `value_bases`. The
+    other classes keep their own modules, which is where `inspect` looks for their source.
+    """
+    bases = Exception, Enum, tuple, *value_bases
     for name in package["__all__"]:
-        if callable(item := package[name]) and "._" in item.__module__:
+        item = package[name]
+        is_value = isinstance(item, type) and (is_dataclass(item) or issubclass(item, bases))
+        if is_value and "._" in item.__module__:
             item.__module__ = package["__name__"]
-
-
-def keep_old_modules(package: dict[str, Any]) -> None:
-    """Lets `pickle` find classes by the private names that they once had."""
-    for name in _MOVED:
-        sys.modules[f"iwarp._endpoint.{name}"] = sys.modules[package["__name__"]]

@@ -4,6 +4,7 @@ from iwarp._pickles import publish as _publish
 from iwarp.rdmap._connection import Connection
 from iwarp.rdmap._events import Ended, Established, FallBack, Requested
 from iwarp.rdmap._work import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
+from iwarp.rdmap._work import Work as _Work
 
 __all__ = [
     "CmpSwap",
@@ -20,4 +21,4 @@ __all__ = [
     "Write",
 ]
 
-_publish(globals())
+_publish(globals(), _Work)

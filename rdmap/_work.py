@@ -39,14 +39,6 @@ class Work:
     context: Any = None  # the poster's own
     _wqe: Wqe
 
-    def __setstate__(self, state: Any) -> None:
-        fields, slots = state if isinstance(state, tuple) else (state, {})  # a subclass's slots
-        vars(self).update(fields)
-        for name, value in slots.items():
-            setattr(self, name, value)
-        if "_wqe" not in fields:
-            self._wqe = _from_first_release(self, fields)
-
 
 wqe_of: Callable[[Work], Wqe] = attrgetter("_wqe")
 
@@ -210,29 +202,3 @@ class Receive(Work):
     def data(self) -> bytes:
         """The Send's payload, if there was no `into`."""
         return _collected(self._wqe.sink)
-
-
-def _from_first_release(work: Work, pickled: dict[str, Any]) -> Wqe:
-    """The first release kept the WQE's fields on the work request, and so pickled them there."""
-    match work:
-        case Send():
-            wqe = Wqe(pickled.get("_opcode", SEND))
-            wqe.source, wqe.stag = pickled["_source"], pickled.get("_invalidate", 0)
-        case Write():
-            wqe = _aimed_at(pickled["_remote"], WRITE)
-            wqe.source = pickled["_source"]
-        case Read():
-            wqe = _aimed_at(pickled["_remote"], READ)
-            wqe.length, wqe.sink, wqe.sink_stag = (
-                work.length,
-                pickled["_sink"],
-                pickled["_sink_stag"],
-            )
-        case Atomic():
-            wqe = Wqe(Opcode.ATOMIC_REQUEST)
-            wqe.atomic = request = pickled["_request"]
-            wqe.stag, wqe.offset = request.stag, request.offset
-        case _:
-            wqe = Wqe(SEND)
-            wqe.sink = pickled["_sink"]
-    return wqe

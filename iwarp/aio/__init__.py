@@ -20,7 +20,6 @@ from iwarp._errors import (
     Timeout,
     Unreachable,
 )
-from iwarp._pickles import publish as _publish
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._connection import Connection, connect
 from iwarp.aio._listener import Listener, Request, listen
@@ -63,5 +62,3 @@ __all__ = [
     "listen",
     "serve",
 ]
-
-_publish(globals())

@@ -15,8 +15,6 @@ PEER: dict[Sender, Sender] = {"initiator": "responder", "responder": "initiator"
 class Unreadable(Error, ValueError):
     """The file is missing, is no capture, or has a link type that is not known."""
 
-    __module__ = "iwarp.capture"
-
 
 class Stamp(NamedTuple):
     packet: int  # counted from 1, as Wireshark does
@@ -194,12 +192,6 @@ class Totals(_Fields):
     max_read_latency: float | None = None
     empty: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
     rtr: str | None = field(default=None, repr=False, compare=False)
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """A pickle of the first release lacks the later fields."""
-        self.empty, self.rtr = {}, None
-        for name, value in state[1].items():
-            setattr(self, name, value)
 
 
 @dataclass(slots=True, kw_only=True)

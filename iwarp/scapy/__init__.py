@@ -6,6 +6,8 @@ FPDU() / DDPUntagged(msn=1) / RDMASend(data=b"hello")
 sniff(offline="link.pcap", session=MPASession)
 """
 
+from scapy.packet import Packet as _Packet
+
 from iwarp._pickles import publish as _publish
 from iwarp.scapy._ddp import DDPTagged, DDPUntagged
 from iwarp.scapy._mpa import FPDU, FPDUs, MPAEnhanced, MPAReply, MPARequest
@@ -70,4 +72,4 @@ __all__ = [
     "SMBDNegotiateResponse",
 ]
 
-_publish(globals())
+_publish(globals(), _Packet)

@@ -1,6 +1,5 @@
 """Commands: what is made of the kernel's traffic, and of a model that breaks each rule."""
 
-import pickle
 import struct
 from collections import Counter
 from random import Random
@@ -625,15 +624,6 @@ def test_smb_directs_private_data(port, data, depths):
     talk = Talk(server=("192.0.2.2", port)).start(wire.request(0, 1, data), wire.reply(0, 1))
     said = talk.read().connection.request.application
     assert (said and (said["ird"], said["ord"])) == depths
-
-
-def test_a_message_that_the_first_release_pickled_has_no_command():
-    """Its class had slots, so its state was a pair."""
-    fields = {"connection": 1, "sender": "initiator", "packet": 6, "time": 0.5, "op": "send"}
-    stored = (
-        b"\x80\x02ciwarp.capture\nMessage\n)\x81" + pickle.dumps((None, fields), 2)[2:-1] + b"b."
-    )
-    assert pickle.loads(stored) == capture.Message(**fields)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """What programs that trade requests and responses need: rings, `wait_for` and `deregister`."""
 
-import pickle
-
 import numpy
 import pytest
 
@@ -95,11 +93,6 @@ def test_mistakes_with_a_ring(rig):
         rig.api.Connection(recv_size=-1)
     with pytest.raises(TypeError, match="size must be an integer"):
         iwarp.SharedReceiveQueue(plain(conn.cq), size="8")
-
-
-def test_a_completion_pickles_with_its_data():
-    done = iwarp.Completion(None, iwarp.Op.RECV, None, 1, data=b"x")
-    assert pickle.loads(pickle.dumps(done)) == done
 
 
 # Waiting for one request

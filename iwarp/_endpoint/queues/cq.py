@@ -62,10 +62,6 @@ class Completion:
     original: int | None = None  # what the target of an atomic held before
     data: bytes | None = None  # the Send itself, if a ring of receives took it
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name, value in {"data": None, **state[1]}.items():  # older pickles have no `data`
-            setattr(self, name, value)
-
     @property
     def status(self) -> Status:
         """`Status.FLUSHED` if there is an `error`, and otherwise `Status.DONE`."""
