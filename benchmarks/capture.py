@@ -163,7 +163,7 @@ def prepare(path: Path, megabytes: int, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--megabytes", type=int, default=300)
     parser.add_argument("--message", type=int, default=65536, help="octets in each Write")
     parser.add_argument(

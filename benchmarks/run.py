@@ -121,7 +121,9 @@ def _plot(ratios: dict[str, float], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compares iwarp with its peers on loopback.")
+    parser = argparse.ArgumentParser(
+        description="Compares iwarp with its peers on loopback.", allow_abbrev=False
+    )
     parser.add_argument("words", nargs="*", help="run only the rows that hold one of these")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", metavar="PNG")

@@ -113,7 +113,9 @@ def plain_host(address: Address, op: str, size: int, depth: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="NVMe over Fabrics, beside a plain socket.")
+    parser = argparse.ArgumentParser(
+        description="NVMe over Fabrics, beside a plain socket.", allow_abbrev=False
+    )
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     print("| I/O | Depth | iwarp, k/s | Socket, k/s | Ratio |\n|---|---|---|---|---|")

@@ -6,21 +6,20 @@ import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, NoReturn, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 from iwarp._cli.output import complain
 from iwarp._endpoint.options import Options, Settings
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # With abbreviations, a new flag could break a script that shortens an old one.
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         complain(f"{message} (see {self.prog} --help)")
         self.exit(2)
-
-    def keep_abbreviations(self, flag: str, *abbreviations: str) -> None:
-        """argparse takes any unique prefix, so a new flag can break a script that uses one."""
-        known = self._option_string_actions
-        known.update(dict.fromkeys(abbreviations, known[flag]))
 
     def _match_arguments_partial(
         self, actions: Sequence[argparse.Action], pattern: str

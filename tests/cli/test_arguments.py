@@ -4,33 +4,24 @@ import socket
 
 import pytest
 
-from iwarp._cli import make_parser
 from tests.cli.commands import complaint, iwarp
 
-CONNECTION = "json revision crc no-crc markers rtr ird ord private-data mulpdu timeout pcap"
-# The flags of each command at each release. A line is never changed, and a release adds lines.
-RELEASED = [
-    ("demo", CONNECTION),
-    ("ping", f"listen count size {CONNECTION}"),
-    ("perf", f"listen latency size sweep count busy-poll {CONNECTION}"),
-    ("dissect", "connection timeline json html payloads extract max-payload esp-key esp-keys"),
-    ("check", "listen list only skip must json junit pcap timeout wait"),
-]
 
-
-@pytest.mark.parametrize(("command", "flags"), RELEASED)
-def test_an_abbreviation_that_worked_means_the_same_flag(command, flags, capsys):
-    def outcome(flag):
-        try:
-            return make_parser().parse_args([command, flag, "1", "operand"])
-        except SystemExit as end:
-            return end.code, capsys.readouterr()
-
-    flags = [f"--{name}" for name in ["help", *flags.split()]]
-    for flag in flags:
-        for short in (flag[:size] for size in range(3, len(flag))):
-            if sum(each.startswith(short) for each in flags) == 1:
-                assert outcome(short) == outcome(flag), short
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--vers demo --js",
+        "demo --js",
+        "ping 127.0.0.1:1 --js",
+        "perf write 127.0.0.1:1 --js",
+        "dissect missing.pcap --js",
+        "check --list --js",
+        "relay 127.0.0.1:1 --listen 0 --js",
+    ],
+)
+def test_a_flag_cannot_be_abbreviated(command):
+    flags = [word for word in command.split() if word in ("--vers", "--js")]
+    assert f"unrecognized arguments: {' '.join(flags)}" in complaint(iwarp(*command.split()), 2)
 
 
 @pytest.mark.parametrize("command", ["ping", "perf", "check", "relay 127.0.0.1:1"])

@@ -71,7 +71,9 @@ def soak(near, far, seconds, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.soak", description=__doc__, allow_abbrev=False
+    )
     parser.add_argument("--seconds", type=float, default=600, help="of traffic (default: 600)")
     parser.add_argument("--rounds", type=int, default=10, choices=range(2, 101), metavar="N")
     parser.add_argument("--loss", type=float, default=0.01, help="each way (default: 0.01)")

@@ -65,8 +65,6 @@ def add_to(commands: common.Commands) -> None:
     ):
         text += f" (default: {default})"
         add(name, type=common.seconds, default=default, metavar="SECONDS", help=text)
-    parser.keep_abbreviations("--help", "--h")
-    parser.keep_abbreviations("--pcap", "--p")
     parser.set_defaults(run=_run)
 
 

@@ -61,9 +61,6 @@ def add_to(commands: common.Commands) -> None:
         help="such keys, one a line; or the output of ip xfrm state, or Wireshark's esp_sa",
     )
     _add_filters(parser)
-    parser.keep_abbreviations("--connection", "--c", "--co")
-    parser.keep_abbreviations("--payloads", "--p")
-    parser.keep_abbreviations("--max-payload", "--m")
     parser.set_defaults(run=_run)
 
 
