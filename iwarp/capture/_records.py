@@ -35,7 +35,7 @@ class _Fields:
         """The record as `iwarp dissect --json` prints it."""
         kind = type(self)
         if kind not in _NAMES:
-            _NAMES[kind] = [each.name for each in fields(self) if each.repr]
+            _NAMES[kind] = [each.name for each in fields(self)]
         found: dict[str, Any] = {"type": self._type} if self._type else {}
         for name in _NAMES[kind]:
             value = getattr(self, name)
@@ -177,7 +177,7 @@ class Totals(_Fields):
     """What one side sent. The latencies are those of its own Reads, in seconds.
 
     `empty` counts those of `messages` that only signal: the RTR, and Writes and Reads of no
-    octets. `rtr` is the operation of the RTR, if it sent one. JSON has neither field.
+    octets. `rtr` is the operation of the RTR, if it sent one.
     """
 
     messages: dict[str, int] = field(default_factory=dict)
@@ -190,8 +190,8 @@ class Totals(_Fields):
     min_read_latency: float | None = None
     mean_read_latency: float | None = None
     max_read_latency: float | None = None
-    empty: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
-    rtr: str | None = field(default=None, repr=False, compare=False)
+    empty: dict[str, int] = field(default_factory=dict)
+    rtr: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)

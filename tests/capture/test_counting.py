@@ -13,7 +13,7 @@ from iwarp.capture._rdmap.assembly import Assembler
 from iwarp.capture._ulp import upper
 from tests import wire
 from tests.capture import mangling
-from tests.capture.packets import PCAPS, Talk, pcap, send, write
+from tests.capture.packets import PCAPS, Result, Talk, pcap, send, write
 
 
 def same_without_messages(data):
@@ -71,3 +71,9 @@ def test_a_terminate_finds_a_counted_message(blamed, monkeypatch):
     quoted = len(blamed).to_bytes(2) + blamed[:-1]
     talk.send(0, blamed).send(1, wire.terminate("1100c000", quoted))
     assert "sent in packet 12" in same_without_messages(pcap(talk.segments))[-2].text
+
+
+def test_the_totals_in_json_count_the_messages_that_only_signal():
+    totals = Result(PCAPS / "self-rtr-write.pcap").connection.as_dict()["totals"]
+    assert (totals["initiator"]["rtr"], totals["initiator"]["empty"]["write"]) == ("write", 1)
+    assert totals["responder"]["rtr"] is None

@@ -115,7 +115,6 @@ def test_unless_asked_for_there_are_none(name):
     assert not plain.findings
     assert not any(isinstance(each, capture.Command) for each in plain.records)
     assert not any("command_id" in each.as_dict() for each in plain.messages)
-    assert not {"empty", "rtr"} & plain.connections[0].as_dict()["totals"]["initiator"].keys()
 
 
 def test_other_traffic_has_none():
