@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 
+from iwarp._cli.text_files import read_text
 from iwarp.capture._net import keys as _keys
 from tests import wire
 from tests.capture.packets import Result, Talk, ethernet, ip
@@ -85,8 +86,9 @@ XFRM = f"""src 192.0.2.1 dst 192.0.2.2
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_keys_as_people_write_them(text, encoding):
-    assert _keys.parse(_keys.decode(text.encode(encoding))) == [(0x1001, "aes-gcm", KEY)]
+def test_keys_as_people_write_them(text, encoding, tmp_path):
+    (path := tmp_path / "keys").write_bytes(text.encode(encoding))
+    assert _keys.parse(read_text(str(path), max_mib=1)) == [(0x1001, "aes-gcm", KEY)]
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,11 @@ def test_a_peer_that_is_gone_fails_though_nothing_got_worse():
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         f"\n{TEXT}\n\n".encode(),
         TEXT.encode("utf-8-sig") * 2,
-        "".join(json.dumps(each, indent=2) for each in records(TEXT)).encode(),
-        json.dumps(records(TEXT)).encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("Terminate", "Termin\u2028ate").encode(),
+        TEXT.replace("Terminate", "Terminé").encode("cp1252"),
     ],
-    ids=["powershell", "utf-16-be", "notepad", "blank-lines", "joined", "jq", "jq-slurp"],
+    ids=["powershell", "utf-16-be", "notepad", "blank-lines", "joined", "cr", "u+2028", "ansi"],
 )
 def test_a_baseline_as_users_save_it(tmp_path, data):
     (path := tmp_path / "baseline").write_bytes(data)
@@ -117,7 +118,9 @@ def test_a_baseline_as_users_save_it(tmp_path, data):
         (TEXT + TEXT.replace('"fail"', '"pass"'), "line 6: 5041/7.1/send-too-long has a second"),
         ("[" * 100_000, "is not JSON"),
         (" " * (17 << 20), "larger than 16 MiB"),
-        ("\xd4\xc3\xb2\xa1", "not text in UTF-8 or UTF-16"),
+        ("\xd4\xc3\xb2\xa1", "is not JSON"),
+        (json.dumps(records(TEXT)[0], indent=2), "one record on each line"),
+        (json.dumps(records(TEXT)), "one record on each line"),
     ],
     ids=lambda value: value[:20],
 )

@@ -69,7 +69,7 @@ def nvme(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]
 )
 def test_the_manuals_cases_pass_against_the_nvme_target(nvme, tmp_path, encoding, newline):
     (path := tmp_path / "nvme_cases.py").write_text(EXAMPLE, encoding, newline=newline)
@@ -258,3 +258,17 @@ def test_own_cases_follow_the_built_in_ones_and_may_import_their_neighbours(writ
 )
 def test_a_file_that_cannot_be_used_is_refused(write, body, words):
     assert words in complaint(iwarp("check", "--list", "--cases", write(body)), 2)
+
+
+def test_a_file_is_decoded_as_python_decodes_it(tmp_path):
+    source = f"# coding: latin-1\n{HEAD}cases.case('1', 'Une règle.')(id)\n"
+    (path := tmp_path / "cases.txt").write_text(source, "latin-1")
+    listed = iwarp("check", "--list", "--json", "--only=team", "--cases", path)
+    assert [record["text"] for record in records(listed.stdout)] == ["Une règle."]
+    path.write_text(source, "utf-16")
+    assert "save the file as UTF-8" in complaint(iwarp("check", "--list", "--cases", path), 2)
+
+
+def test_a_missing_file_is_named():
+    said = complaint(iwarp("check", "--list", "--cases", "missing.py"), 2)
+    assert said.endswith("No such file or directory: 'missing.py'")

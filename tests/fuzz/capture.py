@@ -80,7 +80,7 @@ def check_gzip(choices):
 
 def check_keys(choices):
     with contextlib.suppress(ValueError):
-        assert _keys.parse(_keys.decode(choices.rest()))
+        assert _keys.parse(choices.rest().decode(errors="replace"))
 
 
 def check_talk(choices):

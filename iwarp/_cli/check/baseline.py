@@ -1,11 +1,10 @@
 """`--baseline`: the verdicts of an earlier run, and how this run's differ from them."""
 
+import io
 import json
-import re
-from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from iwarp._cli.check.files import read
+from iwarp._cli.text_files import read_text
 from iwarp.check._runner import NOT_RUN, Result
 
 Change: TypeAlias = Literal["same", "worse", "better", "changed", "new"]
@@ -20,25 +19,30 @@ _CHANGES: dict[tuple[str, str], Change] = {
     ("fail", "skip"): "changed",
 }
 _VERDICTS = "pass", "fail", "skip"
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined may each have had a BOM
 _WANTED = "a baseline is the output of iwarp check --json"
+_ONE_A_LINE = "with one record on each line"
 
 
 class Baseline:
     def __init__(self, path: str) -> None:
         self.verdicts: dict[str, str] = {}
-        text = read(path)
-        for at, record in _records(path, text):
-            if problem := self._add(record):
-                raise ValueError(f"{path}, line {text.count(chr(10), 0, at) + 1}: {problem}")
+        text = read_text(path, max_mib=16)
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+            line = line.lstrip("\ufeff").strip()  # files that were joined may each have had a BOM
+            if line and (problem := self._add(line)):
+                raise ValueError(f"{path}, line {number}: {problem}")
         if not self.verdicts:
             hint = "; the shell empties it if this run's output goes there" * (not text)
             raise ValueError(f"{path} holds no verdict: {_WANTED}{hint}")
 
-    def _add(self, record: Any) -> str | None:
-        """Returns what is wrong with the record, if anything is."""
+    def _add(self, line: str) -> str | None:
+        """Returns what is wrong with the line, if anything is."""
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            return f"{line[:40]!r} is not JSON: {_WANTED}, {_ONE_A_LINE}"
         if not (isinstance(record, dict) and isinstance(record.get("name"), str)):
-            return f"this is no record of a case: {_WANTED}"
+            return f"this is no record of a case: {_WANTED}, {_ONE_A_LINE}"
         name, verdict = record["name"], record.get("verdict")
         if verdict not in _VERDICTS:
             return f"{name} has no verdict of pass, fail or skip: {_WANTED}, without --list"
@@ -57,17 +61,3 @@ class Baseline:
         return f"{result.verdict}, " + (
             "as before" if before == result.verdict else f"was {before}"
         )
-
-
-def _records(path: str, text: str) -> Iterator[tuple[int, object]]:
-    """Each record with its offset. They need not be one to a line, as after `jq`."""
-    decoder, at = json.JSONDecoder(), 0
-    while start := _NOT_SPACE.search(text, at):
-        try:
-            value, at = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError):
-            line = text.count("\n", 0, start.start()) + 1
-            found = text[start.start() :][:40].splitlines()[0]
-            raise ValueError(f"{path}, line {line}: {found!r} is not JSON: {_WANTED}") from None
-        for record in value if isinstance(value, list) else [value]:
-            yield start.start(), record

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, redirect_stdout
 from dataclasses import replace
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 
-from iwarp._cli.check.files import read
 from iwarp.check import Cases
 from iwarp.check._case import Case, declared
 from iwarp.check._runner import CASES, explain_exception
@@ -29,17 +29,22 @@ def load(paths: Sequence[str]) -> list[Case]:
 
 
 def _cases_in(path: str, name: str) -> Iterator[Case]:
-    source, module = read(path), ModuleType(name)
-    module.__file__ = path
+    loader = SourceFileLoader(name, path)  # given outright, so that the file may have any suffix
+    spec = spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = module_from_spec(spec)
     sys.modules[name] = module  # where dataclasses and pickle look for it
     sys.path.append(str(Path(path).resolve().parent))  # for the modules beside it
     try:
         with _contained():
-            exec(compile(source, path, "exec"), vars(module))
+            loader.exec_module(module)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # which includes `sys.exit`, and pytest's own
-        raise ValueError(f"cannot load {path}: {explain_exception(error)}") from None
+        cause = explain_exception(error)
+        if "cannot contain null bytes" in cause:  # which is all that Python says of UTF-16
+            cause += "; save the file as UTF-8"
+        raise ValueError(f"cannot load {path}: {cause}") from None
     for value in vars(module).values():
         if isinstance(value, Cases):
             yield from declared(value)

@@ -1,26 +1,9 @@
-"""The files that `iwarp check` reads and writes."""
+"""The files that `iwarp check` writes."""
 
-import json
 import os
 from pathlib import Path
 
 import iwarp._sockets as sockets
-
-_LARGEST = 16 << 20
-
-
-def read(path: str) -> str:
-    """The text, whether an editor or PowerShell saved it as UTF-8 or UTF-16, with a BOM or not."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
-        if len(data) > _LARGEST:
-            raise OSError("it is larger than 16 MiB")
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {sockets.reason(error)}") from None
-    except UnicodeError:
-        raise ValueError(f"cannot read {path}: it is not text in UTF-8 or UTF-16") from None
 
 
 def write(path: str, data: bytes) -> None:

@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING
 from iwarp._cli.dissect import choice, hiding, views, wording
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
+from iwarp._cli.text_files import read_text
 from iwarp.capture import Connection, Finding, Message, Unreadable
 from iwarp.capture._detail import Detail
 from iwarp.capture._dissect import Dissection
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 _SHOWN = 64  # octets of payload in a line of text
 _HINTS = 3  # findings that help to explain a capture with no iWARP
-_MAX_KEY_FILE = 1 << 20
 _PATIENCE = 1.0  # seconds before progress is shown
 
 
@@ -154,15 +154,7 @@ def _messages(connection: Connection) -> int:
 
 def _esp_keys(arguments: argparse.Namespace) -> Iterator[_keys.Key]:
     texts = [("--esp-key", text) for text in arguments.esp_key]
-    for name in arguments.esp_keys:
-        try:
-            with open(name, "rb") as file:
-                data = file.read(_MAX_KEY_FILE + 1)
-        except OSError as error:
-            raise ValueError(f"{name}: {str(error.strerror).lower()}") from None
-        if len(data) > _MAX_KEY_FILE:
-            raise ValueError(f"{name}: over 1 MiB is too much for a key file")
-        texts.append((name, _keys.decode(data)))
+    texts += [(name, read_text(name, max_mib=1)) for name in arguments.esp_keys]
     for where, text in texts:
         try:
             yield from _keys.parse(text)

@@ -3,7 +3,6 @@
 No message here quotes a key.
 """
 
-import codecs
 import csv
 import re
 from collections.abc import Iterator
@@ -41,12 +40,6 @@ class Key(NamedTuple):
 
     def __repr__(self) -> str:
         return f"<{self.algorithm} key for SPI {self.spi:#x}>"
-
-
-def decode(data: bytes) -> str:
-    """A key file's text, however an editor saved it."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace")
 
 
 def parse(text: str) -> list[Key]:
