@@ -1,7 +1,4 @@
-"""What users may rely on for good. `python -m tests.test_public_api` rewrites the list.
-
-After a release, a line may be added, or gain an optional keyword, and that is all.
-"""
+"""Shows each change to the public names. `python -m tests.test_public_api` rewrites the list."""
 
 import ast
 import dataclasses
