@@ -1,6 +1,8 @@
+import gc
 import importlib
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,7 +30,17 @@ def pytest_addoption(parser):
     )
 
 
+def share_bytecode(config):
+    """Hundreds of tests start a Python. With no cache, each would compile all that it imports."""
+    folder = tempfile.TemporaryDirectory(prefix="iwarp-bytecode-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["PYTHONPYCACHEPREFIX"] = folder.name
+    del os.environ["PYTHONDONTWRITEBYTECODE"]
+
+
 def pytest_configure(config):
+    if "PYTHONDONTWRITEBYTECODE" in os.environ:  # as it is in many containers
+        share_bytecode(config)
     # A background job inherits SIGINT as ignored, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--no-fast-path"):
@@ -38,3 +50,13 @@ def pytest_configure(config):
         raise pytest.UsageError("give --siw or --siw-ssh, not both")
     if config.getoption("--siw-address") and not config.getoption("--siw-ssh"):
         raise pytest.UsageError("--siw-address needs --siw-ssh")
+    if config.getoption("numprocesses") and (
+        config.getoption("--siw") or config.getoption("--siw-ssh")
+    ):
+        raise pytest.UsageError("the siw tests share one machine, so run them without -n")
+
+
+def pytest_collection_finish():
+    # The modules and the test items live to the end, so later collections need not walk them.
+    gc.collect()
+    gc.freeze()

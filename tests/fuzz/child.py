@@ -38,7 +38,8 @@ def test(library, arguments):
 
     builds.assert_in_use(library)
     # A sanitizer's report would be lost with the process if pytest held the descriptors.
-    sys.exit(pytest.main(["--capture=sys", *arguments]))
+    # Workers would not have the instrumented build, so there are none.
+    sys.exit(pytest.main(["--capture=sys", *arguments, "-n0"]))
 
 
 def main(library, name, corpus, *arguments):

@@ -82,6 +82,7 @@ def test_the_matrix_runs_over_ssh(emulated, siw, tmp_path_factory):
         (["--siw-ssh=sh -c 'echo denied >&2'"], "gave no quiet shell: denied"),
         (["--siw", "--siw-ssh=false"], "not both"),
         (["--siw-address=192.0.2.2"], "needs --siw-ssh"),
+        (["--siw", "-n2"], "without -n"),
     ],
 )
 def test_a_wrong_call_names_its_cause(options, words):
