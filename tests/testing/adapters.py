@@ -4,11 +4,12 @@ What firmware does is not in the drivers, so once set up, all three move data in
 """
 
 import contextlib
+import socket
+import struct
 
 import iwarp
 from iwarp.mpa import Enhanced, Rtr, StartupFrame
 from iwarp.testing import Peer, Segment
-from tests.testing.test_peer import data_segments
 
 UNNEGOTIATED = 0x3FFF
 OPS = {Rtr.SEND: "send", Rtr.WRITE: "write", Rtr.READ: "read_request"}
@@ -16,6 +17,12 @@ OPS = {Rtr.SEND: "send", Rtr.WRITE: "write", Rtr.READ: "read_request"}
 
 class GaveUp(Exception):
     pass
+
+
+def data_segments(sock):
+    """Linux's count of the TCP segments with data that a socket has received."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160)
+    return struct.unpack_from("I", info, 152)[0]
 
 
 def p2p(ird, ord, *kinds):

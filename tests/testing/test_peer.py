@@ -46,11 +46,11 @@ def all_sent(peer, sock):
     return b"".join(iter(lambda: sock.recv(1 << 16), b""))
 
 
-def data_segments(sock):
-    """Linux's count of the TCP segments with data that a socket has received."""
-    return struct.unpack_from("I", sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160), 152)[
-        0
-    ]
+def new_segments_sent(sock):
+    """Leaves out retransmissions: Linux probes with the last segment while an ACK is delayed."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160)
+    retransmitted, sent = struct.unpack("100x I 52x I", info)  # total_retrans, data_segs_out
+    return sent - retransmitted
 
 
 SEGMENTS = [
@@ -190,9 +190,9 @@ def test_a_mistaken_send_sends_and_counts_nothing(options, words):
 
 def test_each_cut_begins_a_tcp_segment():
     with wired() as (peer, sock):
-        before = data_segments(sock)
+        before = new_segments_sent(peer.sock)
         peer.send_raw(b"0123456789", cuts=[1, 4, -2], pause=0)
-        assert (exactly(sock, 10), data_segments(sock) - before) == (b"0123456789", 4)
+        assert (exactly(sock, 10), new_segments_sent(peer.sock) - before) == (b"0123456789", 4)
 
 
 def test_a_timeout_loses_nothing():
