@@ -6,22 +6,19 @@ one startup frame or FPDU in each packet, since only so does Wireshark decode th
 
 import os
 import socket
-import struct
 import threading
 import time
 from collections import deque
 from typing import Any
 
 import iwarp._log as log
+import iwarp._pcap_format as pcap_format
 import iwarp._sockets as sockets
 from iwarp._addresses import Address
 from iwarp._locks import RLock
 from iwarp._pcap.frames import Transcript
 
-ETHERNET = 1
-
-_FILE_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 1 << 18, ETHERNET)  # nanoseconds
-_RECORD = struct.Struct("<IIII")
+_FILE_HEADER = pcap_format.file_header(pcap_format.ETHERNET)
 _EXCERPT = 1 << 20
 
 _files: dict[str, "_File"] = {}
@@ -110,8 +107,7 @@ class Recording:
 
 
 def _records(frames: list[bytes], nanoseconds: int) -> bytes:
-    when = divmod(nanoseconds, 10**9)
-    return b"".join(_RECORD.pack(*when, len(frame), len(frame)) + frame for frame in frames)
+    return b"".join(pcap_format.record(frame, nanoseconds) for frame in frames)
 
 
 class Excerpt(Recording):

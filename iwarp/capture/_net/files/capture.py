@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import IO
 
+from iwarp._pcap_format import PCAPNG_MAGIC
 from iwarp.capture._net.files import compression as _compression
 from iwarp.capture._net.files import foreign as _foreign
 from iwarp.capture._net.files import netmon as _netmon
@@ -70,7 +71,7 @@ class CaptureFile:
         magic = source.peek(4)
         if magic in _pcap.MAGICS:
             return _pcap.frames(io.BufferedReader(source, _BUFFER).read)
-        if magic == _pcapng.MAGIC:
+        if magic == PCAPNG_MAGIC:
             self._blocks = _pcapng.Reader(io.BufferedReader(source, _BUFFER).read)
             return self._blocks.frames()
         if magic == _netmon.MAGIC:

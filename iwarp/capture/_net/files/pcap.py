@@ -3,14 +3,14 @@
 import struct
 from collections.abc import Iterator
 
+from iwarp._pcap_format import KUZNETSOV, MICROSECONDS, NANOSECONDS
 from iwarp.capture._net.files.source import BAD_HEADER, CUT, MAX_BLOCK, Damaged, Read
 from iwarp.capture._net.links import LINK_TYPES, Frame, unknown_link_type, without_fcs
 from iwarp.capture._records import Unreadable
 
-NANOSECONDS = 0xA1B23C4D
 # Ticks in a second, and the layout of a packet's header. The last is Alexey Kuznetsov's, which
 # adds an interface and a protocol.
-_KINDS = {0xA1B2C3D4: (1e6, "4I"), NANOSECONDS: (1e9, "4I"), 0xA1B2CD34: (1e6, "4I8x")}
+_KINDS = {MICROSECONDS: (1e6, "4I"), NANOSECONDS: (1e9, "4I"), KUZNETSOV: (1e6, "4I8x")}
 MAGICS = {
     struct.pack(f"{order}I", magic): (order, *kind)
     for magic, kind in _KINDS.items()

@@ -10,7 +10,6 @@ from iwarp.capture._records import Unreadable
 
 MAX_INTERFACES = 1 << 16
 
-MAGIC = b"\n\r\r\n"
 SECTION, INTERFACE, ENHANCED_PACKET = 0x0A0D0D0A, 1, 6
 BYTE_ORDER = 0x1A2B3C4D
 TSRESOL = 9

@@ -3,11 +3,9 @@
 import struct
 from collections.abc import Iterable, Iterator
 
-from iwarp.capture._net.files import pcap as _pcap
+import iwarp._pcap_format as pcap_format
 from iwarp.capture._net.files import pcapng as _pcapng
 from iwarp.capture._net.links import Frame
-
-_SNAP = 1 << 18
 
 
 class MixedLinks(Exception):
@@ -27,11 +25,10 @@ def as_pcap(frames: Iterable[Frame]) -> Iterator[bytes]:
     for link_type, data, length, time in frames:
         if first is None:
             first = link_type
-            yield struct.pack("<IHH8xII", _pcap.NANOSECONDS, 2, 4, _SNAP, link_type)
+            yield pcap_format.file_header(link_type)
         if link_type != first:
             raise MixedLinks
-        when = divmod(_nanoseconds(time), 10**9)
-        yield struct.pack("<4I", *when, len(data), max(length, len(data))) + data
+        yield pcap_format.record(data, _nanoseconds(time), length)
 
 
 def as_pcapng(frames: Iterable[Frame]) -> Iterator[bytes]:
