@@ -1,12 +1,15 @@
 """The storage examples with each other and with models. tests/interop has them meet the kernel."""
 
+import asyncio
 import contextlib
 import importlib
+import os
 import random
 import socket
 import struct
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -184,3 +187,32 @@ def test_the_target_outlives_hosts_that_break_the_rules(target, modules):
             conn.recv(20)
         assert not isinstance(raised.value, iwarp.Timeout)
     assert run(*host(target, "identify"))[1:] == ("", 0)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_copy_is_private(target, tmp_path, exists):
+    file = tmp_path / "file"
+    if exists:
+        file.write_bytes(bytes(2048))
+        file.chmod(0o666)
+    assert run(*host(target, "read", file, "--length", 512))[1:] == ("", 0)
+    assert (file.read_bytes(), file.stat().st_mode & 0o777) == (DISK[:512], 0o600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_copy_goes_to_no_other_users_file(target, tmp_path):
+    (file := tmp_path / "file").write_bytes(b"theirs")
+    os.chown(file, 65534, 65534)
+    assert "belongs to another user" in complaint(*host(target, "read", file))
+    assert file.read_bytes() == b"theirs"
+
+
+@pytest.mark.usefixtures("modules")
+def test_a_put_fails_if_the_server_has_not_committed_it(tmp_path):
+    (file := tmp_path / "file").write_bytes(b"data")
+    nfs = importlib.import_module("nfs_client").Nfs(None, 512, 1, 10)
+    rpc = importlib.import_module("rpc_rdma")
+    nfs._create = mock.AsyncMock(return_value=([], bytes(16), 1))
+    nfs._run = mock.AsyncMock(return_value=(rpc.Reader(rpc.words(4, 0)), 0))  # 0 is "unstable"
+    with pytest.raises(rpc.RpcError, match="not committed"):
+        asyncio.run(nfs.put(file, "/file"))

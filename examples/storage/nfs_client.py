@@ -18,6 +18,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+import private_file
 from rpc_rdma import Client, Reader, RpcError, opaque, words
 
 import iwarp
@@ -90,7 +91,7 @@ class Nfs:
             output.seek(at)
             return output.write(sink[:written])
 
-        with open(local, "wb") as output:
+        with private_file.create(local) as output:
             await self._in_parallel(size, read)
         return size
 
@@ -122,7 +123,11 @@ class Nfs:
         async def write(at: int, length: int) -> int:
             data = os.pread(source.fileno(), length, at)
             operation = words(WRITE) + state + hyper(at) + words(FILE_SYNC, len(data))
-            return (await self._run(file, operation, source=data))[0].word()
+            results, _ = await self._run(file, operation, source=data)
+            count, committed = results.word(), results.word()
+            if committed != FILE_SYNC:
+                raise RpcError("the server has not committed a write to stable storage")
+            return count
 
         with open(local, "rb") as source:
             size = source.seek(0, os.SEEK_END)

@@ -12,13 +12,15 @@ import iwarp
 PORT = 4420
 
 FLUSH, WRITE, READ = 0x00, 0x01, 0x02  # on an I/O queue
-GET_LOG, IDENTIFY, SET_FEATURES, ASYNC_EVENT, KEEP_ALIVE = 0x02, 0x06, 0x09, 0x0C, 0x18
+GET_LOG, IDENTIFY, SET_FEATURES, GET_FEATURES = 0x02, 0x06, 0x09, 0x0A  # on the admin queue
+ASYNC_EVENT, KEEP_ALIVE = 0x0C, 0x18
 FABRICS = 0x7F  # on any queue. The field `nsid` then says which of these it is:
 PROPERTY_SET, CONNECT, PROPERTY_GET = 0x00, 0x01, 0x04
 
 CAP, VS, CC, CSTS = 0x00, 0x08, 0x14, 0x1C  # the controller's properties
+ENABLE, SHUTDOWN = 1, 3 << 14  # in CC
+READY, FATAL, SHUTDOWN_COMPLETE = 1, 2, 8  # in CSTS
 NAMESPACE, CONTROLLER, NAMESPACE_LIST, NAMESPACE_IDS = range(4)  # what Identify can describe
-NUMBER_OF_QUEUES, EVENT_CONFIGURATION = 0x07, 0x0B  # features
 ANY_CONTROLLER = 0xFFFF
 FORCE_UNIT_ACCESS = 1 << 30
 
@@ -34,6 +36,18 @@ COMMAND = struct.Struct("<BBHI16xQQ4I8x")
 RESPONSE = struct.Struct("<Q4H")  # result, queue head, queue, command id, status
 
 
+class Feature(IntEnum):
+    ARBITRATION = 0x01
+    POWER_MANAGEMENT = 0x02
+    TEMPERATURE_THRESHOLD = 0x04
+    ERROR_RECOVERY = 0x05
+    WRITE_CACHE = 0x06
+    NUMBER_OF_QUEUES = 0x07
+    WRITE_ATOMICITY = 0x0A
+    EVENT_CONFIGURATION = 0x0B
+    KEEP_ALIVE_TIMER = 0x0F
+
+
 class Status(IntEnum):
     SUCCESS = 0x000
     INVALID_OPCODE = 0x001
@@ -43,6 +57,7 @@ class Status(IntEnum):
     COMMAND_SEQUENCE_ERROR = 0x00C
     INVALID_DATA_LENGTH = 0x00F
     LBA_OUT_OF_RANGE = 0x080
+    FEATURE_NOT_SAVEABLE = 0x10D
     INVALID_CONNECT_PARAMETERS = 0x182
     INVALID_HOST = 0x184
 

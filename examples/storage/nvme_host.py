@@ -21,6 +21,7 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 import nvme
+import private_file
 
 import iwarp
 
@@ -61,8 +62,8 @@ class Queue:
             with conn.batch() as batch:
                 for request in itertools.islice(waiting, len(free)):
                     opcode, nsid, words, data = request
-                    # The low two bits of an opcode say which way its data goes.
-                    to_us = opcode & 3 == 2
+                    # The low two bits of an opcode say which way its data goes, if it has any.
+                    to_us = opcode & 3 == 2 and len(data) > 0
                     region = conn.register(data, remote_read=not to_us, remote_write=to_us)
                     under_way[id := free.pop()] = request, region
                     command = nvme.pack_command(opcode, id, nsid, region.stag, len(data), *words)
@@ -145,7 +146,8 @@ class Controller:
     def open_queues(self, count: int, depth: int) -> list[Queue]:
         """The target may grant fewer queues, or shallower ones."""
         wanted = (min(count, 0xFFFF) - 1) * 0x10001  # of each kind, counted from 0
-        granted = self._admin.call(Request(nvme.SET_FEATURES, 0, (nvme.NUMBER_OF_QUEUES, wanted)))
+        words = nvme.Feature.NUMBER_OF_QUEUES, wanted
+        granted = self._admin.call(Request(nvme.SET_FEATURES, 0, words))
         count = min(count, (granted & 0xFFFF) + 1)
         return [self._connect(1 + index, min(depth, self.max_depth)) for index in range(count)]
 
@@ -199,7 +201,7 @@ def copy(disk: Controller, options: argparse.Namespace) -> int:
                     file.write(request.data)
 
     lock, pool = threading.Lock(), ThreadPoolExecutor(len(queues))
-    with open(options.file, "rb" if writing else "wb") as file, pool:
+    with open(options.file, "rb") if writing else private_file.create(options.file) as file, pool:
         try:
             for served in as_completed(pool.submit(serve, index) for index in range(len(queues))):
                 served.result()

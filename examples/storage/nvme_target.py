@@ -16,19 +16,20 @@ import signal
 import struct
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import nvme
 from nvme import Command, Failed, Status
+from nvme_disk import BLOCK, Disk
+from nvme_features import MAX_IO_QUEUES, Features
 
 import iwarp
 
-BLOCK = 512
 IN_CAPSULE = 4096  # a write of up to this size comes in the same Send as its command
 MAX_TRANSFER = 1 << 20
-MAX_DEPTH, MAX_IO_QUEUES, MAX_CONNECTIONS = 128, 8, 64
+MAX_DEPTH, MAX_CONNECTIONS = 128, 64
 RECEIVES = MAX_DEPTH * MAX_CONNECTIONS  # so no host that keeps to its depth finds the ring empty
 # Work finishes in order, so the answers to later commands keep their places in the send queue
 # until an earlier Read has been answered. Meanwhile the host has sent new commands in their stead.
@@ -42,8 +43,19 @@ class Controller:
     """One host's association with us: its admin queue, and any I/O queues."""
 
     id: int
+    features: Features
     configuration: int = 0
-    connections: list[iwarp.Connection] = field(default_factory=list)
+    io_queues: list["Queue"] = field(default_factory=list)
+
+    @property
+    def is_running(self) -> bool:
+        return self.configuration & (nvme.ENABLE | nvme.SHUTDOWN) == nvme.ENABLE
+
+    def delete_io_queues(self) -> None:
+        queues, self.io_queues = self.io_queues, []
+        for queue in queues:
+            queue.conn.disconnect()
+            queue.controller = None  # so its commands that have already arrived are not executed
 
 
 @dataclass
@@ -65,8 +77,7 @@ class Fetch(NamedTuple):
 
 class Target:
     def __init__(self, disk: int, nqn: str) -> None:
-        self.disk, self.nqn = disk, nqn.encode()
-        self.blocks = os.lseek(disk, 0, os.SEEK_END) // BLOCK
+        self.disk, self.nqn = Disk(disk), nqn.encode()
         self.cq = iwarp.CompletionQueue(depth=SEND_DEPTH * MAX_CONNECTIONS)
         self.srq = iwarp.SharedReceiveQueue(self.cq, depth=RECEIVES, size=64 + IN_CAPSULE)
         self.queues: dict[iwarp.Connection, Queue] = {}
@@ -103,8 +114,11 @@ class Target:
         if not isinstance(conn.error, iwarp.Closed):
             print(f"queue {queue.number} of {conn.peer and conn.peer[0]}: {conn.error}", flush=True)
         if queue.number == 0 and queue.controller:  # the controller goes with its admin queue
-            for each in self.controllers.pop(queue.controller.id).connections:
-                each.disconnect()
+            self.controllers.pop(queue.controller.id).delete_io_queues()
+            try:
+                self.disk.sync()  # the host may have died before it could flush
+            except OSError as error:
+                print(f"cannot flush the disk: {error}", flush=True)
         with suppress(iwarp.Error):
             conn.close()
 
@@ -175,65 +189,92 @@ class Target:
     # Each of these returns the data for the host, or a result, or None to stay silent.
 
     def io(self, queue: Queue, command: Command, data: bytes | bytearray) -> bytes | int:
+        controller = queue.controller
+        if not controller or not controller.is_running:  # nothing would flush a later write
+            raise Failed(Status.COMMAND_SEQUENCE_ERROR)
         if command.nsid != 1:
             raise Failed(Status.INVALID_NAMESPACE)
         if command.opcode == nvme.FLUSH:
-            os.fsync(self.disk)
+            self.disk.sync()
             return 0
         if command.opcode not in (nvme.READ, nvme.WRITE):
             raise Failed(Status.INVALID_OPCODE)
         block, count = command.cdw10 | command.cdw11 << 32, (command.cdw12 & 0xFFFF) + 1
-        if block + count > self.blocks:
+        if block + count > self.disk.blocks:
             raise Failed(Status.LBA_OUT_OF_RANGE)
         if count * BLOCK > MAX_TRANSFER:
             raise Failed(Status.INVALID_FIELD)
+        is_forced = command.cdw12 & nvme.FORCE_UNIT_ACCESS
         if command.opcode == nvme.READ:
-            return os.pread(self.disk, count * BLOCK, block * BLOCK)
+            if is_forced:  # the host must see only what would outlive the power
+                self.disk.sync()
+            return self.disk.read(block, count)
         if len(data) != count * BLOCK:
             raise Failed(Status.INVALID_DATA_LENGTH)
         # The response follows the write, so what we have acknowledged outlives this process.
-        if os.pwrite(self.disk, data, block * BLOCK) < len(data):
-            raise Failed(Status.INTERNAL_ERROR)
-        if command.cdw12 & nvme.FORCE_UNIT_ACCESS:
-            os.fsync(self.disk)
+        self.disk.write(block, data)
+        if is_forced or not controller.features.caches_writes:
+            self.disk.sync()
         return 0
 
     def fabrics(self, queue: Queue, command: Command, data: bytes | bytearray) -> int:
         if not (controller := queue.controller):
-            return self.connect(queue, data)
-        enabled, shut_down = controller.configuration & 1, controller.configuration >> 14 & 3
+            return self.connect(queue, command, data)
         properties = {
             nvme.CAP: 1 << 37 | 15 << 24 | MAX_DEPTH - 1,  # NVM commands, a timeout, the depth
             nvme.VS: VERSION,
             nvme.CC: controller.configuration,
-            nvme.CSTS: enabled | (8 if shut_down else 0),
+            nvme.CSTS: self.status(controller),
         }
         if command.nsid == nvme.PROPERTY_GET and command.cdw11 in properties:
             return properties[command.cdw11]
         if (command.nsid, command.cdw11) != (nvme.PROPERTY_SET, nvme.CC):
             raise Failed(Status.INVALID_FIELD)
-        controller.configuration = command.cdw12
+        self.configure(controller, command.cdw12)
         return 0
 
-    def connect(self, queue: Queue, data: bytes | bytearray) -> int:
+    def status(self, controller: Controller) -> int:
+        ready = nvme.READY if controller.configuration & nvme.ENABLE else 0
+        if self.disk.has_lost_writes:
+            return ready | nvme.FATAL
+        return ready | (nvme.SHUTDOWN_COMPLETE if controller.configuration & nvme.SHUTDOWN else 0)
+
+    def configure(self, controller: Controller, configuration: int) -> None:
+        is_reset = controller.configuration & nvme.ENABLE and not configuration & nvme.ENABLE
+        controller.configuration = configuration
+        if is_reset:
+            controller.delete_io_queues()
+            controller.features = controller.features.after_reset()
+        if is_reset or configuration & nvme.SHUTDOWN:  # the host may cut the power next
+            self.disk.sync()
+
+    def connect(self, queue: Queue, command: Command, data: bytes | bytearray) -> int:
         _, id, nqn, _ = nvme.CONNECT_DATA.unpack(data)
-        controller = (
-            self.controllers.get(id) if queue.number else Controller(next(self.controller_ids))
-        )
+        if queue.number:
+            controller = self.controllers.get(id)
+        else:
+            controller = Controller(next(self.controller_ids), Features(keep_alive=command.cdw12))
         if not controller or nqn.rstrip(b"\0") != self.nqn or queue.number > MAX_IO_QUEUES:
             raise Failed(Status.INVALID_CONNECT_PARAMETERS)
         self.controllers[controller.id] = queue.controller = controller
-        controller.connections.append(queue.conn)
+        if queue.number:
+            controller.io_queues.append(queue)
         return controller.id
 
     def admin(self, queue: Queue, command: Command, data: bytes | bytearray) -> bytes | int | None:
         assert queue.controller
+        features = queue.controller.features
         match command.opcode, command.cdw10 & 0xFF:
             case nvme.IDENTIFY, what:
                 return self.identify(what, command.nsid, queue.controller)
-            case nvme.SET_FEATURES, nvme.NUMBER_OF_QUEUES:
-                return (MAX_IO_QUEUES - 1) * 0x10001
-            case (nvme.SET_FEATURES, nvme.EVENT_CONFIGURATION) | (nvme.KEEP_ALIVE, _):
+            case nvme.GET_FEATURES, _:
+                return features.get(command)
+            case nvme.SET_FEATURES, feature:
+                result = features.set(command)
+                if feature == nvme.Feature.WRITE_CACHE and not features.caches_writes:
+                    self.disk.sync()  # a host that has turned the cache off sends no more Flushes
+                return result
+            case nvme.KEEP_ALIVE, _:
                 return 0
             case nvme.GET_LOG, _ if command.length <= MAX_TRANSFER:
                 return bytes(command.length)
@@ -262,7 +303,7 @@ class Target:
         elif nsid != 1:
             raise Failed(Status.INVALID_NAMESPACE)
         elif what == nvme.NAMESPACE:
-            struct.pack_into("<3Q", page, 0, *[self.blocks] * 3)
+            struct.pack_into("<3Q", page, 0, *[self.disk.blocks] * 3)
             struct.pack_into("<B", page, 130, BLOCK.bit_length() - 1)
         else:
             struct.pack_into("<BB2x16s", page, 0, 3, 16, name.digest())  # a UUID
@@ -293,13 +334,17 @@ def main() -> None:
         parser.error("a name has from 1 to 223 octets")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with ExitStack() as stack:
-            target = Target(stack.enter_context(open(options.file, "r+b")).fileno(), options.nqn)
-            if not target.blocks:
-                raise ValueError(f"{options.file} is smaller than one block of {BLOCK} octets")
-            host, port = stack.enter_context(target.listen(options.listen, options.port)).address
-            print(f"listening on {host}:{port}", flush=True)
-            target.serve_forever()
+        # The file stays open until the exit, since a handler's thread may still be flushing it.
+        target = Target(os.open(options.file, os.O_RDWR), options.nqn)
+        if not target.disk.blocks:
+            raise ValueError(f"{options.file} is smaller than one block of {BLOCK} octets")
+        try:
+            with target.listen(options.listen, options.port) as listener:
+                host, port = listener.address
+                print(f"listening on {host}:{port}", flush=True)
+                target.serve_forever()
+        finally:
+            target.disk.sync()
     except (iwarp.Error, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
     except KeyboardInterrupt:

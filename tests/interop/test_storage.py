@@ -72,6 +72,12 @@ def test_our_target(siw, disk):
         siw.run(fio(device, "--bsrange=512-256k", "--size=12m"))
         siw.run(fio(device, "--bs=4k", "--offset=12m", "--size=2m", "--fsync=100"))
         theirs = digest_in(siw, f"dd if={device} bs=1M iflag=direct status=none")
+        controller = device.removesuffix("n1")
+        siw.run(f"nvme set-feature {controller} --feature-id=6 --value=0")
+        [cache, *_] = siw.run(f"nvme get-feature {controller} --feature-id=6")
+        assert int(cache.rpartition(":")[2], 16) == 0
+        siw.run(f"nvme reset {controller}")
+        assert digest_in(siw, f"dd if={device} bs=1M iflag=direct status=none") == theirs
     assert theirs == digest(disk.read_bytes()) != digest(bytes(16 * MIB))
 
 
