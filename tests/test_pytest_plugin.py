@@ -123,3 +123,12 @@ def test_failures_in_set_up_and_teardown_and_odd_names(project):
     assert names == ["test_long", "test_long", "test_set_up", "test_teardown"]
     assert (printed.count(" iwarp recording "), printed.count("more lines come from")) == (4, 2)
     assert ("ZeroDivisionError" in printed, "\x1b" in printed) == (True, False)
+
+
+def test_a_recording_replaces_no_file_of_another_kind(project):
+    source = "def test_it(iwarp_pair): assert False"
+    _, [kept] = project(source)
+    kept.write_text("my notes")
+    printed, _ = project(source)
+    assert f"cannot record to {kept}: it exists already" in printed
+    assert kept.read_text() == "my notes"

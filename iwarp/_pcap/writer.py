@@ -16,6 +16,7 @@ import iwarp._pcap_format as pcap_format
 import iwarp._sockets as sockets
 from iwarp._addresses import Address
 from iwarp._locks import RLock
+from iwarp._outputs import CAPTURE, Output, refusing
 from iwarp._pcap.frames import Transcript
 
 _FILE_HEADER = pcap_format.file_header(pcap_format.ETHERNET)
@@ -38,7 +39,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def recording(option: object, *, begin: bool = True) -> "Recording | None":
-    """A process's first use of a path replaces the file, and its later ones add to it.
+    """A process's first use of a path replaces the capture there, and its later ones add to it.
 
     Without `begin`, the file is checked and kept. That is for a call that may yet be refused,
     over its other arguments or over a port whose holder is recording to the same file.
@@ -48,16 +49,12 @@ def recording(option: object, *, begin: bool = True) -> "Recording | None":
     if not isinstance(option, str | os.PathLike):
         raise TypeError(f"pcap must be a path, not {type(option).__name__}")
     path = os.path.abspath(option)
-    with _files_lock:
+    with _files_lock, refusing(f"record to {os.fspath(option)}"):
         file = _files.get(path) or _File(path)
-        try:
-            if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-                raise OSError("it is not a regular file")
-            file.open(replace=begin and not file.begun).close()
-            file.begun |= begin
-        except OSError as error:
-            why = sockets.reason(error)
-            raise ValueError(f"cannot record to {os.fspath(option)}: {why}") from None
+        if begin:
+            file.open().close()
+        else:
+            file.output.check()
         return _files.setdefault(path, file)
 
 
@@ -147,25 +144,22 @@ class _File(Recording):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._path = path
+        self.output = Output(path, CAPTURE, private=True)  # it holds the payloads
         self._file: Any = None
         self._failed = False
-        self.begun = False  # what an earlier process left in it is gone
+        self._begun = False  # what an earlier process left in it is gone
 
     def begin(self) -> None:
         with _files_lock:
             try:
-                if not self.begun:
-                    self.open(replace=True).close()
-                    self.begun = True
+                if not self._begun:
+                    self.open().close()
             except OSError as error:  # it has changed since it was checked
                 self._stop(error)
 
-    def open(self, *, replace: bool = False) -> Any:
-        def opener(path: str, flags: int) -> int:
-            return os.open(path, flags | os.O_TRUNC * replace, 0o600)  # it holds the payloads
-
-        file = open(self._path, "ab", buffering=0, opener=opener)  # noqa: SIM115
+    def open(self) -> Any:
+        file = self.output.open(replace=not self._begun)
+        self._begun = True
         try:
             if not file.tell():
                 file.write(_FILE_HEADER)
@@ -186,7 +180,7 @@ class _File(Recording):
 
     def _stop(self, error: OSError) -> None:
         self._failed = True
-        log.faults.error("stopped recording to %s: %s", self._path, sockets.reason(error))
+        log.faults.error("stopped recording to %s: %s", self.output.path, sockets.reason(error))
 
     def remove(self, ends: frozenset[Address]) -> None:
         super().remove(ends)

@@ -16,6 +16,7 @@ from typing import Any
 
 import pytest
 
+from iwarp._outputs import refusing
 from iwarp._pcap.writer import forget, is_empty, recording
 
 _FIRST_LINES, _LAST_LINES = 20, 60  # a failure is usually near the start or the end
@@ -38,7 +39,8 @@ def begin(request: pytest.FixtureRequest, temporary: pytest.TempPathFactory) -> 
     folder = temporary.getbasetemp() / "iwarp"
     if given := config.getoption("--iwarp-recordings"):
         folder = config.invocation_params.dir / given
-    folder.mkdir(parents=True, exist_ok=True)
+    with refusing(f"keep recordings in {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
     # Tests in different files may share a name, and a parameter may hold any character.
     digest = hashlib.sha256(test.nodeid.encode(errors="replace")).hexdigest()[:8]
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", test.name)[:80].strip("-")

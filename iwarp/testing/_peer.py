@@ -70,6 +70,7 @@ class Peer:
     ) -> Self:
         """An initiator that has opened TCP, and sent nothing."""
         address = sockets.checked_address(host, port, lowest_port=1)
+        recording(pcap, begin=False)  # refuses a wrong file before the peer is disturbed
         try:
             sock = socket.create_connection(address, min(seconds("timeout", timeout), 1e6))
         except OSError as error:
@@ -86,6 +87,7 @@ class Peer:
         if not isinstance(server, socket.socket):
             kind = type(server).__name__
             raise TypeError(f"server must be a socket, as from socket.create_server, not {kind}")
+        recording(pcap, begin=False)  # refuses a wrong file before a client is taken
         before = server.gettimeout()
         server.settimeout(min(seconds("timeout", timeout), 1e6))
         try:

@@ -181,3 +181,8 @@ class Result:
     def finding(self):
         [only] = self.findings
         return only
+
+
+def earlier_capture():
+    """What an earlier run, or the holder of a port, has recorded."""
+    return pcap(Talk().start().segments)

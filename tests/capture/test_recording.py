@@ -14,7 +14,7 @@ import iwarp.aio
 from iwarp._pcap import writer as recording
 from tests import wire
 from tests.capture import scenarios
-from tests.capture.packets import FIN, RST, Result, segments
+from tests.capture.packets import FIN, RST, Result, earlier_capture, segments
 from tests.capture.scenarios import connected, transfers
 from tests.peer import PATIENCE, Peer
 
@@ -61,7 +61,7 @@ def test_a_client_that_is_not_iwarp(path):
 
 
 def test_connections_share_a_file_that_is_replaced_once(path):
-    path.write_text("from an earlier run")
+    path.write_bytes(earlier_capture())
     for _ in range(2):
         with connected({"pcap": path}, {"pcap": str(path)}) as ends:
             transfers(*ends)
@@ -131,7 +131,7 @@ def test_a_listener_replaces_the_file_only_once_it_has_its_port(path, api):
         else:
             iwarp.listen(*address, pcap=path).close()
 
-    path.write_bytes(theirs := b"what the port's holder has recorded" * 2)
+    path.write_bytes(theirs := earlier_capture())
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(iwarp.ListenError):
         listen(*taken.getsockname())
     assert path.read_bytes() == theirs
@@ -149,7 +149,7 @@ def test_a_connect_replaces_the_file_only_once_its_arguments_have_passed(path, a
         options |= {"host": "127.0.0.1", "pcap": path}
         asyncio.run(connect_once(**options)) if api == "asyncio" else iwarp.connect(**options)
 
-    path.write_bytes(earlier := b"what an earlier run has recorded" * 2)
+    path.write_bytes(earlier := earlier_capture())
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         right = {"port": deaf.getsockname()[1]}
@@ -162,7 +162,7 @@ def test_a_connect_replaces_the_file_only_once_its_arguments_have_passed(path, a
 
 
 def test_an_accept_replaces_the_file_only_once_its_arguments_have_passed(path):
-    path.write_bytes(earlier := b"what an earlier run has recorded" * 2)
+    path.write_bytes(earlier := earlier_capture())
     with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False):
         request = listener.next_request(10)
         with pytest.raises(ValueError, match="private"):

@@ -137,7 +137,7 @@ def test_no_output_overwrites_the_baseline(tmp_path, output, name):
     (path := tmp_path / "baseline").write_text(TEXT)
     (tmp_path / "hard-link").hardlink_to(path)
     done = iwarp("check", "--listen=0", "--wait=1", "--baseline", path, output, name, cwd=tmp_path)
-    assert "would be overwritten" in complaint(done, 2)
+    assert f"would destroy {path}" in complaint(done, 2)
     assert path.read_text() == TEXT
 
 

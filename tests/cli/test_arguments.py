@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.capture.packets import earlier_capture
 from tests.cli.commands import complaint, iwarp
 
 
@@ -26,7 +27,7 @@ def test_a_flag_cannot_be_abbreviated(command):
 
 @pytest.mark.parametrize("command", ["ping", "perf", "check", "relay 127.0.0.1:1"])
 def test_a_command_that_cannot_have_its_port_leaves_the_recording(command, tmp_path):
-    (path := tmp_path / "link.pcap").write_bytes(theirs := b"what the port's holder has recorded")
+    (path := tmp_path / "link.pcap").write_bytes(theirs := earlier_capture())
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = iwarp(*command.split(), "--listen", taken.getsockname()[1], "--pcap", path)
     assert "cannot listen" in complaint(done, 2)
@@ -39,6 +40,6 @@ def test_a_command_that_cannot_have_its_port_leaves_the_recording(command, tmp_p
     ids=["ping", "perf", "demo"],
 )
 def test_a_wrong_argument_leaves_the_recording(command, tmp_path):
-    (path := tmp_path / "link.pcap").write_bytes(earlier := b"what an earlier run has recorded")
+    (path := tmp_path / "link.pcap").write_bytes(earlier := earlier_capture())
     complaint(iwarp(*command.split(), "--pcap", path), 2)
     assert path.read_bytes() == earlier

@@ -13,6 +13,7 @@ from iwarp._cli import main
 from iwarp._cli.arguments import address
 from iwarp.testing import Peer, Relay
 from tests import wire
+from tests.capture.packets import earlier_capture
 from tests.check.test_command import model
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
 
@@ -128,9 +129,9 @@ def test_a_port_alone_is_not_taken_for_a_host():
 
 def test_a_relay_that_cannot_listen_leaves_the_recording_alone(server, tmp_path):
     where, path = show(server.getsockname()), tmp_path / "a.pcap"
-    path.write_bytes(b"of the relay that has the port")
+    path.write_bytes(theirs := earlier_capture())
     assert "cannot listen" in complaint(iwarp("relay", "--listen", where, where, "--pcap", path), 2)
-    assert path.read_bytes() == b"of the relay that has the port"
+    assert path.read_bytes() == theirs
     done = iwarp("relay", "--listen", "0", where, "--pcap", path / "a.pcap")
     assert ("cannot record" in complaint(done, 2), done.stdout) == (True, "")
 

@@ -3,18 +3,20 @@
 import argparse
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import iwarp._sockets as sockets
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
-from iwarp._cli.check import case_files, files, junit
+from iwarp._cli import destinations
+from iwarp._cli.check import case_files, junit
 from iwarp._cli.check.baseline import Baseline
 from iwarp._cli.check.report import Report
 from iwarp._cli.output import complain
 from iwarp._cli.ping import rping
+from iwarp._outputs import JUNIT, PAGE, Output
 from iwarp._pcap.writer import recording
 from iwarp.check import _runner as runner
 from iwarp.check._interfaces import Role
@@ -23,6 +25,8 @@ from iwarp.check._verdicts import Gone
 
 # With the enhanced block, these fill a Request, and the longest Reply that Linux siw survives.
 _MAX_PRIVATE_DATA = {"responder": 508, "initiator": 252}
+
+_Render = Callable[[Report, str, str], bytes]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,18 +40,16 @@ def run(arguments: argparse.Namespace) -> int:
         report.list_cases()
         return 0
     _check_call(arguments, role)
+    files = _report_files(arguments)
     gone, stopped = "", True
 
-    def write_files() -> None:
+    def write_files(*, is_final: bool) -> None:
         early = f"the run was stopped after {len(report.results)} of {len(cases)} cases"
-        if arguments.junit:
-            files.write(arguments.junit, junit.render(report, role, gone or early * stopped))
-        if arguments.html:
-            from iwarp._cli.check import page  # which loads the analyser
+        for output, render in files:
+            if is_final or not output.is_stream:  # a pipe cannot take back a first version
+                destinations.write(output, [render(report, role, gone or early * stopped)])
 
-            files.write(arguments.html, page.render(report, role, gone or early * stopped))
-
-    write_files()  # so that a bad path is refused now, and a killed run leaves no older verdict
+    write_files(is_final=False)  # so that a killed run leaves no older verdict
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job's time limit sends
     with _target(arguments) as target:
         try:
@@ -65,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             try:
                 report.end()
             finally:
-                write_files()
+                write_files(is_final=True)
     if gone:
         complain(gone)
     return 1 if gone or any(map(report.is_fatal, report.results)) else 0
@@ -79,7 +81,22 @@ def _check_call(arguments: argparse.Namespace, role: Role) -> None:
     if arguments.html == "-":
         raise ValueError("--html needs a file, since the results go to standard output")
     outputs = [arguments.junit, arguments.html, arguments.pcap]
-    files.keep_apart([arguments.baseline, *arguments.cases], outputs)
+    destinations.keep_apart([arguments.baseline, *arguments.cases], outputs)
+    recording(arguments.pcap, begin=False)
+
+
+def _report_files(arguments: argparse.Namespace) -> list[tuple[Output, _Render]]:
+    """All are checked before any is replaced."""
+    files: list[tuple[Output, _Render]] = []
+    if arguments.junit:
+        files.append((Output(arguments.junit, JUNIT, private=False), junit.render))
+    if arguments.html:
+        from iwarp._cli.check import page  # which loads the analyser
+
+        files.append((Output(arguments.html, PAGE, private=True), page.render))
+    for output, _ in files:
+        destinations.check(output)
+    return files
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from iwarp._cli.dissect import views
+from iwarp._cli.dissect.extraction import Extractor
 from iwarp._cli.dissect.hiding import WithoutCommands
 
 _CAPTURES = ".pcap", ".pcapng", ".cap", ".gz", ".xz", ".bz2", ".zst", ".lz4"
@@ -36,16 +37,17 @@ def _lists(arguments: argparse.Namespace) -> bool:
 
 
 def choose(arguments: argparse.Namespace, passed_over: Counter[int]) -> Iterator[views.View]:
-    if arguments.extract:
-        yield views.Extractor(Path(arguments.extract), passed_over)
     if arguments.html:
         from iwarp._cli.dissect.html.page import Page
 
         if arguments.html == "-" and (arguments.json or arguments.timeline):
             raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")
-        if arguments.html != "-":
-            _check_page(Path(arguments.html))
+        if Path(arguments.html).suffix.lower() in _CAPTURES:  # as after `--html *.pcap`
+            raise ValueError(f"--html names the page to write, and {arguments.html} is not a page")
         yield Page(arguments.html, payloads=arguments.payloads)
+    if arguments.extract:  # after the page has been checked, since this makes its folder
+        inputs = [*arguments.files, *arguments.esp_keys]
+        yield Extractor(Path(arguments.extract), inputs, passed_over)
     several = len(arguments.files) > 1 and not arguments.merge
     if _lists(arguments):
         view = (views.Json if arguments.json else views.Timeline)(
@@ -54,17 +56,3 @@ def choose(arguments: argparse.Namespace, passed_over: Counter[int]) -> Iterator
         yield WithoutCommands(view) if hides_commands(arguments) else view
     elif arguments.html != "-":
         yield (views.Commands if arguments.commands else views.Summary)(several=several)
-
-
-def _check_page(path: Path) -> None:
-    """`--html *.pcap0` is an easy slip, and the capture may be the only one of its failure."""
-    try:
-        path.parent.stat()  # now, and not after the long work
-        is_other = path.suffix.lower() in _CAPTURES
-        if path.is_file():
-            with path.open("rb") as file:
-                is_other |= file.read(64).lstrip()[:1] not in (b"", b"<")
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
-    if is_other:
-        raise ValueError(f"--html names the page to write, and {path} is not a page")

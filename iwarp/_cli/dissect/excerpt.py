@@ -4,17 +4,16 @@ Whether a connection is chosen may not be known until its end, so the inputs are
 time. A pipe is copied to a temporary file for that.
 """
 
-import io
 import os
-import stat
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import IO, NamedTuple, Self, cast
 
+from iwarp._cli import destinations
 from iwarp._cli.dissect.filters import Candidate, Filter
 from iwarp._cli.output import complain
+from iwarp._outputs import CAPTURE, Output
 from iwarp.capture._net.census import count
 from iwarp.capture._net.esp import Decryptor
 from iwarp.capture._net.files import merge as _merge
@@ -47,9 +46,9 @@ class _Tee:
 class Excerpt:
     """It replaces no file that has anything in it: `--write *.pcap` is too easy a slip."""
 
-    def __init__(self, path: str, others: Iterable[str], keys: list[Key]) -> None:
-        """`others` are the files that the command reads or writes besides."""
-        self._path, self._others, self._keys = path, others, keys
+    def __init__(self, path: str, keys: list[Key]) -> None:
+        self._path, self._keys = path, keys
+        self._output = Output(path, CAPTURE, private=True)
         self._parts: list[_Part] = []
         self._stack = ExitStack()
         self._packets = 0
@@ -57,33 +56,15 @@ class Excerpt:
     def __enter__(self) -> Self:
         if self._path == "-":
             raise ValueError("--write needs the name of a file, since the report goes to stdout")
-        self._is_new = not os.path.lexists(self._path)
-        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-        try:
-            if not self._is_new:
-                self._check(os.stat(self._path))
-            # Payloads are in it, so it is private, as a recording is.
-            self._file = io.FileIO(os.open(self._path, flags, 0o600), "w")
-        except OSError as error:
-            raise self._failure(error) from None
-        try:
-            self._check(os.fstat(self._file.fileno()))
-        except ValueError:
-            self._abandon()
-            raise
+        self._check()
         return self
 
-    def _check(self, status: os.stat_result) -> None:
-        for name in self._others:
-            with suppress(OSError, AttributeError):
-                if os.path.samestat(status, os.stat(sys.stdin.fileno() if name == "-" else name)):
-                    name = "standard input" if name == "-" else name
-                    raise ValueError(f"--write would destroy {name}; give it a new file's name")
-        if status.st_size or not stat.S_ISREG(status.st_mode):
+    def _check(self) -> None:
+        if os.path.exists(self._path) and (
+            os.path.getsize(self._path) or not os.path.isfile(self._path)
+        ):
             raise ValueError(f"--write replaces no file, and {self._path} exists already")
-
-    def _failure(self, error: OSError) -> ValueError:
-        return ValueError(f"cannot write {self._path}: {str(error.strerror).lower()}")
+        destinations.check(self._output)
 
     def repeatable(self, source: _merge.Input) -> _merge.Input:
         """What to read in place of `source`, so that it can be read again."""
@@ -100,39 +81,30 @@ class Excerpt:
 
     def __exit__(self, failure: object, *_: object) -> None:
         with self._stack:
-            try:
-                if self._parts and not failure:
-                    self._save()
-            finally:
-                self._abandon()
-
-    def _abandon(self) -> None:
-        """Leaves nothing behind, unless it has been saved."""
-        if not self._file.closed:
-            with self._file, suppress(OSError):
-                if self._is_new:
-                    os.unlink(self._path)
-                elif self._packets:
-                    self._file.truncate(0)
+            if self._parts and not failure:
+                self._save()
 
     def _save(self) -> None:
-        is_pcapng = self._path.lower().endswith(".pcapng")
+        self._check()  # again, since reading may have taken long
+        is_new = not os.path.lexists(self._path)
         try:
-            try:
-                self._write((_writing.as_pcapng if is_pcapng else _writing.as_pcap)(self._frames()))
-            except _writing.MixedLinks:
-                self._write(_writing.as_pcapng(self._frames()))
-            self._file.close()
-        except OSError as error:
-            raise self._failure(error) from None
+            self._write()
+        except BaseException:  # leave no part of a capture behind
+            with suppress(OSError):
+                if is_new:
+                    os.unlink(self._path)
+                else:
+                    os.truncate(self._path, 0)
+            raise
         connections = count(sum(len(part.chosen) for part in self._parts), "connection")
         complain(f"wrote {count(self._packets, 'packet')} of {connections} to {self._path}")
 
-    def _write(self, pieces: Iterator[bytes]) -> None:
-        with open(self._file.fileno(), "wb", closefd=False) as file:
-            file.seek(0)
-            file.truncate()
-            file.writelines(pieces)
+    def _write(self) -> None:
+        form = _writing.as_pcapng if self._path.lower().endswith(".pcapng") else _writing.as_pcap
+        try:
+            destinations.write(self._output, form(self._frames()))
+        except _writing.MixedLinks:
+            destinations.write(self._output, _writing.as_pcapng(self._frames()))
 
     def _frames(self) -> Iterator[Frame]:
         self._packets = 0

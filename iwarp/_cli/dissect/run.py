@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING
 
+from iwarp._cli import destinations
 from iwarp._cli.dissect import choice, hiding, views, wording
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
@@ -33,13 +34,14 @@ def run(arguments: argparse.Namespace) -> int:
     names: list[str] = arguments.files
     if arguments.merge and names.count("-") > 1:
         raise ValueError("standard input can be merged only once")
+    outputs = [path for path in (arguments.html, arguments.write) if path != "-"]
+    destinations.keep_apart([*names, *arguments.esp_keys], outputs)
     reading = _Reading(arguments)
     with ExitStack() as stack:
         if arguments.write is not None:
             from iwarp._cli.dissect.excerpt import Excerpt
 
-            others = [*names, *arguments.esp_keys, *filter(None, [arguments.html])]
-            reading.excerpt = stack.enter_context(Excerpt(arguments.write, others, reading.keys))
+            reading.excerpt = stack.enter_context(Excerpt(arguments.write, reading.keys))
         wanted = choice.choose(arguments, reading.filter.passed_over)
         chosen = [stack.enter_context(view) for view in wanted]
         captures = [names] if arguments.merge else [[name] for name in names]

@@ -5,12 +5,11 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Self, TypeVar, cast
 
 from iwarp._cli.dissect import wording
 from iwarp._cli.dissect.figures import COLUMNS, Counts, Statistics
-from iwarp._cli.output import complain, printable
+from iwarp._cli.output import printable
 from iwarp.capture import Command, Connection, Finding, Message, Startup
 from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._records import Record
@@ -218,39 +217,3 @@ class Timeline(_Listing):
 
     def _connection(self, connection: Connection) -> None:
         self._print(list(self._lines(connection)))
-
-
-class Extractor(View):
-    """A file is named by the connection, the message's place in it, its sender and operation."""
-
-    def __init__(self, folder: Path, passed_over: Counter[int]) -> None:
-        """`passed_over` counts each connection's messages that the filters have hidden so far."""
-        self._folder, self._passed_over = folder, passed_over
-        self._numbers: Counter[int] = Counter()
-        self._partial = 0
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"cannot extract to {folder}: {str(error.strerror).lower()}") from None
-
-    def show(self, file: str, record: Record) -> None:
-        if isinstance(record, Connection):
-            del self._numbers[record.id]
-        if not isinstance(record, Message):
-            return
-        self._numbers[record.connection] += 1
-        if record.payload:
-            partial = record.cut or len(record.payload) < record.length
-            self._partial += partial
-            place = self._numbers[record.connection] + self._passed_over[record.connection]
-            number = f"{record.connection}-{place:06}"
-            path = self._folder / f"{number}-{record.sender}-{record.op}{'.partial' * partial}.bin"
-            try:
-                path.write_bytes(record.payload)
-            except OSError as error:
-                raise ValueError(f"cannot write {path}: {str(error.strerror).lower()}") from None
-
-    def __exit__(self, *exception: object) -> None:
-        if self._partial:
-            files = wording.count(self._partial, "payload")
-            complain(f"{files} named .partial: cut in the capture, or beyond --max-payload")

@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import resources
-from typing import IO
 
+from iwarp._cli import destinations
 from iwarp._cli.dissect import wording
 from iwarp._cli.dissect.figures import COLUMNS, Counts, Statistics
 from iwarp._cli.dissect.html.series import Series
 from iwarp._cli.dissect.views import View
 from iwarp._cli.output import printable
+from iwarp._outputs import PAGE, Output
 from iwarp.capture import Command, Connection, Finding, Message, Startup
 from iwarp.capture._records import Record
 
@@ -96,7 +97,10 @@ class _Commands:
 
 class Page(View):
     def __init__(self, path: str, *, payloads: bool) -> None:
-        self._path, self._payloads = path, payloads
+        self._output = None if path == "-" else Output(path, PAGE, private=payloads)
+        if self._output:
+            destinations.check(self._output)  # now, and not after the long work
+        self._payloads = payloads
         self._files: dict[str, None] = {}
         self._commands: dict[int, _Commands] = {}
         self._connections: list[str] = []
@@ -153,22 +157,18 @@ class Page(View):
     def __exit__(self, *exception: object) -> None:
         if exception[0] or not self._connections:
             return
-        if self._path == "-":
-            self._write(sys.stdout)
-            return
-        try:
-            with open(self._path, "w", encoding="utf-8") as file:
-                self._write(file)
-        except OSError as error:
-            raise ValueError(f"cannot write {self._path}: {str(error.strerror).lower()}") from None
+        if self._output:
+            destinations.write(self._output, (text.encode() for text in self._html()))
+        else:
+            sys.stdout.writelines(self._html())
 
-    def _write(self, file: IO[str]) -> None:
+    def _html(self) -> Iterator[str]:
         style, script = _asset("ladder.css"), _asset("plots.js") + _asset("ladder.js")
         policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
         before, after = _asset("ladder.html").split("{data}")
-        file.write(before.format(policy=policy, style=style))
-        file.writelines(self._data())
-        file.write(after.format(script=script))
+        yield before.format(policy=policy, style=style)
+        yield from self._data()
+        yield after.format(script=script)
 
     def _data(self) -> Iterator[str]:
         unlisted = self._connections_seen - len(self._connections)
