@@ -8,12 +8,12 @@ from setuptools import Extension, find_packages, setup
 
 # One wheel serves 3.11 and later, but a free-threaded CPython has no limited API.
 LIMITED = not sysconfig.get_config_var("Py_GIL_DISABLED")
-LINUX = sys.platform == "linux"  # the fast path needs epoll
+LINUX = sys.platform == "linux"  # the C engine needs epoll
 FLAGS = ["-pthread", "-fvisibility=hidden"] if LINUX else []
 
 native = Extension(
     "iwarp.accel._native",
-    sources=sorted(glob("accel/*.c") + glob("accel/fast_path/*.c") * LINUX),
+    sources=sorted(glob("accel/*.c") + glob("accel/engine/*.c") * LINUX),
     depends=sorted(glob("accel/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED else [],
     py_limited_api=LIMITED,

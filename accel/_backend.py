@@ -38,8 +38,8 @@ if TYPE_CHECKING or BACKEND != "python":
 else:
     import iwarp.accel._python as native
 
-FAST_PATH = sys.platform == "linux" and hasattr(native, "FastPath")  # it has no twin
+HAS_ENGINE = sys.platform == "linux" and hasattr(native, "Engine")
 crc32c, frame, scan = native.crc32c, native.frame, native.scan
 place, gather = native.place, native.gather
 
-__all__ = ["BACKEND", "FAST_PATH", "crc32c", "frame", "gather", "native", "place", "scan"]
+__all__ = ["BACKEND", "HAS_ENGINE", "crc32c", "frame", "gather", "native", "place", "scan"]

@@ -1,5 +1,4 @@
-from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from iwarp._arguments import Buffer
 from iwarp.accel._python import crc32c as crc32c
@@ -11,11 +10,23 @@ from iwarp.accel._python import scan as scan
 def kernels() -> list[str]: ...
 def use(name: str, /) -> None: ...
 
-# The rest is the fast path, which only Linux has. rdmap/_entries.py describes an entry.
-_Entry: TypeAlias = tuple[Any, ...]
+# The rest is the C engine, which only Linux has. iwarp/_endpoint/engine/ describes its classes.
+Engine: Any
+Completions: Any
+Receives: Any
+Budget: Any
 
-def register(domain: int, stream: int, stag: int, rights: int, offset: int, view: Buffer) -> object:
-    """Opens memory to the fast path until the result is deregistered or dropped."""
+def register(
+    domain: int,
+    stream: int,
+    stag: int,
+    read: int,
+    write: int,
+    atomic: int,
+    offset: int,
+    view: Buffer,
+) -> object:
+    """Opens memory to the engine until the result is deregistered or dropped."""
 
 def deregister(region: object, /) -> None:
     """Returns once no thread is using the memory."""
@@ -23,57 +34,14 @@ def deregister(region: object, /) -> None:
 def is_valid(region: object, /) -> bool:
     """False once it is deregistered, or a peer has invalidated it."""
 
-def start_thread() -> None:
-    """Starts the progress thread, unless it is running."""
+def compare_swap(word: Buffer, expected: int, desired: int, /) -> bool:
+    """Stores 64 bits if they are as expected, in turn with the engine's atomics."""
 
-class FastPath:
-    """A queue pair. One that is never lent can be a queue of posted receives for others.
+def start_thread() -> int:
+    """Starts the progress thread, unless it is running. One thread at a time may call this.
 
-    A deadline is on the clock of `time.monotonic`, and 0 means not to wait at all.
+    Returns a descriptor that is readable until `next_reported` has given None.
     """
 
-    def lend(
-        self,
-        fd: int,
-        receives: object,
-        numbers: bytes,
-        unread: bytes,
-        unsent: bytes,
-        entries: Iterable[_Entry],
-    ) -> None: ...
-    def reclaim(self, into: list[_Entry], /) -> None:
-        """Appends every entry, and then (numbers, unread, unsent) if it was lent."""
-
-    def progress(
-        self, into: list[_Entry], read: int, new: Iterable[_Entry], held: int, wanted: int
-    ) -> int:
-        """Never waits. Appends the entries that are done, and returns the status.
-
-        Those that are unsignalled are only counted in the status. `held` and `wanted` are as in
-        the numbers.
-        """
-
-    def numbers(self) -> bytes: ...
-    def wait(self, wake_fd: int, deadline: float, /) -> None:
-        """Serves the socket until there is news. With a `wake_fd` of -1, it gives up early.
-
-        With a deadline of -1, it only gives the socket back to the progress thread.
-        """
-
-    def call(self, entry: _Entry, deadline: float, /) -> bytes | int | None:
-        """Does the work, and returns the octets collected or else the length.
-
-        Returns None if it is not lent, and False if the work goes on after a brief wait.
-        """
-
-    def take(self, deadline: float, into: Buffer = ..., /) -> _Entry | Literal[False] | None:
-        """The oldest unread Send, if one comes in a brief wait; False if it does not fit.
-
-        After None, the next Send goes on arriving in `into` until another call. `into` stays pinned
-        until it is passed again: with a deadline of -1, which does nothing else, or in a call that
-        finds a Send.
-        """
-
-    def extend(self, receives: Iterable[_Entry], /) -> None: ...
-    def popleft(self) -> _Entry: ...
-    def __len__(self) -> int: ...
+def next_reported() -> Any:
+    """An engine whose news nobody has attended to, or None."""

@@ -219,7 +219,7 @@ static PyMethodDef methods[] = {
 
 static PyModuleDef_Slot slots[] = {
 #ifdef __linux__
-    {Py_mod_exec, fast_path_exec},
+    {Py_mod_exec, engine_exec},
 #endif
 #ifdef Py_mod_gil
     {Py_mod_gil, Py_MOD_GIL_NOT_USED},

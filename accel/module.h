@@ -5,7 +5,7 @@
 
 extern const struct crc_kernel *_Atomic kernel;
 
-int fast_path_exec(PyObject *module);
+int engine_exec(PyObject *module);
 
 static inline bool require(bool condition, PyObject *error, const char *text)
 {

@@ -1,13 +1,14 @@
 """Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
 
-import os
 from typing import Self
 
 from iwarp._arguments import Buffer, integer, octets
+from iwarp._forks import after_fork
 from iwarp._locks import RLock
-from iwarp.accel._backend import FAST_PATH, native
+from iwarp._pins import unpins
+from iwarp.accel._backend import HAS_ENGINE, native
 from iwarp.ddp._remote import MAX_OFFSET, MAX_STAG, RemoteBuffer
-from iwarp.ddp._stags import STAGS, Domain
+from iwarp.ddp._stags import STAGS, Domain, Grants
 
 # A region's rights are the sum of these. An enum's arithmetic would double the cost of registering.
 REMOTE_READ, REMOTE_WRITE, REMOTE_ATOMIC = 1, 2, 4
@@ -21,8 +22,8 @@ def rights_of(read: bool, write: bool, atomic: bool) -> int:
     )
 
 
-def identity(domain: object, stream: object) -> tuple[int, int]:
-    """How the fast path knows a domain and a stream. Whatever uses the numbers keeps both alive."""
+def identity(domain: object, stream: Grants | None) -> tuple[int, int]:
+    """How the C engine knows a domain and a stream. Whatever uses the numbers keeps both alive."""
     return id(domain), 0 if stream is None else id(stream)
 
 
@@ -30,7 +31,7 @@ class StagEntry:
     """What one STag opens to peers. `view` is None once that is revoked.
 
     Whoever touches `view` holds `lock`, and holds it only to copy, never to wait for a peer. So
-    revocation is both prompt and final (RFC 5040 section 8.1.1, rule 6). The fast path has a
+    revocation is both prompt and final (RFC 5040 section 8.1.1, rule 6). The C engine has a
     table of its own, with the same entries and the same promise.
     """
 
@@ -54,7 +55,7 @@ class StagEntry:
         view: memoryview,
         offset: int,
         rights: int,
-        stream: object,
+        stream: Grants | None,
         stag: int | None = None,
     ) -> None:
         self.domain = domain
@@ -67,28 +68,29 @@ class StagEntry:
         self.windows: set[StagEntry] = set()
         self.stag = stag or STAGS.allocate(domain)
         self._installed: object = None
-        if FAST_PATH:
+        if HAS_ENGINE:
             owner, user = identity(domain, stream)
-            self._installed = native.register(owner, user, self.stag, rights, offset, view)
+            granted = rights & REMOTE_READ, rights & REMOTE_WRITE, rights & REMOTE_ATOMIC
+            self._installed = native.register(owner, user, self.stag, *granted, offset, view)
         domain[self.stag] = self
+        if stream:
+            stream.entries.add(self)
 
-    @classmethod
-    def withdrawn(cls, stag: int) -> Self:
-        """Stands for one that has been revoked and forgotten, to a Read that is still owed."""
-        entry = cls.__new__(cls)
-        entry.stag, entry.offset, entry.view, entry.lock = stag, 0, None, RLock()
-        return entry
+    @property
+    def is_open(self) -> bool:
+        """Whether a peer can still use it. This takes no lock, and changes nothing."""
+        return self.view is not None and (not HAS_ENGINE or native.is_valid(self._installed))
 
     def is_valid(self) -> bool:
-        """If a peer has invalidated it through the fast path, this also completes that."""
-        if self.view is not None and FAST_PATH and not native.is_valid(self._installed):
+        """If a peer has invalidated it through the C engine, this also completes that."""
+        if self.view is not None and not self.is_open:
             self.revoke()
         return self.view is not None
 
     def revoke(self) -> None:
         with self.lock:
             if (view := self.view) is not None:
-                if FAST_PATH:
+                if HAS_ENGINE:
                     native.deregister(self._installed)
                 self.view = None
                 view.release()  # with no GIL, dropping another thread's object may not free it
@@ -96,6 +98,8 @@ class StagEntry:
             if self.domain.get(self.stag) is self:
                 STAGS.retire(self.stag)
                 del self.domain[self.stag]
+            if self.stream:
+                self.stream.entries.discard(self)
             dead = self  # is forgotten, unless a close of its parent must still reach its windows
             while dead.parent and dead.view is None and not dead.windows:
                 dead.parent.windows.discard(dead)
@@ -112,15 +116,12 @@ class StagEntry:
             window.close()
 
 
+@after_fork
 def _renew_locks() -> None:
     """A thread that was copying when the process forked is not there to release its lock."""
     STAGS.renew_locks()
     for entry in STAGS.entries():
         entry.lock = RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class ProtectionDomain:
@@ -135,6 +136,7 @@ class ProtectionDomain:
         """Whether `close` has been called."""
         return self._closed
 
+    @unpins
     def register(
         self,
         buffer: Buffer,
@@ -243,7 +245,12 @@ def entries_of(pd: ProtectionDomain) -> Domain:
 
 
 def register(
-    pd: ProtectionDomain, buffer: Buffer, rights: int, offset: int, stag: int | None, stream: object
+    pd: ProtectionDomain,
+    buffer: Buffer,
+    rights: int,
+    offset: int,
+    stag: int | None,
+    stream: Grants | None,
 ) -> MemoryRegion:
     view = octets(buffer, writable=bool(rights & (REMOTE_WRITE | REMOTE_ATOMIC)))
     if offset or type(offset) is not int:
@@ -272,7 +279,7 @@ def open_window(
     start: int,
     length: int,
     rights: int,
-    stream: object,
+    stream: Grants | None,
 ) -> MemoryRegion:
     if not isinstance(region, MemoryRegion):
         raise TypeError(f"a window opens on a MemoryRegion, not {type(region).__name__}")

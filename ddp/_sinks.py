@@ -20,10 +20,6 @@ class Sink:
     def place(self, run: Run) -> None:
         self.length += run.length
 
-    def resume(self, length: int, collected: bytes) -> None:
-        """Goes on from where the fast path has come to."""
-        self.length = length
-
     def release(self) -> None:
         """Lets go of the application's buffers, and drops whatever else arrives."""
 
@@ -31,12 +27,11 @@ class Sink:
 class Scatter(Sink):
     """Fills the application's buffers in turn."""
 
-    __slots__ = ("_views", "whole")
+    __slots__ = ("_views", "whole")  # version 1 of the pickles sets the second
 
     def __init__(self, buffers: Buffers) -> None:
         each = buffers if isinstance(buffers, list | tuple) else [buffers]
         self._views = [octets(buffer, writable=True) for buffer in reversed(each)]
-        self.whole = self._views[0] if len(each) == 1 else None  # if there is just one buffer
         super().__init__(sum(map(len, self._views)))
 
     def place(self, run: Run) -> None:
@@ -50,13 +45,8 @@ class Scatter(Sink):
                 views[-1] = views[-1][placed:]
         self.length += run.length
 
-    def resume(self, length: int, collected: bytes) -> None:
-        assert self.whole is not None
-        self._views, self.length = [self.whole[length:]], length
-
     def release(self) -> None:
         self._views.clear()
-        self.whole = None
 
 
 class Collector(Sink):
@@ -85,9 +75,6 @@ class Collector(Sink):
         else:
             pieces.append(bytearray(run.payload()))
         self.length += run.length
-
-    def resume(self, length: int, collected: bytes) -> None:
-        self._pieces, self._lent, self.length = [collected], None, length
 
     def data(self) -> bytes:
         self.reclaim()

@@ -23,11 +23,6 @@ class Source:
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
         framer.add(header, self.data if stop - start == self.length else self._part(start, stop))
 
-    @property
-    def whole(self) -> Octets | None:
-        """All of the message, if it is in one buffer."""
-        return self.data if len(self.data) == self.length else None
-
     def _part(self, start: int, stop: int) -> Octets:
         skipped = self.length - len(self.data)
         return memoryview(self.data)[start - skipped : stop - skipped]
@@ -80,11 +75,7 @@ EMPTY = Source(b"")
 
 def source_of(data: Buffers) -> Source:
     if type(data) is bytes:
-        source = Source(data)
-    elif isinstance(data, list | tuple):
-        source = Gather([octets(buffer) for buffer in data])
-    else:
-        source = Source(octets(data))
-    if source.length > MAX_MESSAGE:
-        raise ValueError(f"a message holds at most {MAX_MESSAGE} octets, not {source.length}")
-    return source
+        return Source(data)
+    if isinstance(data, list | tuple):
+        return Gather([octets(buffer) for buffer in data])
+    return Source(octets(data))

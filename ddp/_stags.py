@@ -6,6 +6,7 @@ import weakref
 from collections import OrderedDict
 from typing import Any
 
+from iwarp._forks import after_fork
 from iwarp._locks import RLock
 
 _QUARANTINE = 16384  # so many STags must retire after one before it can be drawn again
@@ -22,14 +23,22 @@ def random_stag() -> int:
             _drawn.extend(memoryview(os.urandom(1024)).cast("I"))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drawn.clear)
+after_fork(_drawn.clear)
 
 
 class Domain(dict[int, Any]):
     """One protection domain's entries, by STag."""
 
     __slots__ = ("__weakref__",)
+
+
+class Grants:
+    """The entries that are open to one stream alone. They name that stream by this object."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self) -> None:
+        self.entries: set[Any] = set()
 
 
 class StagTable:

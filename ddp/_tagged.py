@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from iwarp._causes import Cause, Violation
+from iwarp.accel._backend import HAS_ENGINE, native
 from iwarp.ddp._memory import (
     REMOTE_ATOMIC,
     REMOTE_READ,
@@ -15,7 +16,7 @@ from iwarp.ddp._memory import (
     identity,
 )
 from iwarp.ddp._remote import MAX_OFFSET
-from iwarp.ddp._stags import STAGS
+from iwarp.ddp._stags import STAGS, Grants
 from iwarp.mpa._deframer import Run
 
 
@@ -37,21 +38,37 @@ READ = Access("Read", REMOTE_READ, *_RDMAP)  # RFC 5040 section 7.2
 ATOMIC = Access("atomic operation", REMOTE_ATOMIC, *_RDMAP)  # RFC 7306 section 9
 
 
+def withdrawn(stag: int, access: Access) -> Violation:
+    detail = f"STag {stag:#010x} was withdrawn during the peer's {access.name}"
+    return Violation(access.invalid, detail)
+
+
 def live_view(entry: StagEntry, access: Access) -> memoryview:
     """To be called, and the view dropped again, under the entry's lock."""
     if entry.view is None:
-        detail = f"STag {entry.stag:#010x} was withdrawn during the peer's {access.name}"
-        raise Violation(access.invalid, detail)
+        raise withdrawn(entry.stag, access)
     return entry.view
 
 
-class TaggedBuffers:
-    """A region that is bound to one stream names that stream by this object."""
-
-    __slots__ = ("_entries",)
+class TaggedBuffers(Grants):
+    __slots__ = ("_entries", "_writing")
 
     def __init__(self, pd: ProtectionDomain) -> None:
+        super().__init__()
         self._entries = entries_of(pd)
+        self._writing: StagEntry | None = None  # in which the peer's unfinished Write began
+
+    @property
+    def any_open(self) -> bool:
+        """Whether the peer can still reach any memory. This takes no lock."""
+        if any(entry.is_open for entry in list(self.entries)):
+            return True
+        return any(each.stream is None and each.is_open for each in list(self._entries.values()))
+
+    def revoke_all(self) -> None:
+        """Withdraws what was open to this stream alone."""
+        for entry in list(self.entries):
+            entry.revoke()
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -85,9 +102,18 @@ class TaggedBuffers:
         raise Violation(cause, f"the peer's {access.name} names STag {stag:#010x}, {fault}")
 
     def place(self, run: Run, stag: int, offset: int) -> None:
-        entry = self.check(WRITE, stag, offset, run.length)
+        """A Write belongs to the registration in which it began, and not to its STag."""
+        begun = self._writing
+        entry = begun if begun and begun.stag == stag else None
+        if entry is None or entry.is_valid():
+            found = self.check(WRITE, stag, offset, run.length)
+            entry = entry or found
         with entry.lock:
             run.place(live_view(entry, WRITE)[offset - entry.offset :])
+        self._writing = entry
+
+    def end_write(self) -> None:
+        self._writing = None
 
     def check_invalidation(self, stag: int) -> StagEntry:
         """A peer may invalidate only what is open to it alone (RFC 5040 section 8.1.1, rule 7)."""
@@ -104,9 +130,14 @@ class TaggedBuffers:
 
 def modify(entry: StagEntry, offset: int, operation: Callable[[int], int]) -> int:
     """Replaces 64 bits, in this machine's byte order, and returns what they were."""
-    word = slice(offset - entry.offset, offset - entry.offset + 8)
-    with STAGS.atomic_lock, entry.lock:
-        original = int.from_bytes(live_view(entry, ATOMIC)[word], sys.byteorder)
-        if (result := operation(original)) != original:
-            live_view(entry, ATOMIC)[word] = result.to_bytes(8, sys.byteorder)
-    return original
+    at = offset - entry.offset
+    with STAGS.atomic_lock, entry.lock, live_view(entry, ATOMIC)[at : at + 8] as word:
+        while True:
+            original = int.from_bytes(word, sys.byteorder)
+            if (result := operation(original)) == original:
+                return original
+            if not HAS_ENGINE:
+                word[:] = result.to_bytes(8, sys.byteorder)
+                return original
+            if native.compare_swap(word, original, result):  # the C engine may be at this word too
+                return original

@@ -5,7 +5,7 @@ legal MSN is the next one, and the only legal MO is where the last segment ended
 pass old memory off as part of a message.
 """
 
-from iwarp._causes import Cause, Violation
+from iwarp._checks import Check
 from iwarp.ddp._sinks import Sink
 from iwarp.mpa._deframer import Run
 
@@ -35,16 +35,13 @@ class UntaggedQueue:
 
     def check_msn(self, msn: int) -> None:
         if msn != self.msn.due:
-            detail = f"the peer's {self._name} has MSN {msn}, and {self.msn.due} is due"
-            raise Violation(Cause.INVALID_MSN, detail)
+            raise Check.MSN.failed(msn, self.msn.due, self._name)
 
     def check_fit(self, sink: Sink, offset: int, length: int) -> None:
         if offset != sink.length:
-            detail = f"a segment of the peer's {self._name} has MO {offset}, not {sink.length}"
-            raise Violation(Cause.INVALID_MO, detail)
+            raise Check.MO.failed(offset, sink.length, self._name)
         if offset + length > sink.capacity:
-            detail = f"the peer's {self._name} is longer than the {sink.capacity} octets allowed"
-            raise Violation(Cause.TOO_LONG, detail)
+            raise Check.FIT.failed(due=sink.capacity, title=self._name)
 
     def place(self, sink: Sink, run: Run, last: int) -> None:
         sink.place(run)

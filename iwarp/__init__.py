@@ -9,9 +9,8 @@ from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.connection import Connection, connect
 from iwarp._blocking.listener import Listener, Request, listen
 from iwarp._blocking.server import Server, serve
-from iwarp._endpoint.queues.cq import Completion, Op, Status
+from iwarp._endpoint.engine.results import Completion, Message, Status
 from iwarp._endpoint.queues.events import Event, EventKind
-from iwarp._endpoint.queues.inbox import Message
 from iwarp._endpoint.queues.rq import SharedReceiveQueue
 from iwarp._endpoint.verbs.posting import Batch
 from iwarp._errors import (
@@ -30,6 +29,7 @@ from iwarp._errors import (
 from iwarp.ddp import MemoryRegion, ProtectionDomain, RemoteBuffer
 from iwarp.mpa import Negotiated, Rtr
 from iwarp.rdmap._counters import Counters
+from iwarp.rdmap._work import Op
 
 __version__ = "0.1.0"
 

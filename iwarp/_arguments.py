@@ -29,12 +29,28 @@ def octets(buffer: Buffer, *, writable: bool = False) -> memoryview:
     if type(buffer) in (bytes, bytearray):
         return view
     # A cast view hides what it holds, so ask the object beneath it too.
-    for each in (view, memoryview(view.obj)) if type(buffer) is memoryview else (view,):
-        if "O" in each.format and "O" in _FIELD_NAME.sub("", each.format):
-            raise TypeError("the buffer holds Python object pointers, not plain data")
+    if type(buffer) is memoryview and view.obj is not None:
+        _check_plain(memoryview(view.obj))
+    _check_plain(view)
     if not view.c_contiguous:
         raise ValueError("the buffer is not C-contiguous")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _check_plain(view: memoryview) -> None:
+    if "O" in view.format and "O" in _FIELD_NAME.sub("", view.format):
+        raise TypeError("the buffer holds Python object pointers, not plain data")
+
+
+def views_of(buffers: Buffers, *, writable: bool = False) -> tuple[Buffers, int]:
+    """Pins a buffer or a list of them as `octets` does. Returns the views, and their size."""
+    if type(buffers) is bytearray:
+        return memoryview(buffers), len(buffers)
+    if isinstance(buffers, list | tuple):
+        views = [octets(buffer, writable=writable) for buffer in buffers]
+        return views, sum(map(len, views))
+    view = octets(buffers, writable=writable)
+    return view, len(view)
 
 
 def integer(name: str, value: SupportsIndex, low: int, high: int) -> int:

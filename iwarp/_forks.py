@@ -1,31 +1,21 @@
-"""A forked child lets go of its parent's sockets.
-
-Its copies would keep them open, so a peer would see neither the parent's reset nor its death, and
-clients would go on connecting to a port that nobody serves.
-"""
+"""The one hook through which a forked child sheds what is its parent's."""
 
 import os
-import socket
-import weakref
-from contextlib import suppress
+from collections.abc import Callable
 
-_ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_duties: list[Callable[[], None]] = []
 
 
-def close_in_children(sock: socket.socket) -> socket.socket:
-    _ours.add(sock)
-    return sock
+def after_fork(duty: Callable[[], None]) -> Callable[[], None]:
+    """Has every forked child call `duty` before it does anything else."""
+    _duties.append(duty)
+    return duty
 
 
-def is_ours(sock: socket.socket) -> bool:
-    return sock in _ours
-
-
-def _let_go() -> None:
-    for sock in _ours:
-        with suppress(OSError):
-            os.close(sock.detach())  # `close` may be put off, or recorded by a subclass
+def _in_child() -> None:
+    for duty in _duties:
+        duty()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go)
+    os.register_at_fork(after_in_child=_in_child)

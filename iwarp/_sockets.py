@@ -5,13 +5,15 @@ import os
 import socket
 import struct
 import sys
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._errors import ListenError
-from iwarp._forks import close_in_children, is_ours
+from iwarp._forks import after_fork
 from iwarp.mpa._framer import DEFAULT_EMSS
 
 if sys.platform == "linux":  # now, since a later import would fail for want of a descriptor
@@ -34,6 +36,21 @@ _LARGEST_CLAMP = 32767
 _PROBES = 5
 MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this
 _NOT_HERE = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
+
+_ours: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_in_children(sock: socket.socket) -> socket.socket:
+    """A forked child's copy would hide our reset or death from the peer, and keep a port open."""
+    _ours.add(sock)
+    return sock
+
+
+@after_fork
+def _let_go() -> None:
+    for sock in _ours:
+        with suppress(OSError):
+            os.close(sock.detach())  # `close` may be put off, or recorded by a subclass
 
 
 def checked_address(host: str, port: int, *, lowest_port: int) -> Address:
@@ -91,7 +108,11 @@ def is_connected(sock: socket.socket) -> bool:
 
 def short(address: Any) -> Address:
     """A socket address as a host and a port, whatever its family."""
-    return (address[0], address[1]) if isinstance(address, tuple) else (str(address), 0)
+    if not isinstance(address, tuple):
+        return str(address), 0
+    if len(address) == 4 and address[3]:  # a link-local address is nothing without its scope
+        return socket.getnameinfo(address, socket.NI_NUMERICHOST)[0], address[1]
+    return address[0], address[1]
 
 
 def reason(error: OSError) -> str:
@@ -146,7 +167,7 @@ def stop_listening(sock: socket.socket) -> None:
     A socket that the application made is only closed, since other processes may listen on it too.
     """
     try:
-        if is_ours(sock):
+        if sock in _ours:
             sock.shutdown(socket.SHUT_RDWR)
     except OSError:
         pass

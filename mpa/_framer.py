@@ -84,17 +84,6 @@ class Framer:
         self._max_record = _LARGEST_RECORD if cuts_are_safe or not self._whole_trailers else emss
         self._limit = self._max_record
 
-    def limits(self, *, uncut_requests: bool) -> tuple[int, ...]:
-        """The rules of `fit` as numbers, for the fast path.
-
-        They are the MULPDU and the MSS, and then the longest record: of full FPDUs alone, of any
-        with no pad, of some with a pad, and of some with a Read Request.
-        """
-        longest, one_segment = self._max_record, min(self._max_record, self._emss)
-        padded = one_segment if self._whole_trailers else longest
-        asking = one_segment if uncut_requests else longest
-        return self.mulpdu, self._emss, self._span, longest, padded, asking
-
     def fit(self, header_size: int, left: int, uncut: bool) -> int | None:
         """How many of a message's remaining payload octets go in this record, if any FPDU does.
 

@@ -1,23 +1,20 @@
 """One whole iWARP connection as a state machine, with no I/O and no clock of its own.
 
-    IDLE --initiate--> INITIATED ---Reply---> OPEN --close, or FIN--> CLOSING --both--> ENDED
-      '----Request---> REQUESTED ---accept----^
-
-An error leads from any state to ENDED, where at most a Terminate or a rejection is still sent.
+IDLE --initiate--> INITIATED ---Reply---> OPEN, from where a `Stream` takes over
+  '----Request---> REQUESTED ---accept----^
 """
 
 from collections import deque
-from collections.abc import Sequence
 from enum import Enum, auto
 from math import inf
 
 from iwarp._arguments import Buffer, Octets, integer
-from iwarp._causes import Cause, Violation, describe
-from iwarp._errors import Closed, ConnectionLost, Error, SetupTimeout, Terminated
+from iwarp._causes import Violation
+from iwarp._errors import Closed, Error
+from iwarp._pins import unpins
 from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, open_window, register, rights_of
 from iwarp.ddp._tagged import TaggedBuffers
-from iwarp.mpa._deframer import Deframer
-from iwarp.mpa._framer import DEFAULT_EMSS, MAX_MULPDU, MIN_MULPDU, Framer
+from iwarp.mpa._framer import DEFAULT_EMSS, MAX_MULPDU, MIN_MULPDU
 from iwarp.mpa._negotiation import (
     Negotiated,
     Offer,
@@ -27,19 +24,19 @@ from iwarp.mpa._negotiation import (
     read_reply,
 )
 from iwarp.mpa._startup import StartupFrame
-from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import Counters, DirectionCounters, snapshot
+from iwarp.rdmap._data_path import DataPath
 from iwarp.rdmap._events import Ended, Established, Event, FallBack, Requested
-from iwarp.rdmap._receiver import PeerTerminated, Receiver, Receives
-from iwarp.rdmap._responses import ResponseQueue
-from iwarp.rdmap._rtr import InitiatorRtr, ResponderRtr, SlowRefusal
-from iwarp.rdmap._send_queue import SendQueue
-from iwarp.rdmap._sender import Sender
-from iwarp.rdmap._startup import Startup
-from iwarp.rdmap._terminate import Terminate, blames_request, error_from_peer
-from iwarp.rdmap._work import ReadOrAtomic, Receive, SendWork
+from iwarp.rdmap._headers import Opcode
+from iwarp.rdmap._receiver import Receives
+from iwarp.rdmap._startup import Startup, refusal_of
+from iwarp.rdmap._stream import Stream, terminated
+from iwarp.rdmap._tolerances import check_reply_size
+from iwarp.rdmap._work import ReadOrAtomic, Receive, SendWork, complete
 
 DEFAULT_MAX_MESSAGE = 64 << 20
+NOT_ESTABLISHED = "the connection is not established yet"
+NO_READS = "this connection's ORD is 0, which rules out Reads, atomics and flush()"
 
 
 class State(Enum):
@@ -47,7 +44,6 @@ class State(Enum):
     INITIATED = auto()
     REQUESTED = auto()
     OPEN = auto()
-    CLOSING = auto()
     ENDED = auto()
 
 
@@ -66,9 +62,7 @@ class Connection:
     default there is always a `Receive`, for up to 64 MiB.
     """
 
-    _sender: Sender
-    _receiver: Receiver
-    _responses: ResponseQueue
+    _path: DataPath  # once there is a stream
 
     def __init__(
         self,
@@ -89,13 +83,12 @@ class Connection:
         self._emss = DEFAULT_EMSS
         self._startup = Startup()
         self._timeout = self._reply_due = inf
-        self._deframer: Deframer | None = None  # while FPDUs are being read
-        self._rtr_phase: InitiatorRtr | ResponderRtr | None = None  # until the first one has come
-        self._refusal: SlowRefusal | None = None
-        self._queue = SendQueue(self.events.append)
-        self._peer_closed = False
-        self._sent, self._received = DirectionCounters(), DirectionCounters()
+        self._stream: Stream | None = None
+        self._established = False
+        self._refusal: list[tuple[float, bytes]] = []  # what is left of it, and when each goes
+        self._sent, self._received = DirectionCounters(), DirectionCounters()  # during set-up
 
+    @unpins
     def register(
         self,
         buffer: Buffer,
@@ -132,13 +125,16 @@ class Connection:
     @property
     def counters(self) -> Counters:
         """A snapshot of how much the connection has sent and received."""
-        failed = self.error is not None and not isinstance(self.error, Closed)
-        return snapshot(self._sent, self._received, errors=int(failed))
+        sent, received = [self._sent], [self._received]
+        if self._stream:
+            sent.append(self._path.sent_counts)
+            received.append(self._path.received_counts)
+        return snapshot(sent, received, self.error)
 
     def set_emss(self, emss: int) -> None:
         """Gives TCP's current segment size, from which the MULPDU follows."""
-        if self.negotiated and emss != self._emss:
-            self._sender.framer.set_emss(emss)
+        if self._stream and emss != self._emss:
+            self._path.set_emss(emss)
         self._emss = emss
 
     # Set-up
@@ -152,23 +148,30 @@ class Connection:
         self._state, self._timeout, self._reply_due = State.INITIATED, timeout, now + timeout
 
     def accept(
-        self, offer: Offer, now: float, *, timeout: float = inf, send_first: bool = False
+        self,
+        offer: Offer,
+        now: float,
+        *,
+        timeout: float = inf,
+        send_first: bool = False,
+        large_reply: bool = False,
     ) -> None:
         """Sends the MPA Reply. `timeout` is for the RTR, if one is agreed."""
-        reply, negotiated = make_reply(self._request_to_answer(), offer)
-        self._startup.unsent = reply.pack()
-        self._open(negotiated)
-        self._receiver.rtr = negotiated.rtr
-        self._rtr_phase = ResponderRtr(self._sender, negotiated.rtr, now, timeout, send_first)
-        if not negotiated.rtr:
-            self.events.append(Established(negotiated))
+        reply, negotiated = make_reply(request := self._request_to_answer(), offer)
+        if not large_reply:
+            check_reply_size(request, reply)
+        stream = self._open(negotiated)
+        self._path.send_first(reply.pack())
+        stream.respond(now, timeout, send_first)
         self._receive_early_fpdus()
 
-    def reject(self, offer: Offer) -> None:
+    def reject(self, offer: Offer, *, large_reply: bool = False) -> None:
         """Sends an MPA Reply that refuses the Request, with the private data of `offer`."""
-        rejection = make_rejection(self._request_to_answer(), offer).pack()
-        self._end(Closed("the connection was rejected"))
-        self._startup.unsent = rejection
+        rejection = make_rejection(request := self._request_to_answer(), offer)
+        if not large_reply:
+            check_reply_size(request, rejection)
+        self.abort(Closed("the connection was rejected"))
+        self._startup.unsent = rejection.pack()
 
     def _require(self, state: State) -> None:
         if self.error:
@@ -184,117 +187,95 @@ class Connection:
     def _receive_startup(self, data: Octets, now: float) -> None:
         startup = self._startup
         try:
-            frame = startup.receive(data)
-            if frame is None:
+            if (frame := startup.receive(data)) is None:
                 return
-            if not (startup.offer and startup.request):
+            if startup.offer and startup.request:
+                self._take_reply(startup.request, frame, startup.offer, now)
+            else:
                 self._state = State.REQUESTED
                 self.events.append(Requested(frame))
-                return
-            negotiated = read_reply(startup.request, frame, startup.offer)
-            self._open(negotiated)
-            check_reply(frame, startup.offer)
         except Error as error:
-            self._end(error.with_traceback(None))
-        except Violation as violation:
-            self._terminate(violation)
-            if startup.offer and frame and SlowRefusal.is_needed(startup.offer, frame):
-                self._refusal = SlowRefusal(bytes(self.data_to_send()), now)
-                self._sender.unsent, self.finished_sending = b"", False
-        else:
-            lost_rtr = negotiated.fell_back and bool(startup.offer.rtr)
-            self._rtr_phase = InitiatorRtr(self._queue, self._sender, negotiated, now, lost_rtr)
-            self.events.append(Established(negotiated))
-            self._receive_early_fpdus()
+            self.abort(error.with_traceback(None))
 
-    def _open(self, negotiated: Negotiated) -> None:
-        crc, queue = negotiated.crc, self._queue
-        framer = Framer(
-            crc=crc, markers=negotiated.markers_out, emss=self._emss, mulpdu=self._mulpdu
-        )
-        queue.ord = negotiated.ord
-        self._responses = responses = ResponseQueue(self._buffers, negotiated.ird)
-        self._sender = Sender(framer, queue, responses, self._sent)
-        self._receiver = Receiver(
-            self._buffers, self._receives, queue, responses, self.events.append, self._received
-        )
-        self._deframer = Deframer(crc=crc, markers=negotiated.markers_in)
+    def _take_reply(
+        self, request: StartupFrame, reply: StartupFrame, offer: Offer, now: float
+    ) -> None:
+        self.negotiated = negotiated = read_reply(request, reply, offer)
+        try:
+            check_reply(reply, offer)
+        except Violation as violation:
+            self.abort(terminated(violation.cause.value, violation))
+            pieces = refusal_of(violation, negotiated, offer, reply)
+            self._refusal = [(now + delay, piece) for delay, piece in pieces]
+            self._sent.fpdus = self._sent.messages[Opcode.TERMINATE] = 1
+            self.finished_sending = False
+            if len(pieces) == 1:
+                self.tick(now)
+            return
+        lost_rtr = negotiated.fell_back and bool(offer.rtr)
+        echoed = reply.revision == request.revision
+        self._open(negotiated).initiate(now, echoed=echoed, lost_rtr=lost_rtr)
+        self._receive_early_fpdus()
+
+    def _open(self, negotiated: Negotiated) -> Stream:
+        parts = self._buffers, self._receives, self.events.append
+        self._path = DataPath(negotiated, *parts, emss=self._emss, mulpdu=self._mulpdu)
+        self._path.on_heard = self._advance
+        self._stream = Stream(self._path, negotiated)
         self._state, self.negotiated = State.OPEN, negotiated
+        return self._stream
 
     def _receive_early_fpdus(self) -> None:
         """Takes what was read along with the peer's startup frame."""
         early, self._startup.received = self._startup.received, bytearray()
-        self._receive_fpdus(early)
+        self._advance()
+        self._received.octets -= len(early)  # the data path counts them
+        self._path.receive_data(early)
+        self._advance()
+
+    def _advance(self) -> None:
+        """Lets the stream decide what follows, and makes events of that."""
+        if not (stream := self._stream):
+            return
+        stream.advance()
+        self.error, self.finished_sending = stream.error, stream.finished_sending
+        if stream.established and not self._established:
+            assert self.negotiated
+            self._established = True
+            self.events.append(Established(self.negotiated))
+        if stream.ended and stream.error and not self.ended:
+            self._state = State.ENDED
+            self.events.append(Ended(stream.error))
 
     # Octets in
 
     def receive_data(self, data: Octets, now: float) -> None:
         """Takes octets from TCP, cut anywhere. `data` may be reused once this returns."""
-        self._received.octets += len(data)
-        if self._deframer:
-            self._receive_fpdus(data)
-        elif not self.error:
-            self._receive_startup(data, now)
-
-    def _receive_fpdus(self, data: Octets) -> None:
-        assert self._deframer
-        try:
-            for run in self._deframer.feed(data):
-                self._receiver.receive(run)
-                if self._rtr_phase:
-                    self._first_fpdu_came()
-        except PeerTerminated as terminate:
-            self._peer_terminated(terminate.header)
-        except Violation as violation:
-            if self._rtr_phase and (header := _tolerances.unsummed_terminate(violation)):
-                self._peer_terminated(header)
-            else:
-                self._terminate(violation)
-        if self.error:
-            self._advance_close()
-
-    def _first_fpdu_came(self) -> None:
-        assert self.negotiated
-        if isinstance(self._rtr_phase, ResponderRtr) and self.negotiated.rtr:
-            self.events.append(Established(self.negotiated))
-        self._rtr_phase, self._queue.gate, self._sender.held = None, None, False
-
-    def _peer_terminated(self, header: bytes) -> None:
-        if len(header) < 4:
-            self._end(ConnectionLost("the peer sent a Terminate that lacks its reason"))
+        if self._stream:
+            self._path.receive_data(data)
+            self._advance()
             return
-        phase, provoked = self._rtr_phase, self._sent.fpdus > 0
-        readings = _tolerances.read_terminate(header, first=bool(phase), provoked=provoked)
-        if phase and phase.closing_read and blames_request(readings[0]):
-            # Revision 1 does not tell the peer's IRD. All that came before the Read was read.
-            self._end(Closed("the connection is closed"))
-        else:
-            self._end(error_from_peer(readings))
+        self._received.octets += len(data)
+        if not self.error:
+            self._receive_startup(data, now)
 
     def receive_eof(self, *, reset: bool = False) -> None:
         """TCP has ended: with the peer's FIN, or else with its reset."""
         how = "reset" if reset else "closed"
-        if not (self.negotiated or self.error):
-            if error := self._startup.hung_up(how):
-                self.abort(error)
+        if self._stream:
+            if reset:
+                self._stream.on_reset()
             else:
-                self._state = State.IDLE
-                self.events.append(FallBack(f"the peer {how} the connection without a Reply"))
-        elif reset:
-            orderly = self._peer_closed and self.error
-            self.abort(orderly or ConnectionLost("the peer reset the connection"))
-        elif self._deframer is None:
-            return
-        elif not self.error and (self._deframer.unfinished or self._receiver.inside_message):
-            self.abort(ConnectionLost("the peer closed the connection in the middle of a message"))
+                self._path.receive_eof()
+            self._advance()
+        elif self.error:
+            if reset:
+                self.abort(self.error)
+        elif error := self._startup.hung_up(how):
+            self.abort(error)
         else:
-            self.error = self.error or Closed("the peer closed the connection")
-            self._state, self._peer_closed = State.CLOSING, True
-            self._deframer = self._rtr_phase = None
-            # The message under way and the responses owed still go (RFC 5041 section 6.2.1).
-            self._queue.flush(self.error)
-            self._receiver.flush(self.error)
-            self._advance_close()
+            self._state = State.IDLE
+            self.events.append(FallBack(f"the peer {how} the connection without a Reply"))
 
     # Work in, octets out
 
@@ -303,121 +284,77 @@ class Connection:
 
         On a connection that is closing or has ended, it is flushed.
         """
-        if self.error:
-            self._queue.post_flushed(work, report, self.error)
+        if not self.error:
+            if not self.negotiated:
+                raise ValueError(NOT_ESTABLISHED)
+            if isinstance(work, ReadOrAtomic) and not self.negotiated.ord:
+                raise ValueError(NO_READS)
+        if self._stream:
+            self._path.queue(work, report=report)
             return
-        if not self._queue.ord:
-            self._check([work])
-        self._queue.post(work, report)
-
-    def _check(self, works: Sequence[SendWork]) -> None:
-        """Raises the ValueError that `post` would."""
-        if self.error or not works:
-            return
-        if not self.negotiated:
-            raise ValueError("the connection is not established yet")
-        if not self._queue.ord and any(isinstance(work, ReadOrAtomic) for work in works):
-            raise ValueError(
-                "this connection's ORD is 0, which rules out Reads, atomics and flush()"
-            )
+        complete(work, self.error)
+        if report:
+            self.events.append(work)
 
     def data_to_send(self) -> Octets:
         """Returns the next octets to send. Give each such piece to one `send`, with MSG_EOR."""
-        if self._startup.unsent or not self.negotiated:
+        if self._startup.unsent or not self._stream:
             return self._startup.unsent
-        sender = self._sender
-        if not (sender.unsent or sender.held or sender.idle):
-            try:
-                sender.build_record()
-            except Violation as violation:
-                self._terminate(violation)
-                return self.data_to_send()
-        return sender.unsent
+        if not (data := self._path.data_to_send()) and self._path.halt and not self.ended:
+            self._advance()
+            return self._path.data_to_send()
+        return data
 
     def sent(self, count: int) -> None:
         """Records that TCP took the first `count` octets of what `data_to_send` gave."""
         if self._startup.unsent:
             self._sent.octets += count
             self._startup.unsent = self._startup.unsent[count:]
-        else:
-            self._sender.sent(count)
+        elif self._stream:
+            self._path.sent(count)
         if self.error:
-            self._advance_close()
+            self._advance()
 
     # Time
 
     @property
     def deadline(self) -> float | None:
         """The time at which `tick` is next needed, or None."""
-        if timed := self._rtr_phase or self._refusal:
-            return timed.deadline
+        if self._stream:
+            return self._stream.deadline
+        if self._refusal:
+            return self._refusal[0][0]
         return self._reply_due if self._state is State.INITIATED and self._timeout < inf else None
 
     def tick(self, now: float) -> None:
         """Does what has fallen due by `now`. Call it when `deadline` has passed."""
         if (deadline := self.deadline) is None or now < deadline:
             return
-        if self._refusal:
-            self._startup.unsent += self._refusal.next_piece()
-            self.finished_sending = self._refusal.deadline is None
-            return
-        if not self._rtr_phase:
-            text = f"the MPA handshake timed out: no Reply came within {self._timeout:g} s"
-            if not self._startup.received:
-                text += "; is the peer perhaps an HTTP or other server, waiting for a line of text?"
-            self.abort(SetupTimeout(text, stage="handshake"))
-            return
-        try:
-            self._rtr_phase.tick(now)
-        except SetupTimeout as error:
-            self._end(error.with_traceback(None), Terminate(Cause.SETUP_FAILED.value))
-        self._advance_close()
+        if self._stream:
+            self._stream.tick(now)
+            self._advance()
+        elif self._refusal:
+            self._startup.unsent += self._refusal.pop(0)[1]
+            self.finished_sending = not self._refusal
+        else:
+            self.abort(self._startup.timed_out(self._timeout))
 
     # The end
 
     def close(self) -> None:
         """Begins an orderly close: all posted work is done first."""
-        if self._state is State.OPEN:
-            self._state, self.error = State.CLOSING, Closed("the connection is closed")
-            self._receiver.draining = True
-            self._advance_close()
+        if self._stream:
+            self._stream.close()
+            self._advance()
         elif not self.error:
             self.abort(Closed("the connection was closed during set-up"))
 
     def abort(self, error: Error) -> None:
         """Ends the connection at once. Nothing more is sent, and all work fails with `error`."""
-        self._end(error)
-        self._startup.unsent, self._refusal = b"", None
-        if self.negotiated:
-            self._sender.stop(error, None)
-
-    def _advance_close(self) -> None:
-        if self._state is not State.CLOSING or self._startup.unsent:
-            return
-        if not (self._queue.has_waiting or self._queue.outstanding):
-            self._responses.accepting = False  # or a peer that goes on asking would hold us open
-        if not self._sender.idle or self._queue.outstanding:
-            return
-        if self._peer_closed:
-            assert self.error
-            self._end(self.error)
-        elif not self._rtr_phase or self._rtr_phase.may_close():
-            self.finished_sending, self._rtr_phase = True, None
-
-    def _terminate(self, violation: Violation) -> None:
-        layer, etype, code = violation.cause.value
-        text = f"we terminated the connection with {describe(violation.cause.value)}: {violation}"
-        error = Terminated(text, layer=layer, etype=etype, code=code, sender="local")
-        self._end(error, Terminate.answering(violation))
-
-    def _end(self, error: Error, terminate: Terminate | None = None) -> None:
-        if self._state is State.ENDED:
-            return
-        self._state, self.error = State.ENDED, error
-        self._deframer = self._rtr_phase = None
-        if self.negotiated:
-            self._sender.stop(error, None if self.finished_sending else terminate)
-            self._queue.flush(error)
-            self._receiver.flush(error)
-        self.finished_sending = True
-        self.events.append(Ended(error))
+        self._startup.unsent, self._refusal, self.finished_sending = b"", [], True
+        if self._stream:
+            self._stream.abort(error)
+            self._advance()
+        elif not self.ended:
+            self._state, self.error = State.ENDED, error
+            self.events.append(Ended(error))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from iwarp._errors import Closed, Error
 from iwarp.rdmap._headers import Opcode
 
 _NAMES = [opcode.name.lower() for opcode in Opcode]
@@ -15,9 +16,6 @@ class DirectionCounters:
     def __init__(self) -> None:
         self.octets = self.fpdus = 0
         self.messages = [0] * len(_NAMES)
-
-    def by_operation(self) -> dict[str, int]:
-        return dict(zip(_NAMES, self.messages, strict=True))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,13 +35,20 @@ class Counters:
     errors: int  # 1 once the connection has failed, since every error is fatal
 
 
-def snapshot(sent: DirectionCounters, received: DirectionCounters, *, errors: int) -> Counters:
+def _by_operation(parts: list[DirectionCounters]) -> dict[str, int]:
+    return {name: sum(part.messages[at] for part in parts) for at, name in enumerate(_NAMES)}
+
+
+def snapshot(
+    sent: list[DirectionCounters], received: list[DirectionCounters], ending: Error | None
+) -> Counters:
+    """Adds up the counts of the set-up and of the data path."""
     return Counters(
-        bytes_sent=sent.octets,
-        bytes_received=received.octets,
-        fpdus_sent=sent.fpdus,
-        fpdus_received=received.fpdus,
-        messages_sent=sent.by_operation(),
-        messages_received=received.by_operation(),
-        errors=errors,
+        bytes_sent=sum(part.octets for part in sent),
+        bytes_received=sum(part.octets for part in received),
+        fpdus_sent=sum(part.fpdus for part in sent),
+        fpdus_received=sum(part.fpdus for part in received),
+        messages_sent=_by_operation(sent),
+        messages_received=_by_operation(received),
+        errors=int(ending is not None and not isinstance(ending, Closed)),
     )

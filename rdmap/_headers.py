@@ -9,6 +9,7 @@ from iwarp.mpa._startup import Rtr
 
 VERSION_BITS = 0x40  # version 1, in the RDMAP Control field
 SEND_QUEUE, REQUEST_QUEUE, TERMINATE_QUEUE, RESPONSE_QUEUE = range(4)
+QUEUE_TITLES = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
 IMMEDIATE_SIZE = 8
 ALL_ONES = (1 << 64) - 1
 
@@ -79,6 +80,18 @@ def check_operation(control: int, queue: int | None) -> Operation:
         raise Violation(Cause.UNEXPECTED_OPCODE, detail)
     detail = f"the peer's {operation.title} is on queue {queue}, not {operation.queue}"
     raise Violation(Cause.INVALID_QN, detail)
+
+
+def check_rtr(rtr: Opcode, opcode: int, last: bool, length: int, payload: bytes) -> None:
+    """No other FPDU may come before the RTR that was agreed (RFC 6581 section 5)."""
+    empty = not length
+    if opcode == Opcode.READ_REQUEST and length == READ_REQUEST.size:
+        empty = not ReadRequest.unpack(payload).length
+    if opcode != rtr or not (empty and last):
+        agreed = OPERATIONS[rtr].title.removesuffix(" Request")
+        came = f"{'an empty' if empty else 'a non-empty'} {OPERATIONS[opcode].title}"
+        detail = f"an empty {agreed} was agreed as the RTR, but {came} came first"
+        raise Violation(Cause.NO_MATCHING_RTR, detail)
 
 
 class ReadRequest(NamedTuple):

@@ -7,24 +7,24 @@ replayed one segment at a time, to find the very segment that the Terminate must
 from collections.abc import Callable
 from typing import Protocol
 
-from iwarp._causes import Cause, Violation
+from iwarp._causes import Violation
+from iwarp._checks import Check
 from iwarp._errors import Error
-from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header, is_whole
+from iwarp.ddp._headers import L_FLAG, T_FLAG, TAGGED, UNTAGGED, check_header
 from iwarp.ddp._sinks import Collector, Sink
 from iwarp.ddp._sources import MAX_MESSAGE
 from iwarp.ddp._tagged import TaggedBuffers
 from iwarp.ddp._untagged import UntaggedQueue
 from iwarp.mpa._deframer import Run
-from iwarp.mpa._startup import Rtr
 from iwarp.rdmap import _tolerances
 from iwarp.rdmap._counters import DirectionCounters
+from iwarp.rdmap._halts import PeerTerminated, quote
 from iwarp.rdmap._headers import (
     ATOMIC_RESPONSE,
     FIXED_SIZES,
     IMMEDIATE_SIZE,
     OPERATIONS,
-    READ_REQUEST,
-    RTR_OPCODES,
+    QUEUE_TITLES,
     SEND_QUEUE,
     TERMINATE_QUEUE,
     AtomicRequest,
@@ -32,10 +32,11 @@ from iwarp.rdmap._headers import (
     Operation,
     ReadRequest,
     check_operation,
+    check_rtr,
 )
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
-from iwarp.rdmap._work import Atomic, Read, Receive, Work, complete, wqe_of
+from iwarp.rdmap._work import Atomic, Read, Receive, Work, complete, prepare, wqe_of
 
 _SEND_QN = SEND_QUEUE.to_bytes(4)
 
@@ -46,26 +47,7 @@ class Receives(Protocol):
     def take(self) -> Receive | None: ...
 
 
-class PeerTerminated(Exception):
-    def __init__(self, header: bytes) -> None:
-        self.header = header
-
-
 class Receiver:
-    __slots__ = (
-        "_buffers",
-        "_counters",
-        "_receives",
-        "_report",
-        "_responses",
-        "_send_queue",
-        "arriving",
-        "draining",
-        "queues",
-        "rtr",
-        "writing",
-    )
-
     def __init__(
         self,
         buffers: TaggedBuffers,
@@ -81,12 +63,11 @@ class Receiver:
         self._responses = responses
         self._report = report
         self._counters = counters
-        names = "Send", "Read or Atomic Request", "Terminate", "Atomic Response"
-        self.queues = [UntaggedQueue(name) for name in names]
+        self.queues = [UntaggedQueue(title) for title in QUEUE_TITLES]
         self.arriving: Receive | None = None  # taken for the Send that is arriving
         self.writing = False
         self.draining = False  # we are closing, so a Send that finds no receive is dropped
-        self.rtr: Rtr | None = None  # what the first FPDU must be, until it has come
+        self.rtr: Opcode | None = None  # what the first FPDU must be, until it has come
 
     @property
     def inside_message(self) -> bool:
@@ -106,9 +87,7 @@ class Receiver:
                 self._dispatch(run)
             except Violation as violation:
                 if run.count == 1:
-                    if not violation.cause.is_mpa:  # MPA's errors quote nothing (figure 10)
-                        violation.segment_length = len(run.header) + run.length
-                        violation.ddp_header = run.header if is_whole(run.header) else b""
+                    quote(violation, run.header, run.length, violation.rdma_header)
                     raise
             else:
                 self._counters.fpdus += run.count
@@ -121,7 +100,7 @@ class Receiver:
 
         For an RTR, a request or a Terminate, it matters where the segments end.
         """
-        return not self.rtr and bool(header[0] & T_FLAG or header[6:10] == _SEND_QN)
+        return self.rtr is None and bool(header[0] & T_FLAG or header[6:10] == _SEND_QN)
 
     def _dispatch(self, run: Run) -> None:
         header = run.header
@@ -129,8 +108,8 @@ class Receiver:
         opcode, last = header[1] & 0xF, header[0] & L_FLAG
         if header[0] & T_FLAG:
             check_operation(header[1], None)
-            if self.rtr:
-                self._check_rtr(run, opcode, last)
+            if self.rtr is not None:
+                check_rtr(self.rtr, opcode, bool(last), run.length, run.payload())
             _, _, stag, offset = TAGGED.unpack(header)
             if opcode:
                 self._read_response(run, stag, offset, last)
@@ -138,6 +117,8 @@ class Receiver:
                 if run.length:  # an empty segment's STag is not to be checked (RFC 5041 5.2)
                     self._buffers.place(run, stag, offset)
                 self.writing = not last
+                if last:
+                    self._buffers.end_write()
         else:
             _, _, stag, queue, msn, offset = UNTAGGED.unpack(header)
             operation = check_operation(header[1], queue)
@@ -145,12 +126,12 @@ class Receiver:
                 self._counters.fpdus += 1
                 self._counters.messages[opcode] += 1
                 raise PeerTerminated(b"" if offset else run.payload())
-            if self.rtr:
-                self._check_rtr(run, opcode, last)
+            if self.rtr is not None:
+                check_rtr(self.rtr, opcode, bool(last), run.length, run.payload())
             self.queues[queue].check_msn(msn)
             if queue != SEND_QUEUE:
                 self._fixed_size(run, opcode, queue, offset, last)
-            elif self.rtr:  # it takes MSN 1, but no receive, since the application never sees it
+            elif self.rtr is not None:  # it takes MSN 1 but no receive, being no one's message
                 self.queues[queue].check_fit(Collector(0), offset, 0)
                 self.queues[queue].finish()
             else:
@@ -159,26 +140,15 @@ class Receiver:
         if last:
             self._counters.messages[opcode] += 1
 
-    def _check_rtr(self, run: Run, opcode: int, last: int) -> None:
-        """No other FPDU may come before the RTR that was agreed (RFC 6581 section 5)."""
-        assert self.rtr
-        empty = not run.length
-        if opcode == Opcode.READ_REQUEST and run.length == READ_REQUEST.size:
-            empty = not ReadRequest.unpack(run.payload()).length
-        if opcode != RTR_OPCODES[self.rtr] or not (empty and last):
-            came = f"{'an empty' if empty else 'a non-empty'} {OPERATIONS[opcode].title}"
-            detail = f"an empty {self.rtr.title()} was agreed as the RTR, but {came} came first"
-            raise Violation(Cause.NO_MATCHING_RTR, detail)
-
     def _send(
         self, run: Run, opcode: int, operation: Operation, stag: int, offset: int, last: int
     ) -> None:
         queue = self.queues[SEND_QUEUE]
         receive = self.arriving = self.arriving or self._receives.take() or self._no_receive()
+        sink = prepare(receive).sink
         if opcode >= Opcode.IMMEDIATE:
             self._immediate(receive, run, offset, last)
         else:
-            sink = wqe_of(receive).sink
             queue.check_fit(sink, offset, run.length)
             if last and operation.invalidates:
                 self._buffers.check_invalidation(stag).revoke()
@@ -195,8 +165,7 @@ class Receiver:
         sink = queue.sink or Collector(IMMEDIATE_SIZE)
         missing = IMMEDIATE_SIZE - sink.length - run.length
         if sink is wqe_of(receive).sink or missing < 0 or (last and missing):
-            detail = f"the peer's Immediate Data is not a message of {IMMEDIATE_SIZE} octets"
-            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            raise Check.IMMEDIATE.failed()
         assert isinstance(sink, Collector)
         queue.check_fit(sink, offset, run.length)
         queue.place(sink, run, last)
@@ -205,9 +174,9 @@ class Receiver:
 
     def _no_receive(self) -> Receive:
         if not self.draining:
-            raise Violation(Cause.NO_BUFFER, "no receive was posted for the peer's Send")
+            raise Check.RECEIVE.failed()
         receive = Receive()
-        wqe = wqe_of(receive)
+        wqe = prepare(receive)
         wqe.internal, wqe.sink = True, Sink(MAX_MESSAGE)
         return receive
 
@@ -221,22 +190,19 @@ class Receiver:
         outstanding = self._send_queue.outstanding
         read = outstanding[0] if outstanding else None
         if not isinstance(read, Read):
-            cause = Cause.INVALID_STAG if run.length else Cause.UNEXPECTED_OPCODE
-            raise Violation(cause, "the peer sent a Read Response that nobody asked for")
+            raise (Check.READ_ASKED if run.length else Check.EMPTY_READ_ASKED).failed()
         wqe = wqe_of(read)
         sink = wqe.sink
         if run.length and stag != wqe.sink_stag:
-            detail = f"a Read Response names STag {stag:#010x}, not {wqe.sink_stag:#010x}"
-            raise Violation(Cause.INVALID_STAG, detail)
+            raise Check.READ_STAG.failed(stag, wqe.sink_stag)
         if run.length and offset != sink.length:
-            detail = f"a Read Response has offset {offset:#x}, and {sink.length:#x} is due"
-            raise Violation(Cause.TO_WRAP if offset + run.length >> 64 else Cause.BOUNDS, detail)
+            check = Check.READ_WRAP if offset + run.length >> 64 else Check.READ_OFFSET
+            raise check.failed(offset, sink.length)
         total = sink.length + run.length
         if not read.length and _tolerances.SWOLLEN_EMPTY_READS:
             sink = wqe.sink = Sink(0, sink.length)
         elif total > read.length or (last and total < read.length):
-            detail = f"a Read Response has {total} octets, and {read.length} were asked for"
-            raise Violation(Cause.BOUNDS, detail)
+            raise Check.READ_LENGTH.failed(total, read.length)
         sink.place(run)
         if last:
             self._send_queue.finish(outstanding.pop(0))
@@ -249,9 +215,10 @@ class Receiver:
         queue.check_fit(sink, offset, run.length)
         if last:
             body = sink.data() + run.payload()
-            if len(body) != size:  # no code is assigned to this
-                detail = f"the peer's {OPERATIONS[opcode].title} has {len(body)} octets, not {size}"
-                raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            if len(body) != size:
+                raise Check.SIZE.failed(len(body), size, OPERATIONS[opcode].title)
+            if opcode != Opcode.ATOMIC_RESPONSE and self.draining and self._send_queue.is_empty:
+                self._responses.accepting = False  # or a peer that goes on asking holds us open
             if opcode == Opcode.READ_REQUEST:
                 self._read_request(run, body)
             elif opcode == Opcode.ATOMIC_REQUEST:
@@ -266,18 +233,15 @@ class Receiver:
         try:
             self._responses.add_read(ReadRequest.unpack(body), run.header, run.length)
         except Violation as violation:
-            if violation.cause.value[:2] == (0, 1):  # a protection error (figure 10)
-                violation.rdma_header = body
+            quote(violation, run.header, run.length, body)
             raise
 
     def _atomic_response(self, identifier: int, original: int) -> None:
         outstanding = self._send_queue.outstanding
         atomic = outstanding[0] if outstanding else None
         if not isinstance(atomic, Atomic):
-            detail = "the peer sent an Atomic Response that nobody asked for"
-            raise Violation(Cause.NO_BUFFER, detail)
+            raise Check.ATOMIC_ASKED.failed()
         if identifier != wqe_of(atomic).msn:
-            detail = f"an Atomic Response answers request {identifier}, which is not the oldest"
-            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            raise Check.ATOMIC_ORDER.failed(identifier)
         atomic.original = original
         self._send_queue.finish(outstanding.pop(0))

@@ -1,6 +1,7 @@
 """The peer's Reads and atomics: checked as they arrive, and answered in that order."""
 
-from iwarp._causes import Cause, Violation
+from iwarp._causes import Violation
+from iwarp._checks import Check
 from iwarp.ddp._memory import StagEntry
 from iwarp.ddp._segmentation import Outbound
 from iwarp.ddp._sources import EMPTY, RegionSource, Source
@@ -65,20 +66,16 @@ class ResponseQueue:
     def add_atomic(self, request: AtomicRequest, header: bytes, size: int) -> None:
         self._check_depth(empty=False)
         if request.operation not in (FETCH_ADD, CMP_SWAP):
-            detail = f"the peer asks for atomic operation {request.operation}, which is reserved"
-            raise Violation(Cause.UNEXPECTED_OPCODE, detail)
+            raise Check.ATOMIC_OPERATION.failed(request.operation)
         entry = self._buffers.check(ATOMIC, request.stag, request.offset, 8)
         if request.offset % 8:  # RFC 7306 section 8.2
-            detail = f"the peer's atomic operation at {request.offset:#x} is not 64-bit aligned"
-            raise Violation(Cause.STREAM_CATASTROPHIC, detail)
+            raise Check.ATOMIC_ALIGNMENT.failed(request.offset)
         self.add(Response(request, entry, header, size))
 
     def _check_depth(self, *, empty: bool) -> None:
         free = min(self._empty + empty, _tolerances.FREE_EMPTY_READS)
         if len(self.owed) - free >= self.limit:
-            # No code is assigned; each request takes a buffer of queue 1 (section 5.2.1).
-            detail = f"the peer has more Reads and atomics outstanding than our IRD of {self._ird}"
-            raise Violation(Cause.NO_BUFFER, detail)
+            raise Check.IRD.failed(due=self._ird)
 
     def add(self, response: Response) -> None:
         if self.accepting:
@@ -103,10 +100,6 @@ class ResponseQueue:
     def finish(self) -> None:
         self._empty -= self.owed.pop(0).entry is None
 
-    def forget(self) -> None:
-        self.owed.clear()
-        self._empty = 0
-
     def clear(self) -> None:
-        self.forget()
-        self.accepting = False
+        self.owed.clear()
+        self._empty, self.accepting = 0, False

@@ -5,29 +5,31 @@ from collections.abc import Callable
 
 from iwarp._errors import Error
 from iwarp.ddp._untagged import Msn
-from iwarp.rdmap._work import ReadOrAtomic, SendWork, Work, complete, wqe_of
+from iwarp.rdmap._headers import Opcode
+from iwarp.rdmap._work import (
+    NULL_REMOTE,
+    Read,
+    ReadOrAtomic,
+    Send,
+    SendWork,
+    Work,
+    Write,
+    complete,
+    prepare,
+    wqe_of,
+)
+
+_FRAMING = 64  # at least what a small message adds to its payload
 
 
 class SendQueue:
-    __slots__ = (
-        "_report",
-        "gate",
-        "internal",
-        "msns",
-        "ord",
-        "outstanding",
-        "unreported",
-        "waiting",
-    )
-
-    def __init__(self, report: Callable[[Work], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[Work], None], ord: int) -> None:
+        self._report, self.ord = report, ord
         self.waiting: deque[SendWork] = deque()
         self.unreported: deque[SendWork] = deque()
         self.internal: list[SendWork] = []  # the protocol's own goes first, whatever ORD is
         self.msns = Msn(), Msn()  # of queues 0 and 1
-        self.ord = 0
-        self.gate: Callable[[SendWork], bool] | None = None  # may hold work back, and post its own
+        self.first_flight: int | None = None  # the octets that may yet go, if that is limited
         # Begun, and not yet answered. It is short, and an empty deque is ten times a list's size.
         self.outstanding: list[ReadOrAtomic] = []
 
@@ -35,19 +37,40 @@ class SendQueue:
     def has_waiting(self) -> bool:
         return bool(self.waiting or self.internal)
 
-    def post(self, work: SendWork, report: bool) -> None:
-        self.waiting.append(work)
+    @property
+    def is_empty(self) -> bool:
+        return not (self.has_waiting or self.outstanding)
+
+    def post(self, work: SendWork, report: bool, error: Error | None) -> None:
+        """With an `error`, the work is flushed, in its turn."""
+        if not error:
+            prepare(work)
+            self.waiting.append(work)
         if report:
             self.unreported.append(work)
+        if error:
+            self.finish(work, error)
 
-    def post_flushed(self, work: SendWork, report: bool, error: Error) -> None:
-        if report:
-            self.unreported.append(work)
-        self.finish(work, error)
-
-    def post_internal(self, work: SendWork) -> None:
-        wqe_of(work).internal = True
+    def post_empty(self, opcode: Opcode) -> None:
+        work: SendWork
+        if opcode == Opcode.READ_REQUEST:
+            work = Read(NULL_REMOTE)
+            work.sink_stag = NULL_REMOTE.stag
+        else:
+            work = Send(b"") if opcode == Opcode.SEND else Write(b"", NULL_REMOTE)
+        prepare(work).internal = True
         self.internal.append(work)
+
+    def _admits(self, work: SendWork) -> bool:
+        if self.first_flight is None:
+            return True
+        size = _FRAMING + (0 if isinstance(work, ReadOrAtomic) else work.length)
+        if size <= self.first_flight:
+            self.first_flight -= size
+            return True
+        if not self.outstanding:
+            self.post_empty(Opcode.READ_REQUEST)
+        return False
 
     def begin(self) -> SendWork | None:
         """Takes the next work, if ORD and its fence let it start, and gives it its message."""
@@ -61,7 +84,7 @@ class SendQueue:
                 work.fence or (isinstance(work, ReadOrAtomic) and len(self.outstanding) >= self.ord)
             ):
                 return None
-            if self.gate and not self.gate(work):
+            if not self._admits(work):
                 return self.begin() if self.internal else None
             self.waiting.popleft()
         wqe = wqe_of(work)

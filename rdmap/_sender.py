@@ -10,27 +10,14 @@ from iwarp.rdmap._counters import DirectionCounters
 from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
-from iwarp.rdmap._terminate import Terminate
 from iwarp.rdmap._work import ReadOrAtomic, SendWork, wqe_of
 
 
-class Sender:
-    __slots__ = (
-        "_counters",
-        "_queue",
-        "_responses",
-        "framed",
-        "framer",
-        "held",
-        "message",
-        "opcode",
-        "records",
-        "responded",
-        "unsent",
-        "work",
-        "work_end",
-    )
+def terminate_message(header: bytes) -> Outbound:
+    return Outbound.untagged(VERSION_BITS | Opcode.TERMINATE, 0, TERMINATE_QUEUE, 1, Source(header))
 
+
+class Sender:
     def __init__(
         self,
         framer: Framer,
@@ -60,9 +47,6 @@ class Sender:
     @property
     def idle(self) -> bool:
         return not (self.message or self.unsent or self._responses.owed or self._queue.has_waiting)
-
-    def give_work_the_turn(self) -> None:
-        self.responded = True
 
     def build_record(self) -> None:
         """Makes the next record. Raises if the memory that a response needs was withdrawn."""
@@ -116,7 +100,7 @@ class Sender:
             self._queue.finish_all(framed)
             framed.clear()
 
-    def stop(self, error: Error, terminate: Terminate | None) -> None:
+    def stop(self, error: Error, terminate: bytes | None) -> None:
         """Fails all work. Only a Terminate is still sent, behind the rest of the record."""
         for work in [*self.framed, self.work] if self.work else self.framed:
             self._queue.finish(work, error)
@@ -127,5 +111,4 @@ class Sender:
             self.unsent, self.records = b"", []
             return
         self.held, self.opcode = False, Opcode.TERMINATE
-        control, source = VERSION_BITS | Opcode.TERMINATE, Source(terminate.pack())
-        self.message = Outbound.untagged(control, 0, TERMINATE_QUEUE, 1, source)
+        self.message = terminate_message(terminate)

@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from iwarp._arguments import Octets
-from iwarp._errors import ConnectionLost, Error, ProtocolError
-from iwarp.mpa._negotiation import Offer, make_request
-from iwarp.mpa._startup import StartupFrame
-from iwarp.rdmap._tolerances import SIW_PRIVATE_DATA
+from iwarp._causes import Violation
+from iwarp._errors import ConnectionLost, Error, ProtocolError, SetupTimeout
+from iwarp.mpa._framer import DEFAULT_EMSS, Framer
+from iwarp.mpa._negotiation import Negotiated, Offer, make_request
+from iwarp.mpa._startup import Rtr, StartupFrame
+from iwarp.rdmap._sender import terminate_message
+from iwarp.rdmap._terminate import Terminate
+from iwarp.rdmap._tolerances import SIW_PRIVATE_DATA, SLOW_REFUSAL
 
 _MAX_EARLY = 1 << 20  # octets that may wait behind a Request for it to be answered
 
@@ -43,6 +47,12 @@ class Startup:
         self.request = self.request or frame
         return frame
 
+    def timed_out(self, timeout: float) -> SetupTimeout:
+        text = f"the MPA handshake timed out: no Reply came within {timeout:g} s"
+        if not self.received:
+            text += "; is the peer perhaps an HTTP or other server, waiting for a line of text?"
+        return SetupTimeout(text, stage="handshake")
+
     def hung_up(self, how: str) -> Error | None:
         """The error of a peer that `how` ("closed" or "reset") TCP, or None if we may retry.
 
@@ -64,3 +74,17 @@ class Startup:
             return None
         hint = "; it may speak only revision 1" if self.request.revision == 2 else ""
         return ConnectionLost(text + hint)
+
+
+def refusal_of(
+    violation: Violation, negotiated: Negotiated, offer: Offer, reply: StartupFrame
+) -> list[tuple[float, bytes]]:
+    """The Terminate of an initiator that cannot meet the Reply: its pieces, and when each goes."""
+    framer = Framer(crc=negotiated.crc, markers=negotiated.markers_out, emss=DEFAULT_EMSS)
+    terminate_message(Terminate.answering(violation).pack()).frame(framer)
+    fpdu = bytes(framer.take()[0])
+    if not (offer.rtr == {Rtr.SEND} and reply.enhanced and Rtr.WRITE in reply.enhanced.rtr):
+        return [(0.0, fpdu)]
+    *early, last = SLOW_REFUSAL
+    pieces = [(delay, fpdu[4 * index : 4 * index + 4]) for index, delay in enumerate(early)]
+    return [*pieces, (last, fpdu[4 * len(early) :])]

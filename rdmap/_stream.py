@@ -1,62 +1,76 @@
-"""The state machine as our own endpoints use it. Nothing that is added here is public."""
+"""An RDMAP Stream (RFC 5040 section 2.4): the life of a connection once its MPA frames are past.
 
-from collections.abc import Sequence
+    RTR phase --first FPDU--> open --close, or FIN--> closing --both--> ended
 
-from iwarp._causes import Cause
-from iwarp._errors import Error
-from iwarp.rdmap._connection import Connection
-from iwarp.rdmap._handover import Handover
-from iwarp.rdmap._headers import Opcode
-from iwarp.rdmap._rtr import InitiatorRtr
-from iwarp.rdmap._terminate import Terminate
-from iwarp.rdmap._work import SendWork
+An error leads from anywhere to the end, where at most a Terminate is still sent. The stream makes
+these decisions, and a data path, in Python or in C, moves the messages.
+"""
+
+from typing import Protocol
+
+from iwarp._causes import Cause, Violation, describe
+from iwarp._errors import Closed, ConnectionLost, Error, SetupTimeout, Terminated
+from iwarp.mpa._negotiation import Negotiated
+from iwarp.rdmap import _tolerances
+from iwarp.rdmap._halts import EndOfStream, LocalFault, PeerTerminated
+from iwarp.rdmap._rtr import InitiatorRtr, ResponderRtr, RtrPath
+from iwarp.rdmap._terminate import Terminate, blames_request, error_from_peer
 
 
-class Stream(Connection):
-    """An RDMAP Stream (RFC 5040 section 2.4)."""
-
-    def check(self, works: Sequence[SendWork]) -> None:
-        """Raises the ValueError that `post` would."""
-        self._check(works)
-
-    def withdraw(self, work: SendWork) -> bool:
-        """Takes back unreported work, if none of it has been framed."""
-        withdrawn = self._queue.withdraw(work)
-        self._advance_close()
-        return withdrawn
-
-    def handover(self) -> Handover | None:
-        """The way to its state, while that may be the fast path's."""
-        if self.error or not self._deframer or self._startup.unsent or self.events:
-            return None
-        if (phase := self._rtr_phase) and not (
-            isinstance(phase, InitiatorRtr) and phase.deadline is None and not self._queue.gate
-        ):
-            return None
-        incoming = self._buffers, self._deframer, self._receiver, self._responses
-        return Handover(*incoming, self._queue, self._sender, self._sent, self._received)
-
-    def resume(self, unread: bytes) -> None:
-        """Goes on from the fast path, which has counted these octets but not executed them."""
-        if self._rtr_phase and self._received.fpdus:
-            self._first_fpdu_came()
-        self._receive_fpdus(unread)
-
-    def invalidated(self, stag: int) -> None:
-        """Lets go of a region that the peer has invalidated through the fast path."""
-        self._buffers.find(stag)
-
-    def fail(self, error: Error) -> None:
-        """Ends the connection for a fault of our own, and tells the peer so with a Terminate."""
-        # RFC 6581 section 9.3, RFC 5040 section 7.1
-        before_rtr = self.negotiated and self.negotiated.rtr and not self._sent.fpdus
-        cause = Cause.SETUP_FAILED if before_rtr and self._rtr_phase else Cause.RDMAP_CATASTROPHIC
-        self._end(error, Terminate(cause.value))
+class Path(RtrPath, Protocol):
+    """What a stream needs of its data path."""
 
     @property
-    def holding(self) -> bool:
-        """We are a responder that may not send until the initiator has."""
-        return self._rtr_phase is not None and self._sender.held
+    def halt(self) -> Exception | None:
+        """What it has stopped at. It does no more until `flush` or `stop`."""
+
+    @property
+    def heard(self) -> bool:
+        """It has accepted an FPDU of the peer's, and so has lifted any hold."""
+
+    @property
+    def idle(self) -> bool:
+        """It has nothing to send, and waits for no answer."""
+
+    def drain(self, error: Error) -> None:
+        """Finishes its work, flushes later work, and drops Sends that find no receive."""
+
+    def flush(self, error: Error) -> None:
+        """Fails what the peer's FIN has made hopeless, and goes on sending the rest."""
+
+    def stop(self, error: Error, terminate: bytes | None) -> None:
+        """Fails all work, and drops all input. It sends nothing more, unless it is given a
+        Terminate header, which goes behind what is already framed."""
+
+
+def terminated(code: tuple[int, int, int], why: object) -> Terminated:
+    text = f"we terminated the connection with {describe(code)}: {why}"
+    return Terminated(text, layer=code[0], etype=code[1], code=code[2], sender="local")
+
+
+class Stream:
+    """Call `advance` whenever the data path may have news, and `tick` at the `deadline`."""
+
+    def __init__(self, path: Path, negotiated: Negotiated) -> None:
+        self._path, self._negotiated = path, negotiated
+        self.error: Error | None = None  # why no more work can be posted
+        self.established = self.ended = False
+        self.finished_sending = False  # once the data path is at rest, TCP is to send its FIN
+        self.terminating = False  # the last thing that we send is a Terminate
+        self.broken = False  # what we have sent may stop anywhere, and no Terminate can say so
+        self._rtr_phase: InitiatorRtr | ResponderRtr | None = None
+        self._peer_closed = False
+        self._failure: str | None = None  # why a close is to end in a Terminate
+
+    def initiate(self, now: float, *, echoed: bool, lost_rtr: bool) -> None:
+        """`echoed` says that the Reply had the revision that was asked for."""
+        self._rtr_phase = InitiatorRtr(self._path, self._negotiated, now, echoed, lost_rtr)
+        self.established = True
+
+    def respond(self, now: float, timeout: float, send_first: bool) -> None:
+        rtr = self._negotiated.rtr
+        self._rtr_phase = ResponderRtr(self._path, rtr, now, timeout, send_first)
+        self.established = not rtr
 
     @property
     def waking_peer(self) -> bool:
@@ -64,10 +78,107 @@ class Stream(Connection):
         return isinstance(self._rtr_phase, InitiatorRtr) and self._rtr_phase.deadline is not None
 
     @property
-    def sent_terminate(self) -> bool:
-        return self._sent.messages[Opcode.TERMINATE] > 0
+    def deadline(self) -> float | None:
+        return self._rtr_phase.deadline if self._rtr_phase else None
 
-    @property
-    def trailing_octets(self) -> int:
-        """How much has been sent since the end of the application's last Send or Write."""
-        return self._sent.octets - (self._sender.work_end if self.negotiated else 0)
+    def tick(self, now: float) -> None:
+        self.advance()
+        if not self._rtr_phase or (deadline := self.deadline) is None or now < deadline:
+            return
+        try:
+            self._rtr_phase.tick(now)
+        except SetupTimeout as error:
+            self._end(error.with_traceback(None), Terminate(Cause.SETUP_FAILED.value))
+        self._advance_close()
+
+    def advance(self) -> None:
+        if self.ended:
+            return
+        halt = self._path.halt  # first, so that nothing can have been heard since
+        if self._rtr_phase and self._path.heard:
+            self.established, self._rtr_phase = True, None
+        if isinstance(halt, EndOfStream):
+            self._on_fin(halt.inside_message)
+        elif isinstance(halt, PeerTerminated):
+            self._on_terminate(halt.header)
+        elif isinstance(halt, Violation):
+            self._on_violation(halt)
+        elif isinstance(halt, LocalFault):
+            self.broken = not halt.intact
+            self.fail(ConnectionLost(str(halt)))
+        self._advance_close()
+
+    def _on_fin(self, inside_message: bool) -> None:
+        if inside_message and not self.error:
+            self.abort(ConnectionLost("the peer closed the connection in the middle of a message"))
+            return
+        self.error = self.error or Closed("the peer closed the connection")
+        self._peer_closed, self._rtr_phase = True, None
+        # The message under way and the responses owed still go (RFC 5041 section 6.2.1).
+        self._path.flush(self.error)
+
+    def _on_terminate(self, header: bytes) -> None:
+        if len(header) < 4:
+            self._end(ConnectionLost("the peer sent a Terminate that lacks its reason"))
+            return
+        phase = self._rtr_phase
+        readings = _tolerances.read_terminate(header, first=bool(phase), provoked=self._path.spoken)
+        if phase and phase.closing_read and blames_request(readings[0]):
+            # Revision 1 does not tell the peer's IRD. All that came before the Read was read.
+            self._end(Closed("the connection is closed"))
+        else:
+            self._end(error_from_peer(readings))
+
+    def _on_violation(self, violation: Violation) -> None:
+        if self._rtr_phase and (header := _tolerances.unsummed_terminate(violation)):
+            self._on_terminate(header)
+        else:
+            self._end(terminated(violation.cause.value, violation), Terminate.answering(violation))
+
+    # The end
+
+    def close(self, failure: str | None = None) -> None:
+        """Does all posted work first. With a `failure`, a Terminate then comes before the FIN."""
+        if not self.error:
+            error = Closed("the connection is closed")
+            self._path.drain(error)
+            self.error, self._failure = error, failure
+            self._advance_close()
+
+    def _advance_close(self) -> None:
+        if not self.error or self.ended or not self._path.idle:
+            return
+        if self._peer_closed:
+            self._end(self.error)
+        elif self._rtr_phase and not self._rtr_phase.may_close():
+            return
+        elif self._failure:
+            self.fail(terminated(self._own_cause().value, self._failure))
+        else:
+            self.finished_sending, self._rtr_phase = True, None
+
+    def _own_cause(self) -> Cause:
+        """RFC 6581 section 9.3, RFC 5040 section 7.1"""
+        before_rtr = self._rtr_phase and self._negotiated.rtr and not self._path.spoken
+        return Cause.SETUP_FAILED if before_rtr else Cause.RDMAP_CATASTROPHIC
+
+    def fail(self, error: Error) -> None:
+        """Ends for a cause of our own. The peer gets all that was framed, and then a Terminate."""
+        self._end(error, None if self.broken else Terminate(self._own_cause().value))
+
+    def on_reset(self) -> None:
+        orderly = self._peer_closed and self.error
+        self.abort(orderly or ConnectionLost("the peer reset the connection"))
+
+    def abort(self, error: Error) -> None:
+        """Ends at once. Nothing more is sent, and all work fails with `error`."""
+        self._path.stop(error, None)
+        self._end(error)
+
+    def _end(self, error: Error, terminate: Terminate | None = None) -> None:
+        if self.ended:
+            return
+        header = terminate.pack() if terminate and not self.finished_sending else None
+        self._path.stop(error, header)
+        self.error, self.terminating, self._rtr_phase = error, header is not None, None
+        self.ended = self.finished_sending = True

@@ -6,13 +6,14 @@
 from iwarp._causes import Violation, meaning
 from iwarp.ddp._headers import L_FLAG, UNTAGGED, VERSION
 from iwarp.mpa._deframer import BadFpdu
+from iwarp.mpa._negotiation import Negotiated
 from iwarp.mpa._startup import Rtr, StartupFrame
 from iwarp.rdmap._headers import TERMINATE_QUEUE, VERSION_BITS, Opcode
 from iwarp.rdmap._terminate import Terminate
 
 # `wake-up-write`: siw sends its Reply before it listens for FPDUs, and reads what came in between
 # only when more comes. So until the responder's first FPDU arrives, empty Writes follow ours at
-# these times after the Reply.
+# these times after the Reply. They stop some other stacks, so only what may be siw gets them.
 WAKE_UP_WRITES = tuple(0.002 * 2**n for n in range(12))
 
 # `closing-read`: a FIN makes siw drop what it has not read. So an initiator that has not heard
@@ -54,13 +55,21 @@ UNCUT_REQUESTS = True
 SIW_PRIVATE_DATA = 251
 
 
-def may_crash_siw(request: StartupFrame, reply: StartupFrame) -> bool:
-    """`large-reply`: a PD_Length over 256 crashes the kernel of a siw initiator.
+def may_be_siw(negotiated: Negotiated) -> bool:
+    """siw has neither markers nor Send RTR. Its Reply also echoes the revision asked for."""
+    return not (negotiated.markers_in or negotiated.markers_out or negotiated.rtr is Rtr.SEND)
 
-    Its Request can look like anybody's, so such a Reply still goes, but with a warning.
-    """
-    not_siw = request.markers or (request.enhanced and Rtr.SEND in request.enhanced.rtr)
-    return len(reply.private_data) + 4 * bool(reply.enhanced) > 256 and not not_siw
+
+def check_reply_size(request: StartupFrame, reply: StartupFrame) -> None:
+    """`large-reply`: a PD_Length over 256 crashes the kernel of a siw initiator."""
+    most = 252 if reply.enhanced else 256
+    offers_send = request.enhanced and Rtr.SEND in request.enhanced.rtr
+    not_siw = request.markers or offers_send or len(request.private_data) > 256
+    if len(reply.private_data) > most and not not_siw:
+        raise ValueError(
+            f"a Reply with {len(reply.private_data)} octets of private data crashes the kernel of"
+            f" Linux siw, and this client may be siw: send at most {most}, or pass large_reply=True"
+        )
 
 
 def inbound_read_limit(ird: int) -> int:

@@ -16,7 +16,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also install into clean environments")
-    parser.addoption("--no-fast-path", action="store_true", help="leave all FPDUs to Python")
+    parser.addoption("--python-engine", action="store_true", help="never use the C engine")
     add = parser.getgroup("siw", "tests against Linux siw").addoption
     add("--siw", action="store_true", help="run them in an emulated guest")
     add("--siw-ssh", metavar="COMMAND", help="run them on a real machine: 'ssh root@HOST'")
@@ -43,8 +43,8 @@ def pytest_configure(config):
         share_bytecode(config)
     # A background job inherits SIGINT as ignored, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if config.getoption("--no-fast-path"):
-        importlib.import_module("iwarp._endpoint.transport.fast_path").ENABLED = False
+    if config.getoption("--python-engine"):
+        importlib.import_module("iwarp._endpoint.transport.transport").USES_C = False
     config.addinivalue_line("markers", "matrix(group, row, role=): a case of the siw matrix")
     if config.getoption("--siw") and config.getoption("--siw-ssh"):
         raise pytest.UsageError("give --siw or --siw-ssh, not both")

@@ -2,15 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import Self
 
 from iwarp._blocking.handlers import check_handler
-from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
-from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions, at_most
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.queues.cq import (
+    Attached,
+    BaseCompletionQueue,
+    CompletionChannel,
+    at_most,
+    new_completions,
+)
 from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
+
+_STREAK = 3  # so many takings in a row from one connection make it the busiest
 
 
 class CompletionQueue(BaseCompletionQueue):
@@ -22,70 +31,80 @@ class CompletionQueue(BaseCompletionQueue):
     If you give a `handler`, it is called with each completion in turn, on a thread of iwarp's.
     """
 
+    _latest: Attached | None = None  # where the last completion came from, and how many in a row
+    _streak = 0
+
     def __init__(
         self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
     ) -> None:
         check_handler(handler)
-        self._completions = Completions(service(), depth, handler)
-        self._polled: CallerPoller | None = None
+        self._channel = CompletionChannel(service(), new_completions(depth), handler)
 
-    def _poller(self) -> CallerPoller | None:
-        """A caller can poll one socket, so it does if only one connection is reporting here."""
-        completions = self._completions
-        poller: CallerPoller | None = None
-        if sole := completions.sole:
-            poller = sole.poller
-        elif (busiest := completions.busiest) and busiest.poller.can_hand_back:
-            poller = busiest.poller
-        if (before := self._polled) is not poller:
-            self._polled = poller
-            if before:
-                before.hand_back()
-        return poller
+    def _polled(self) -> Attached | None:
+        """A caller can serve one socket, so it does if only one connection is reporting here."""
+        return self._channel.sole or (self._latest if self._streak >= _STREAK else None)
 
-    def poll(self, limit: int | None = None) -> list[Completion]:
-        """Takes the completions that are there now, oldest first, and at most `limit` of them.
+    def _note_source(self, completion: Completion) -> None:
+        """Only a hint comes of this, so it needs no lock."""
+        latest, source = self._latest, self._channel.attached.get(id(completion.connection))
+        if source is not latest and latest and self._streak >= _STREAK:
+            latest.verbs.hand_back()
+        self._latest, self._streak = source, self._streak + 1 if source is latest else 0
 
-        It never waits, and it still works after `close`.
-        """
-        if not self._completions.items:
-            if poller := self._poller():
-                poller.poll_once(keep=not self._completions.selected)
-            else:
-                time.sleep(0)  # a loop of polls must let the service thread have the GIL
-        return self._completions.poll(limit)
+    def _label(self, taken: list[Completion]) -> None:
+        super()._label(taken)
+        if taken and not self._channel.sole:
+            self._note_source(taken[-1])
+
+    def _look(self) -> None:
+        channel = self._channel
+        if channel.completions.count:
+            return
+        # Someone may be asleep on the queue's descriptor, and so count on the progress thread.
+        if (polled := self._polled()) and not channel.wakeup:
+            polled.verbs.poll(channel.completions, 0)
+        else:
+            time.sleep(0)  # a loop of polls must let the service thread have the GIL
+
+    def _wait(
+        self, taken: list[Completion], most: int, timeout: float | None, solicited: bool
+    ) -> None:
+        channel, deadline = self._channel, inf if timeout is None else deadline_after(timeout)
+        completions = channel.completions
+        if not (solicited or channel.handler or channel.waitq.is_reentrant_call()):
+            if not (completions.count or channel.sealed) and (sole := channel.sole):
+                sole.verbs.poll(completions, deadline)
+            completions.take(taken, most)
+        if not taken:
+            polled = self._polled()
+            steps = channel.wait(taken, most, deadline, solicited)
+            run(channel.waitq, steps, polled.poller if polled else None)
+        self._label(taken)
 
     def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
         """Waits for a completion, and takes the oldest.
 
         With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
         """
-        completions, deadline = self._completions, deadline_after(timeout)
-        if not solicited and self._wait_briefly(deadline):
-            with completions.waitq.lock:
-                if completions.items:
-                    return completions.pop()
-        return run(completions.waitq, completions.wait(deadline, solicited), self._poller())
+        taken: list[Completion] = []
+        try:
+            self._wait(taken, 1, timeout, solicited)
+            return taken[0]
+        except BaseException:
+            self._channel.put_back(taken)
+            raise
 
     def wait_many(
         self, timeout: float | None = None, *, limit: int | None = None
     ) -> list[Completion]:
         """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
-        completions, deadline, most = self._completions, deadline_after(timeout), at_most(limit, 1)
-        if self._wait_briefly(deadline):
-            with completions.waitq.lock:
-                if completions.items:
-                    return completions.pop_many(most)
-        return run(completions.waitq, completions.wait_many(deadline, most), self._poller())
-
-    def _wait_briefly(self, deadline: float) -> bool:
-        """The usual case, in fewer steps. Returns whether a completion may simply be taken."""
-        completions = self._completions
-        if completions.handler or completions.waitq.is_reentrant_call():
-            return False
-        if not (completions.items or completions.sealed) and (sole := completions.sole):
-            sole.poller.wait_briefly(deadline)
-        return True
+        taken: list[Completion] = []
+        try:
+            self._wait(taken, at_most(limit, 1), timeout, False)
+            return taken
+        except BaseException:
+            self._channel.put_back(taken)
+            raise
 
     def wait_for(self, id: object, timeout: float | None = None) -> Completion:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
@@ -96,13 +115,21 @@ class CompletionQueue(BaseCompletionQueue):
         Ids match as a dictionary's keys do. One that cannot be a key, such as a `bytearray`,
         matches only itself.
         """
-        steps = self._completions.wait_for(id, deadline_after(timeout))
-        return run(self._completions.waitq, steps, self._poller())
+        channel, polled = self._channel, self._polled()
+        taken: list[Completion] = []
+        try:
+            steps = channel.wait_for(taken, id, deadline_after(timeout))
+            run(channel.waitq, steps, polled.poller if polled else None)
+            self._label(taken)
+            return taken[0]
+        except BaseException:
+            channel.put_back(taken)
+            raise
 
     def close(self) -> None:
         """Refuses new work, and wakes those who wait. The handler is not called again."""
-        if may_close(self._completions.waitq, self.close):
-            run(self._completions.waitq, self._completions.close())
+        if may_close(self._channel.waitq, self.close):
+            run(self._channel.waitq, self._channel.close())
 
     def __iter__(self) -> Iterator[Completion]:
         """Yields completions until the queue is closed."""

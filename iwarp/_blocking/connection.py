@@ -1,30 +1,27 @@
 """The blocking Connection."""
 
-import atexit
 import socket
-import weakref
 from collections.abc import Iterator
 from math import inf
-from typing import Any, Self, TypeVar, Unpack, cast, overload
+from typing import Self, TypeVar, Unpack, overload
 
 from iwarp._arguments import Buffer, Buffers, octets
 from iwarp._blocking.completion_queue import CompletionQueue
 from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.poller import CallerPoller
-from iwarp._blocking.service import service
+from iwarp._blocking.service import Service, service
 from iwarp._blocking.wait import may_close, run
+from iwarp._blocking.waker import can_poll
 from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.connection import BaseConnection, discarded_on_failure
+from iwarp._endpoint.engine.results import Message
 from iwarp._endpoint.options import Options, Settings, SetupOptions
-from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
-from iwarp._endpoint.queues.inbox import Message
-from iwarp._endpoint.runtime.loop import deadline_after, now
+from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._endpoint.runtime.wait_queue import interrupted
-from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Closed, Error
+from iwarp._pins import unpin, unpins
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._entries import COLLECTS, Entry, flush_entry, read_entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import Flush, SendWork
 
@@ -38,22 +35,19 @@ class Connection(BaseConnection):
     register memory or post receives before the handshake, and then call its `connect` or `accept`.
 
     Every `timeout` is in seconds, and a call that runs out of time raises `Timeout`. Close the
-    connection when you are done, or use it in a `with` block: dropping it does not close it.
+    connection when you are done, or use it in a `with` block.
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        check_handler(options.get("on_event"))
-        super().__init__(service(), options)
-        self._poller = cast(CallerPoller, self._qp.poller)
-        _connections[id(self)] = self
+        self._make(Settings(options))
 
-    @staticmethod
-    def _make_cq(depth: int) -> CompletionQueue:
-        return CompletionQueue(depth=depth)
+    def _loop_for(self, settings: Settings) -> Service:
+        check_handler(settings.on_event)
+        return service()
 
-    @staticmethod
-    def _make_poller(transport: Transport, settings: Settings) -> CallerPoller:
-        return CallerPoller(transport, settings.busy_poll)
+    def _make(self, settings: Settings) -> None:
+        super()._make(settings)
+        self._poller = self._transport.poller = CallerPoller(self._transport)
 
     @property
     def cq(self) -> CompletionQueue:
@@ -61,7 +55,7 @@ class Connection(BaseConnection):
 
         It is the option `cq` if that was given, and otherwise a queue of the connection's own.
         """
-        cq: CompletionQueue = self._cq or self._own_cq()
+        cq: CompletionQueue = self._cq or self._own_cq(CompletionQueue)
         return cq
 
     def connect(
@@ -78,12 +72,13 @@ class Connection(BaseConnection):
         Give a host and a port, or a connected socket as `sock`. With `wait=False`, the call returns
         at once, and the `on_event` handler learns how the set-up ended.
         """
-        self._connect(host, port, sock, options)
+        steps = self._connect(host, port, sock, options, here=wait and can_poll())
         if wait:
             try:
-                run(self._waitq, self._qp.until_established())
+                run(self._waitq, steps)
             except BaseException:
-                self._finish(QUICK_CLOSE_TIMEOUT)
+                self.disconnect(abrupt=True)
+                self._finish(0)
                 raise
         return self
 
@@ -93,25 +88,21 @@ class Connection(BaseConnection):
         return self
 
     def _perform(self, work: W, timeout: float | None) -> W:
-        return run(self._waitq, self._calls.perform(work, timeout), self._poller)
-
-    def _call(self, entry: Entry | None, timeout: float | None) -> Any:
-        """Has the fast path do the work. Returns its length or its data, or None if it will not."""
-        if entry is None or self._waitq.is_reentrant_call():
-            return None
-        expected, deadline = entry[0], inf if timeout is None else deadline_after(timeout)
+        deadline = inf if timeout is None else deadline_after(timeout)
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
         try:
-            if (result := self._fast.native.call(entry, deadline)) is not False:
-                return result
-            collects, entry = entry[1] & COLLECTS, None
-            work = run(self._waitq, self._calls.resume(expected, deadline), self._poller)
-            return cast(Read, work).data if collects else work.length
+            self._transport.verbs.perform(work, deadline)
+            if not work.done:
+                run(self._waitq, self._calls.finish(work, deadline), self._poller)
         except BaseException:
-            del entry  # or the traceback would keep the buffer pinned
-            with self._waitq.lock:
-                self._calls.abandon(expected)
+            self._calls.abandon(work)
             raise
+        if work.error:
+            raise self._calls.failure(work.error)
+        return work
 
+    @unpins
     def send(
         self,
         data: Buffers,
@@ -126,12 +117,9 @@ class Connection(BaseConnection):
         should wake the peer. `invalidate` names a region of the peer's, which the peer then
         withdraws as the message arrives.
         """
-        if (
-            not self._fast.lent
-            or self._call(send_entry([], 0, data, solicited, invalidate), timeout) is None
-        ):
-            self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+        self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
+    @unpins
     def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
     ) -> None:
@@ -139,8 +127,16 @@ class Connection(BaseConnection):
 
         The peer receives them as the `immediate` of a message or a completion.
         """
-        work = Immediate(data, solicited=solicited)
-        self._perform(work, timeout)
+        self._perform(Immediate(data, solicited=solicited), timeout)
+
+    def _receive(self, taken: list[Message], timeout: float | None, *view: memoryview) -> None:
+        deadline = inf if timeout is None else deadline_after(timeout)
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
+        if not self._calls.returned:
+            self._transport.verbs.take(taken, deadline, *view)
+        if not taken:
+            run(self._waitq, self._calls.receive(taken, deadline, *view), self._poller)
 
     def recv(self, timeout: float | None = None) -> Message:
         """Waits for the peer's next message, and returns it.
@@ -148,14 +144,13 @@ class Connection(BaseConnection):
         Once the connection has ended and its last message has been taken, this raises the error
         that ended it. After an orderly close, that error is `Closed`.
         """
-        fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
-        if (
-            fast.lent
-            and not self._waitq.is_reentrant_call()
-            and (entry := fast.native.take(deadline))
-        ):
-            return fast.message(entry)
-        return run(self._waitq, self._calls.recv(deadline), self._poller)
+        taken: list[Message] = []
+        try:
+            self._receive(taken, timeout)
+            return taken[0]
+        except BaseException:
+            self._calls.put_back(taken)
+            raise
 
     def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Waits for the next message, puts it at the start of `buffer`, and returns its length.
@@ -163,28 +158,26 @@ class Connection(BaseConnection):
         If the message does not fit, this raises `ValueError` and keeps the message for a later
         call.
         """
-        self._waitq.check_not_inherited()  # before the fast path has pinned the buffer
-        with octets(buffer, writable=True) as view:
-            fast, deadline = self._fast, deadline_after(timeout)
-            if self._waitq.is_reentrant_call():
-                raise interrupted()
-            try:
-                if fast.lent and (entry := fast.native.take(deadline, view)):
-                    return fast.length(entry)
-                return run(self._waitq, self._calls.recv_into(view, deadline), self._poller)
-            except BaseException:  # Ctrl-C may have come just as the buffer was being taken back
-                with self._waitq.lock:
-                    self._calls.take_back(view)
-                raise
+        taken: list[Message] = []
+        view = None
+        try:
+            view = octets(buffer, writable=True)
+            self._receive(taken, timeout, view)
+            return self._calls.fill(taken[0], view)
+        except BaseException as error:
+            self._calls.put_back(taken, view)
+            del buffer, view
+            unpin(error)
+            raise
 
+    @unpins
     def write(self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None) -> None:
         """Writes `data` to the start of `remote`, which is memory of the peer's.
 
         The call returns when `data` may be reused, which can be before the data has arrived. The
         peer's program is not told of a Write, so follow it with a Send if it must know.
         """
-        if not self._fast.lent or self._call(write_entry([], 0, data, remote), timeout) is None:
-            self._perform(Write(data, remote), timeout)
+        self._perform(Write(data, remote), timeout)
 
     @overload
     def read(
@@ -192,6 +185,7 @@ class Connection(BaseConnection):
     ) -> bytes: ...
     @overload
     def read(self, remote: RemoteBuffer, into: Buffers, *, timeout: float | None = None) -> int: ...
+    @unpins
     def read(
         self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
     ) -> bytes | int:
@@ -200,12 +194,7 @@ class Connection(BaseConnection):
         With `into`, which is a buffer or a list of buffers, the octets go there and the call
         returns how many there were. If ORD Reads are already outstanding, this Read waits its turn.
         """
-        if self._fast.reads:
-            result: bytes | int | None = self._call(read_entry([], 0, remote, into), timeout)
-            if result is not None:
-                return result
-        work = Read(remote, into=into)
-        self._perform(work, timeout)
+        work = self._perform(Read(remote, into=into), timeout)
         return work.data if into is None else work.length
 
     def flush(self, timeout: float | None = None) -> None:
@@ -213,8 +202,7 @@ class Connection(BaseConnection):
 
         It does so with an empty Read, so the connection's ORD must be 1 or more.
         """
-        if not self._fast.reads or self._call(flush_entry([]), timeout) is None:
-            self._perform(Flush(), timeout)
+        self._perform(Flush(), timeout)
 
     def fetch_add(
         self, remote: RemoteBuffer, value: int, *, mask: int = 0, timeout: float | None = None
@@ -256,15 +244,8 @@ class Connection(BaseConnection):
         try:
             run(self._waitq, self._qp.close(timeout), self._poller)
         finally:
-            if self.closed and (channel := self._channel):
+            if self.closed and (channel := self._qp.channel):
                 run(channel.waitq, channel.seal(drain=True))
-
-    @property
-    def _needs_close(self) -> bool:
-        if self._waitq.inherited:
-            return False
-        with self._waitq.lock:
-            return self._qp.has_buffered_sends
 
     def _finish(self, timeout: float | None) -> None:
         """Closes while another exception is on its way, which matters more than ours."""
@@ -284,27 +265,11 @@ class Connection(BaseConnection):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
             self.close()
         else:
-            self._finish(close_timeout_for(kind))
-
-
-# Unlike a WeakSet, this can be copied while other threads add to it.
-_connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    """Gives an orderly close to those few connections that need one. The rest end as sockets do."""
-    alive = filter(None, (reference() for reference in _connections.valuerefs()))
-    unsent = [each for each in alive if each._needs_close]
-    for conn in unsent:
-        conn.disconnect()
-    deadline = now() + QUICK_CLOSE_TIMEOUT
-    for conn in unsent:
-        conn._finish(max(0, deadline - now()))
+            self._finish(self._close_timeout_after(error))
 
 
 def connect(

@@ -12,7 +12,9 @@ _IDLE_LIFE = 2.0
 
 
 def check_handler(handler: object) -> None:
-    if inspect.iscoroutinefunction(handler):
+    if handler is not None and not callable(handler):
+        raise TypeError("a handler must be callable")
+    if handler and inspect.iscoroutinefunction(handler):
         raise TypeError("an async handler needs iwarp.aio")
 
 

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
@@ -10,9 +10,15 @@ from iwarp._blocking.connection import Connection
 from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.service import service
 from iwarp._blocking.wait import may_close, run
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
+from iwarp._endpoint.cm.listener import (
+    BACKLOG,
+    MAX_BUFFERED,
+    MAX_CONNECTIONS,
+    BaseListener,
+    ListenerSettings,
+)
 from iwarp._endpoint.cm.request import BaseRequest
-from iwarp._endpoint.connection import discarded_on_failure
+from iwarp._endpoint.connection import accept_anew
 from iwarp._endpoint.options import Options
 from iwarp._errors import Closed
 
@@ -28,18 +34,22 @@ class Request(BaseRequest):
 
         Options given here take the place of the listener's.
         """
-        merged: dict[str, Any] = {**self._pending.settings.given, **options}
-        with self._pending.answering(), discarded_on_failure(Connection(**merged)) as conn:
-            return conn.accept(self)
+        return accept_anew(Connection, self, options)
 
     def reject(
-        self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
+        self,
+        private_data: Buffer = b"",
+        *,
+        ird: int | None = None,
+        ord: int | None = None,
+        large_reply: bool = False,
     ) -> None:
         """Refuses the request. The client gets `private_data`, which can say why.
 
-        `ird` and `ord` can tell the client which depths would have been accepted.
+        `ird` and `ord` can tell the client which depths would have been accepted. `large_reply`
+        is the option of that name.
         """
-        self._pending.reject(private_data, ird, ord)
+        self._pending.reject(private_data, ird, ord, large_reply)
 
 
 class Listener(BaseListener[Request]):
@@ -49,12 +59,12 @@ class Listener(BaseListener[Request]):
 
     def next_request(self, timeout: float | None = None) -> Request:
         """Waits for a client's request, and returns it."""
-        return run(self._waitq, self._next_request(timeout))
+        return run(self._waitq, self._requests.next_request(timeout))
 
     def close(self) -> None:
         """Stops listening, and rejects the requests not yet taken. Connections stay open."""
         if may_close(self._waitq, self.close):
-            run(self._waitq, self._close())
+            run(self._waitq, self._requests.close())
 
     def __iter__(self) -> Iterator[Request]:
         """Yields requests until the listener is closed."""
@@ -78,6 +88,7 @@ def listen(
     sock: socket.socket | None = None,
     backlog: int = BACKLOG,
     max_connections: int = MAX_CONNECTIONS,
+    max_buffered: int = MAX_BUFFERED,
     **options: Unpack[Options],
 ) -> Listener:
     """Listens for clients, and returns the `Listener`.
@@ -86,10 +97,11 @@ def listen(
     socket as `sock`: a listening one, or a connected one, which gives one request.
 
     `backlog` limits the clients that are being set up, and `max_connections` limits all clients.
+    `max_buffered` limits the octets of unfinished and unread Sends that they hold between them.
     The options are the defaults for the connections that you accept.
     """
     check_handler(options.get("on_event"))
-    settings = ListenerSettings(backlog, max_connections, options)
+    settings = ListenerSettings(backlog, max_connections, max_buffered, options)
     target = sockets.listen_target(host, port, sock)
     if isinstance(target, tuple):
         target = sockets.listening(target, sockets.numeric(*target) or sockets.look_up(*target))

@@ -1,10 +1,11 @@
-"""A server that accepts every request, and runs a handler for each connection on a thread."""
+"""A server that runs a handler for each connection, on a thread of its own."""
 
 import inspect
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from typing import Self, Unpack
 
 import iwarp._log as log
@@ -12,27 +13,44 @@ from iwarp._addresses import Address, show
 from iwarp._blocking.connection import Connection
 from iwarp._blocking.handlers import check_handler
 from iwarp._blocking.listener import Listener, Request, listen
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, check_not_inherited, is_inherited
-from iwarp._endpoint.connection import is_the_clients_doing
+from iwarp._endpoint.cm.listener import (
+    BACKLOG,
+    MAX_BUFFERED,
+    MAX_CONNECTIONS,
+    check_not_inherited,
+    is_inherited,
+)
+from iwarp._endpoint.cm.request import accepted_by, let_in
+from iwarp._endpoint.connection import is_the_clients_doing, mark_served
 from iwarp._endpoint.options import Options
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.runtime.loop import deadline_after, now
 from iwarp._errors import Error
 from iwarp._locks import RLock
 
 Handler = Callable[[Connection], object]
+OnEvent = Callable[[Event], object]
 
 
 class Server:
     """A listener that runs a handler for each client. `iwarp.serve` makes one."""
 
-    def __init__(self, listener: Listener, handler: Handler, options: Options) -> None:
-        self._listener, self._handler, self._options = listener, handler, options
+    def __init__(
+        self,
+        start_listening: Callable[[OnEvent | None], Listener],
+        handler: Handler,
+        on_event: OnEvent | None,
+    ) -> None:
+        self._handler, self._on_event = handler, on_event
         self._lock = RLock()  # a signal handler may close the server
         self._serving: dict[threading.Thread, Connection] = {}
         self._closers: set[threading.Thread] = set()  # handlers that have called `close`
         self._warnings = log.RateLimiter()
-        self._closed = threading.Event()
+        self._stopped, self._closed = False, threading.Event()
+        self._listener = start_listening(self._pass_event_on if on_event else None)
         self._accepting = threading.Thread(target=self._accept, name="iwarp-accept", daemon=True)
-        self._accepting.start()
+        if not on_event:
+            self._accepting.start()
 
     @property
     def address(self) -> Address:
@@ -42,21 +60,36 @@ class Server:
     def _accept(self) -> None:
         with suppress(Error):  # the one client of a connected socket has failed, which is logged
             for request in self._listener:
-                try:
-                    self._start(request)
-                except (Error, OSError, RuntimeError, ValueError) as error:  # such as no threads
-                    self._warnings.warning("%s: not served: %s", show(request.peer), error)
+                self._start(request)
 
-    def _start(self, request: Request) -> None:
-        conn = request.accept(**self._options)
-        thread = threading.Thread(target=self._serve, args=[conn], name="iwarp-serve", daemon=True)
-        with self._lock:
-            try:
+    def _pass_event_on(self, event: Event) -> None:
+        """The handler may answer a request itself. If it raises instead, that is a refusal."""
+        assert self._on_event
+        try:
+            self._on_event(event)
+        finally:
+            if event.kind is EventKind.REQUEST and (conn := accepted_by(event.request)):
+                self._start(event.request, conn)
+        if event.kind is EventKind.REQUEST and let_in(event.request):
+            self._start(event.request)
+
+    def _start(self, request: Request, conn: Connection | None = None) -> None:
+        try:
+            with self._lock:
+                if self._stopped:
+                    raise RuntimeError("the server is closed")
+                mark_served(conn := conn or request.accept())
+                thread = threading.Thread(target=self._serve, args=[conn], name="iwarp-serve")
+                thread.daemon = True
                 thread.start()
-            except RuntimeError:
+                self._serving[thread] = conn
+        except (Error, OSError, RuntimeError, ValueError) as error:  # such as no threads
+            self._warnings.warning("%s: not served: %s", show(request.peer), error)
+            if conn:
                 conn.disconnect(abrupt=True)
-                raise
-            self._serving[thread] = conn
+            elif let_in(request):
+                with suppress(Error):
+                    request.reject()
 
     def _serve(self, conn: Connection) -> None:
         try:
@@ -79,28 +112,38 @@ class Server:
             self.close()
             raise
 
-    def close(self) -> None:
-        """Stops listening, disconnects every client, and waits for the handlers to return.
+    def close(self, timeout: float | None = 0) -> None:
+        """Stops listening, and gives the running handlers `timeout` seconds to finish.
 
-        A handler learns of this when a call on its connection raises `Closed`.
+        It then disconnects the remaining clients, and waits for their handlers to return. A handler
+        learns of this when a call on its connection raises `Closed`. None is no limit.
         """
+        deadline = deadline_after(timeout)
         if is_inherited(self._listener):
             return
         try:
             self._listener.close()
-            self._accepting.join()
+            if not self._on_event:
+                self._accepting.join()
             with self._lock:
+                self._stopped = True
                 self._closers |= {threading.current_thread()} & self._serving.keys()
                 others = {t: conn for t, conn in self._serving.items() if t not in self._closers}
-            for conn in others.values():
-                conn.disconnect()
-            for thread in others:
-                while (
-                    thread.is_alive() and not {thread, threading.current_thread()} <= self._closers
-                ):
-                    thread.join(0.05)  # two handlers that both close must not wait for each other
+            try:
+                self._join(others, deadline)
+            finally:
+                for conn in others.values():
+                    conn.disconnect()
+            self._join(others, inf)
         finally:
             self._closed.set()
+
+    def _join(self, threads: Iterable[threading.Thread], deadline: float) -> None:
+        for thread in threads:
+            while thread.is_alive() and now() < deadline:
+                if {thread, threading.current_thread()} <= self._closers:
+                    break  # two handlers that both close must not wait for each other
+                thread.join(min(0.05, deadline - now()))
 
     def __enter__(self) -> Self:
         return self
@@ -117,18 +160,24 @@ def serve(
     sock: socket.socket | None = None,
     backlog: int = BACKLOG,
     max_connections: int = MAX_CONNECTIONS,
+    max_buffered: int = MAX_BUFFERED,
     **options: Unpack[Options],
 ) -> Server:
     """Listens, and calls `handler(conn)` on a new thread for each client.
 
-    It returns at once. Each connection is closed when its handler returns or raises. The other
-    arguments are those of `listen`, which is the call to use if you must choose among requests.
+    It returns at once. Each connection is closed when its handler returns. If the handler raises,
+    the client gets all that was sent, and then an error.
+
+    The other arguments are those of `listen`. An `on_event` handler sees each request first, and
+    may reject it, or accept it with options of its own. One that it leaves alone is accepted.
     """
     if not callable(handler) or inspect.iscoroutinefunction(handler):
         raise TypeError("handler must be a plain function; for a coroutine, use iwarp.aio.serve")
-    for_connections: Options = {"on_event": options.pop("on_event", None)}
-    check_handler(for_connections["on_event"])
-    listener = listen(
-        host, port, sock=sock, backlog=backlog, max_connections=max_connections, **options
-    )
-    return Server(listener, handler, for_connections)
+    check_handler(on_event := options.pop("on_event", None))
+
+    def start_listening(passing_on: OnEvent | None) -> Listener:
+        options["on_event"] = passing_on
+        limits = {"max_connections": max_connections, "max_buffered": max_buffered}
+        return listen(host, port, sock=sock, backlog=backlog, **limits, **options)
+
+    return Server(start_listening, handler, on_event)

@@ -1,27 +1,28 @@
 """The one thread that does Python's part for every connection on which no caller is waiting."""
 
-import contextlib
 import heapq
 import itertools
-import os
 import selectors
 import socket
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from math import inf
 
 import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._blocking.handlers import HandlerPool
-from iwarp._blocking.progress_thread import ProgressThread
 from iwarp._endpoint.runtime.loop import READABLE, HandlerSource, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
+from iwarp._forks import after_fork
 from iwarp._locks import RLock
 from iwarp._sockets import Resolution
-from iwarp.accel._backend import FAST_PATH
+from iwarp.accel._backend import HAS_ENGINE, native
 
 _LONGEST_SLEEP = 86400.0  # selectors refuse timeouts of weeks
 _FEW_TIMERS = 1024
+_REPORTS_IN_A_TURN = 256
 
 
 class _Timer:
@@ -36,6 +37,8 @@ class _Timer:
 
 class Service:
     """An event loop that any thread may change. It runs none of the application's code."""
+
+    is_running, is_closed = True, False
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -52,12 +55,8 @@ class Service:
         self._sequence = itertools.count()
         self._asleep_until = -inf
         self._handlers = HandlerPool()
-        self.report_fd: int | None = None
-        if FAST_PATH:
-            with contextlib.suppress(OSError):  # with no thread or descriptor, Python does it all
-                self._progress = ProgressThread()
-                self._selector.register(self._progress, READABLE, self._progress.deliver)
-                self.report_fd = self._progress.report_fd
+        self._soon: deque[Callable[[], None]] = deque()
+        self._has_progress_thread = False
         threading.Thread(target=self._run, name="iwarp-service", daemon=True).start()
 
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
@@ -74,8 +73,27 @@ class Service:
         if not self._sees_changes:
             self._wakeup.set()
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
-        self._progress.delegate(fd, on_news)
+    def has_progress_thread(self) -> bool:
+        """Starts it if need be. For want of a descriptor, this thread does its work for now."""
+        with self._lock:
+            try:
+                if HAS_ENGINE and not self._has_progress_thread:
+                    self._selector.register(native.start_thread(), READABLE, self._take_reports)
+                    self._has_progress_thread = True
+            except OSError:
+                pass
+            return self._has_progress_thread
+
+    @staticmethod
+    def _take_reports(events: int) -> None:
+        for _ in range(_REPORTS_IN_A_TURN):
+            if not (engine := native.next_reported()):
+                return
+            engine.on_news()
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self._soon.append(callback)
+        self._wakeup.set()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> _Timer:
         timer, when = _Timer(callback), now() + delay
@@ -116,7 +134,7 @@ class Service:
             while timers and timers[0][2].callback is None:
                 heapq.heappop(timers)
             self._asleep_until = timers[0][0] if timers else inf
-            timeout = min(self._asleep_until - now(), _LONGEST_SLEEP)
+            timeout = 0 if self._soon else min(self._asleep_until - now(), _LONGEST_SLEEP)
         try:
             ready = self._selector.select(timeout)
         except OSError:  # another thread closed a socket just as a plain `select` began
@@ -127,6 +145,8 @@ class Service:
         for key, events in ready:
             if key.fd not in self._fresh:
                 key.data(events)
+        for _ in range(len(self._soon)):
+            self._soon.popleft()()
         moment = now()
         while timers and timers[0][0] <= moment:
             with self._lock:
@@ -139,17 +159,27 @@ _service: Service | None = None
 _starting = threading.Lock()
 
 
+def _check_threads_are_real() -> None:
+    """A wait in C or in `poll` would stop every green thread, the service thread among them."""
+    for call in (threading.get_ident, socket.socket):
+        if (library := call.__module__.partition(".")[0]) in ("gevent", "eventlet"):
+            raise RuntimeError(
+                f"iwarp cannot work once {library} has patched threading or socket:"
+                " use it in a process without those patches"
+            )
+
+
 def service() -> Service:
     global _service
-    with _starting:
-        _service = _service or Service()
-        return _service
+    if "gevent" in sys.modules or "eventlet" in sys.modules:
+        _check_threads_are_real()
+    if not _service:
+        with _starting:
+            _service = _service or Service()
+    return _service
 
 
+@after_fork
 def _forget_service() -> None:
     global _service, _starting
     _service, _starting = None, threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_service)

@@ -6,8 +6,9 @@ from typing import NoReturn, TypeVar
 
 from iwarp._blocking.poller import CallerPoller
 from iwarp._blocking.waker import Waker, take_waker
-from iwarp._endpoint.runtime.loop import Condition, Steps, now
+from iwarp._endpoint.runtime.loop import Condition, Ready, Steps, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue, interrupted
+from iwarp._errors import Error
 
 T = TypeVar("T")
 
@@ -27,8 +28,10 @@ def run(waitq: WaitQueue, steps: Steps[T], poller: CallerPoller | None = None) -
                 _stop_waiting(waitq, poller, waker)
             result: T = stop.value
             return result
-    except BaseException:  # Ctrl-C may come anywhere above, even as the wait is being ended
+    except BaseException as error:  # Ctrl-C may come anywhere above, even as the wait is ended
         if not waitq.inherited:
+            if poller and not isinstance(error, Error):
+                poller.recover()
             with waitq.lock:
                 steps.close()
             if waker:
@@ -63,8 +66,11 @@ def _wait(
                 slept = False
             waitq.waiters[waker] = condition
             waker.armed = True
-        if poller:
-            poller.sleep(waker, deadline - now())
+        if isinstance(condition, Ready):
+            ready = waker.sleep(deadline - now(), condition.sock.fileno(), condition.events)
+            condition.is_met = ready > 0
+        elif poller:
+            poller.sleep(waker, deadline)
         else:
             waker.sleep(deadline - now())
         slept = True

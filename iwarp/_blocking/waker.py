@@ -1,12 +1,12 @@
 """How a thread sleeps: until another wakes it, and perhaps also until a socket is ready."""
 
-import os
 import select
 import threading
 from math import inf
 
 from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
+from iwarp._forks import after_fork
 
 _LONGEST_SLEEP = 86400.0  # `poll` refuses timeouts of weeks
 
@@ -77,9 +77,9 @@ class PollingWaker(Waker):
     def _poll_for(self, fd: int, events: int) -> None:
         poll = select.poll()  # a new one, so that Ctrl-C cannot leave the thread's half changed
         poll.register(self._wakeup.fileno(), select.POLLIN)
-        if events:
-            reading, writing = bool(events & READABLE), bool(events & WRITABLE)
-            poll.register(fd, select.POLLIN * reading | select.POLLOUT * writing)
+        if events and fd >= 0:  # or else another thread has closed the socket
+            reading = select.POLLIN if events & READABLE else 0
+            poll.register(fd, reading | (select.POLLOUT if events & WRITABLE else 0))
         self._poll = poll
         self._fd: int = fd
         self._events: int = events
@@ -100,5 +100,11 @@ def take_waker() -> Waker:
     return waker
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
+def can_poll() -> bool:
+    """Whether this thread's next wait can watch a socket."""
+    waker = take_waker()
+    waker.in_use = False
+    return waker.can_poll
+
+
+after_fork(lambda: _local.__dict__.clear())

@@ -4,12 +4,12 @@
     queue_pair   one connection's parts, from set-up to close
     verbs/       work on its way in: the calls that wait, and `post_*`
     cm/          connecting, listening and accepting
-    transport/   the socket, joined to the state machine
+    transport/   the socket, its engine and its stream, until the socket is closed
     options      what the application chose
-    queues/      results on their way out
+    queues/      waiting for completions and events; posted receives
+    engine/      the data path of an established connection, in C and in Python
     runtime/     locks, waiting and handlers
 
-`conn.write(data, remote)` makes a `Write` and gives it to `Calls.perform`. That calls
-`Transport.post`, which queues it in the state machine. `Transport.progress` then sends the records
-that the state machine frames, and the call waits until the Write is done.
+`conn.write(data, remote)` makes a `Write` and gives it to `Engine.perform`, which mostly finishes
+it at once. If not, `Calls.finish` waits for it.
 """

@@ -1,6 +1,8 @@
 """The methods of a connection that never wait, and so are the same in both front ends."""
 
 import socket
+import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,66 +12,64 @@ from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer, integer
 from iwarp._endpoint.cm.request import BaseRequest, pending_of
 from iwarp._endpoint.options import Settings
-from iwarp._endpoint.queue_pair import QueuePair
-from iwarp._endpoint.queues.cq import BaseCompletionQueue
-from iwarp._endpoint.queues.events import EventChannel
-from iwarp._endpoint.runtime.loop import EventLoop
+from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, QueuePair
+from iwarp._endpoint.queues.cq import BaseCompletionQueue, own_queue
+from iwarp._endpoint.runtime.loop import EventLoop, Steps
 from iwarp._endpoint.runtime.wait_queue import interrupted
-from iwarp._endpoint.transport.transport import Transport
 from iwarp._endpoint.verbs.posting import Batch, Posting
 from iwarp._errors import Error, ProtocolError
-from iwarp.ddp import MemoryRegion, ProtectionDomain
+from iwarp._pins import unpins
+from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, open_window, register, rights_of
 from iwarp.ddp._remote import MAX_STAG
 from iwarp.mpa import Negotiated
 from iwarp.mpa._negotiation import make_request
 from iwarp.rdmap._counters import Counters
-from iwarp.rdmap._entries import Entry
-from iwarp.rdmap._work import SendWork
+from iwarp.rdmap._work import Receive, SendWork
 
 C = TypeVar("C", bound="BaseConnection")
 
 
 class BaseConnection(Posting):
-    def __init__(self, loop: EventLoop, options: Mapping[str, Any]) -> None:
-        self._qp = QueuePair(self, loop, Settings(options), self._make_cq, self._make_poller)
-        self._transport, self._waitq = self._qp.transport, self._qp.transport.waitq
-        self._calls, self._fast = self._qp.calls, self._transport.fast
-        self._cq: Any = None  # once it has been asked for
+    _is_served = False  # a server runs a handler for it
 
-    @staticmethod
-    def _make_cq(depth: int) -> BaseCompletionQueue:
+    def _loop_for(self, settings: Settings) -> EventLoop:
+        """Raises if the front end cannot work with these settings."""
         raise NotImplementedError
 
-    @staticmethod
-    def _make_poller(transport: Transport, settings: Settings) -> object:
-        """What a caller needs to poll the socket itself, if the front end's callers do."""
-        return None
+    def _make(self, settings: Settings) -> None:
+        self._qp = qp = QueuePair(self, self._loop_for(settings), settings)
+        self._transport, self._calls, self._waitq = qp.transport, qp.calls, qp.transport.waitq
+        self._cq: Any = settings.cq  # or its own, once that has been asked for
+
+    def __del__(self) -> None:
+        if hasattr(self, "_cq") and not sys.is_finalizing() and self._qp.drop():
+            warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=2, source=self)
 
     def __repr__(self) -> str:
-        peer = f" to {show(self._qp.peer)}" if self._qp.peer else ""
+        peer = f" to {show(self.peer)}" if self.peer else ""
         return f"<{type(self).__name__}{peer}{', ended' if self.error else ''}>"
 
     @property
     def negotiated(self) -> Negotiated:
         """What the two sides agreed during set-up, and the peer's private data."""
-        if negotiated := self._qp.protocol.negotiated:
+        if negotiated := self._transport.negotiated:
             return negotiated
         raise ValueError("the connection was not established, so nothing is negotiated")
 
     @property
     def peer(self) -> Address | None:
         """The peer's host and port, or None before `connect` or `accept`."""
-        return self._qp.peer
+        return self._transport.peer
 
     @property
     def address(self) -> Address | None:
         """This end's host and port, or None before TCP is connected."""
-        return self._qp.local
+        return self._transport.local
 
     @property
     def pd(self) -> ProtectionDomain:
         """The protection domain: the option `pd`, or else one that closes with the connection."""
-        return self._qp.protocol.pd
+        return self._qp.pd
 
     @property
     def error(self) -> Error | None:
@@ -77,7 +77,7 @@ class BaseConnection(Posting):
 
         After an orderly close by either side, it is a `Closed`.
         """
-        return self._qp.protocol.error
+        return self._transport.error
 
     @property
     def closed(self) -> bool:
@@ -90,6 +90,7 @@ class BaseConnection(Posting):
         with self._waitq.lock:
             return self._transport.counters
 
+    @unpins
     def register(
         self,
         buffer: Buffer,
@@ -110,14 +111,9 @@ class BaseConnection(Posting):
         To open memory to several connections, use `ProtectionDomain.register`.
         """
         self._waitq.check_not_inherited()
-        return self._qp.protocol.register(
-            buffer,
-            remote_read=remote_read,
-            remote_write=remote_write,
-            remote_atomic=remote_atomic,
-            offset=offset,
-            stag=stag,
-        )
+        rights = rights_of(remote_read, remote_write, remote_atomic)
+        stream = self._transport.resources.buffers
+        return register(self._qp.pd, buffer, rights, offset, stag, stream)
 
     def window(
         self,
@@ -135,14 +131,9 @@ class BaseConnection(Posting):
         region lacks.
         """
         self._waitq.check_not_inherited()
-        return self._qp.protocol.window(
-            region,
-            start,
-            length,
-            remote_read=remote_read,
-            remote_write=remote_write,
-            remote_atomic=remote_atomic,
-        )
+        rights = rights_of(remote_read, remote_write, remote_atomic)
+        stream = self._transport.resources.buffers
+        return open_window(self._qp.pd, region, start, length, rights, stream)
 
     def deregister(self, *regions: MemoryRegion, invalidated: int | None = None) -> None:
         """Closes the regions that one request opened to the peer, once its response has come.
@@ -171,7 +162,7 @@ class BaseConnection(Posting):
 
         They share system calls and TCP segments, which is quicker than posting them one by one.
         """
-        return Batch(self._submit, self._fast)
+        return Batch(self._submit)
 
     def disconnect(self, *, abrupt: bool = False) -> None:
         """Begins an orderly close, and returns without waiting for it.
@@ -180,32 +171,36 @@ class BaseConnection(Posting):
         flushed.
         """
         if self._waitq.is_reentrant_call():
-            self._transport.loop.call_later(0, lambda: self.disconnect(abrupt=abrupt))
+            self._transport.loop.call_soon(lambda: self.disconnect(abrupt=abrupt))
             return
         with self._waitq.lock:
             self._qp.disconnect(abrupt=abrupt)
 
-    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
+    def _post(self, work: SendWork, id: Any, signalled: bool, fence: bool) -> None:
+        work.context, work.signalled, work.fence = id, signalled, fence
         if self._waitq.is_reentrant_call():
             raise interrupted()
-        with self._waitq.lock:
-            self._qp.queues().submit(sends, receives)
+        self._transport.verbs.post((work,))
 
-    def _submit_entry(self, entry: Entry) -> None:
+    def _post_receive(self, receive: Receive) -> None:
+        self._submit((), (receive,))
+
+    def _submit(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
         if self._waitq.is_reentrant_call():
             raise interrupted()
-        with self._waitq.lock:
-            self._qp.queues().submit_entry(entry)
+        self._qp.post(sends, receives)
 
-    def _own_cq(self) -> Any:
+    def _own_cq(self, kind: type[BaseCompletionQueue]) -> Any:
         with self._waitq.lock:
-            self._qp.queues()
-            self._cq = self._qp.cq()
+            self._cq = self._cq or own_queue(kind, self._qp.own_channel(), self)
             return self._cq
 
-    @property
-    def _channel(self) -> EventChannel | None:
-        return self._qp.channel
+    def _close_timeout_after(self, error: BaseException) -> float | None:
+        """For the close that ends a `with` block: Ctrl-C or a cancellation cannot wait."""
+        if self._is_served and isinstance(error, Exception):
+            # An orderly close would have the client take what it got for the whole.
+            self._qp.failure = f"the handler raised {type(error).__name__}"
+        return None if isinstance(error, Exception | SystemExit) else QUICK_CLOSE_TIMEOUT
 
     def _connect(
         self,
@@ -213,16 +208,19 @@ class BaseConnection(Posting):
         port: int | None,
         sock: socket.socket | None,
         options: Mapping[str, Any],
-    ) -> None:
+        *,
+        here: bool,
+    ) -> Steps[None]:
         target = sockets.checked_target(host, port, sock, lowest_port=1)
         settings = self._qp.settings.for_set_up(options, None)
         if settings.follows_peer:
             raise ValueError(
                 f"{settings.follows_peer[0]}='peer' is for a responder, which speaks second"
             )
-        make_request(settings.offer)  # private data that is too long is an error at the call
+        if settings.offer.private_data:
+            make_request(settings.offer)  # too much of it is an error at the call
         with self._waitq.lock:
-            self._qp.connect(target, settings)
+            return self._qp.connect(self, target, settings, here=here)
 
     def _accept(self, request: BaseRequest, options: Mapping[str, Any]) -> None:
         pending = pending_of(request)
@@ -230,15 +228,27 @@ class BaseConnection(Posting):
             settings = self._qp.settings.for_set_up(options, pending.settings)
             with self._waitq.lock:
                 self._qp.check_unused()
-                self._qp.accept(pending.claim_for_accept(settings, self._transport.loop), settings)
+                accepted = pending.claim_for_accept(self, settings, self._transport.loop)
+                self._qp.accept(self, accepted, settings)
+
+
+def accept_anew(kind: type[C], request: BaseRequest, options: Mapping[str, Any]) -> C:
+    """Accepts with a new connection, whose options default to the listener's."""
+    pending = pending_of(request)
+    with pending.answering():
+        listeners = pending.settings
+        is_fresh = options or listeners.has_resources  # one of which may have been closed since
+        settings = Settings({**listeners.given, **options}) if is_fresh else listeners
+        connection = kind.__new__(kind)
+        connection._make(settings)
+        with discarded_on_failure(connection):
+            connection._accept(request, {})
+            return connection
 
 
 @contextmanager
 def discarded_on_failure(connection: C) -> Iterator[C]:
-    """For a connection that the caller has not been given, and so could never close.
-
-    Its completion queues would otherwise keep it for good.
-    """
+    """For a connection that the caller has not been given, and so could never close."""
     try:
         yield connection
     except BaseException:
@@ -246,7 +256,12 @@ def discarded_on_failure(connection: C) -> Iterator[C]:
         raise
 
 
+def mark_served(connection: BaseConnection) -> None:
+    connection._is_served = True
+
+
 def is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:
     """Whether a server's handler has only passed on how its connection ended, which is logged."""
-    reported = connection._transport.delivery.reported
-    return isinstance(error, Error) and connection.error is not None and reported is not None
+    transport = connection._transport
+    reported = transport.delivery.reported or (transport.stream and transport.engine.told)
+    return isinstance(error, Error) and connection.error is not None and bool(reported)

@@ -33,6 +33,7 @@ class SetupOptions(TypedDict, total=False):
     ird: int | Literal["peer"]
     ord: int | Literal["peer"]
     private_data: Buffer
+    large_reply: bool
     send_first: bool
     source: str | tuple[str, int] | None
     timeout: float | None
@@ -64,6 +65,7 @@ class Options(SetupOptions, total=False):
 
 
 _OFFER = "revision", "crc", "markers", "rtr", "ird", "ord", "private_data"
+_USUAL = Offer()
 
 
 class Settings:
@@ -75,14 +77,16 @@ class Settings:
         get = options.get
         self.follows_peer = [name for name in ("ird", "ord") if get(name) == "peer"]
         offered = [name for name in _OFFER if name in options and name not in self.follows_peer]
-        self.offer = Offer(**{name: options[name] for name in offered})
+        self.offer = Offer(**{name: options[name] for name in offered}) if offered else _USUAL
         # Keep what a one-shot iterator or a mutable buffer held, for those who inherit it.
         self.given = {**options, **{name: getattr(self.offer, name) for name in offered}}
+        self.large_reply = bool(get("large_reply"))
         self.send_first = bool(get("send_first"))
         self.source = _source(get("source"))
-        self.resolve_timeout = _timeout(options, "resolve_timeout")
-        self.connect_timeout = _timeout(options, "connect_timeout")
-        self.handshake_timeout = _timeout(options, "handshake_timeout")
+        self.timeout = _timeout(options, "timeout", 10.0)
+        self.resolve_timeout = _timeout(options, "resolve_timeout", self.timeout)
+        self.connect_timeout = _timeout(options, "connect_timeout", self.timeout)
+        self.handshake_timeout = _timeout(options, "handshake_timeout", self.timeout)
         self.resolve_retries = _retries(options, "resolve_retries")
         self.connect_retries = _retries(options, "connect_retries")
         self.keepalive = _keepalive(get("keepalive"))
@@ -94,6 +98,7 @@ class Settings:
         self.cq = _resource(options, "cq", BaseCompletionQueue)
         self.recv_cq = _resource(options, "recv_cq", BaseCompletionQueue)
         self.srq = _resource(options, "srq", SharedReceiveQueue)
+        self.has_resources = bool(self.pd or self.cq or self.recv_cq or self.srq)
         self.recv_size: int | None = get("recv_size")
         ring = self.recv_size is not None
         self.receives: str = get("receives", "posted" if self.srq or ring else "auto")
@@ -130,6 +135,8 @@ class Settings:
         """These settings, over a listener's if there is one, and under the overrides."""
         if fixed := overrides.keys() & Options.__optional_keys__ - SetupOptions.__optional_keys__:
             raise TypeError(f"{min(fixed)!r} is fixed when the Connection is made")
+        if not overrides and inherited in (None, self):
+            return self
         given = inherited.given if inherited else {}
         names = given.keys() & {*SetupOptions.__optional_keys__, "on_event"}
         passed_on = {name: given[name] for name in names}
@@ -147,13 +154,12 @@ def _from_environment(name: str, convert: Callable[[str], T]) -> tuple[str, T] |
         raise ValueError(f"{variable} must be {kind}, not {text!r}") from None
 
 
-def _timeout(options: Mapping[str, Any], stage: str) -> float:
+def _timeout(options: Mapping[str, Any], name: str, default: float) -> float:
     """An argument goes before the environment, and a stage's own timeout before the general one."""
-    for name in (stage, "timeout"):
-        if name in options:
-            return inf if options[name] is None else seconds(name, options[name])
-    found = _from_environment(stage, float) or _from_environment("timeout", float)
-    return seconds(*found) if found else 10.0
+    if name in options:
+        return inf if options[name] is None else seconds(name, options[name])
+    found = None if "timeout" in options else _from_environment(name, float)
+    return seconds(*found) if found else default
 
 
 def _retries(options: Mapping[str, Any], name: str) -> int:

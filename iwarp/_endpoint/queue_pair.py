@@ -1,223 +1,209 @@
-"""One connection from set-up to close, and where each of the state machine's events goes."""
+"""One connection from set-up to close: all of it but the object that the application holds."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
-from typing import Any
 
 import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
-from iwarp._endpoint.cm.connector import Connector
+from iwarp._endpoint.cm.handshake import Handshake
 from iwarp._endpoint.cm.request import Accepted
+from iwarp._endpoint.engine.interface import Resources
+from iwarp._endpoint.engine.results import Completion
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues import events
-from iwarp._endpoint.queues.cq import BaseCompletionQueue, completions_of
+from iwarp._endpoint.queues.cq import CompletionChannel, channel_of, new_completions
 from iwarp._endpoint.queues.events import Event, EventChannel, EventKind
-from iwarp._endpoint.queues.inbox import Inbox
 from iwarp._endpoint.queues.rq import ReceiveQueue, receives_of
-from iwarp._endpoint.runtime.endings import to_raise
+from iwarp._endpoint.runtime.background import Background
+from iwarp._endpoint.runtime.endings import afterwards, to_raise
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
-from iwarp._endpoint.transport.fast_path import FastPath
+from iwarp._endpoint.transport import exits
 from iwarp._endpoint.transport.linger import Linger
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._endpoint.verbs.calls import Calls
-from iwarp._endpoint.verbs.work_queues import WorkQueues
-from iwarp._errors import Closed, Error, Unreachable
-from iwarp._sockets import AddressInfo
-from iwarp.rdmap import Ended, Established, FallBack, Receive
-from iwarp.rdmap._events import Event as ProtocolEvent
-from iwarp.rdmap._receiver import Receives
-from iwarp.rdmap._stream import Stream
-from iwarp.rdmap._work import SendWork
+from iwarp._errors import Closed, Error
+from iwarp.ddp._memory import ProtectionDomain
+from iwarp.ddp._tagged import TaggedBuffers
+from iwarp.rdmap._work import Op, Receive, SendWork
 
 QUICK_CLOSE_TIMEOUT = 0.5  # for a close that is only to let a last message out, such as a Terminate
-
-
-def close_timeout_for(exception: type[BaseException]) -> float | None:
-    """The timeout of the close that ends a `with` block: Ctrl-C or a cancellation cannot wait."""
-    return None if issubclass(exception, Exception | SystemExit) else QUICK_CLOSE_TIMEOUT
-
-
-class _NoReceives:
-    def take(self) -> None:
-        return None
+_RECHECKS = 0.25, 30.0  # how soon, at first and at last, a dropped connection is looked at again
 
 
 class QueuePair:
-    """Every method needs the lock of `transport.waitq`."""
+    """Every method needs the lock of `transport.waitq`, unless it says otherwise."""
 
-    def __init__(
-        self,
-        owner: object,
-        loop: EventLoop,
-        settings: Settings,
-        make_cq: Callable[[int], BaseCompletionQueue],
-        make_poller: Callable[[Transport, Settings], object],
-    ) -> None:
-        for cq in (settings.cq, settings.recv_cq, settings.srq and settings.srq.cq):
-            if cq and completions_of(cq).loop != loop:
-                raise ValueError("the completion queue belongs to another front end or event loop")
-        self._owner, self.settings, self._make_cq = owner, settings, make_cq
-        self._inbox: Inbox | None = None
-        self._own_receives: ReceiveQueue | None = None
-        receives: Receives = _NoReceives()
-        if settings.srq:
-            receives = receives_of(settings.srq)
-        elif settings.receives == "posted":
-            receives = self._own_receives = ReceiveQueue(settings.recv_depth, settings.recv_size)
-        elif settings.receives == "auto":
-            receives = self._inbox = Inbox(settings.max_message, settings.max_unread)
-        self.protocol = Stream(pd=settings.pd, receives=receives, mulpdu=settings.mulpdu)
-        posted = receives.posted if isinstance(receives, ReceiveQueue) else None
-        fast = FastPath(self.protocol, loop, self._inbox, posted, settings.busy_poll)
-        self.transport = Transport(self.protocol, loop, self._inbox, self, fast)
-        self.poller = make_poller(self.transport, settings)
-        self.calls = Calls(self.transport, self._inbox)
+    def __init__(self, owner: object, loop: EventLoop, settings: Settings) -> None:
+        recv_cq = settings.srq.cq if settings.srq else settings.recv_cq
+        given = [channel_of(cq) for cq in (settings.cq, recv_cq) if cq]
+        if given and any(channel.loop != loop for channel in given):
+            raise ValueError("the completion queue belongs to another front end or event loop")
+        self.settings, self.pd = settings, settings.pd or ProtectionDomain()
+        self._shared_channels = tuple(dict.fromkeys(given))
+        self._own_channel: CompletionChannel | None = None  # made when first asked for
+        if settings.cq:
+            send_cq = given[0].completions
+        else:
+            send_cq = new_completions(settings.send_depth + settings.recv_depth)
+        completions = given[-1].completions if recv_cq else send_cq
+        self.rq = rq = receives_of(settings.srq) if settings.srq else None
+        if settings.receives == "posted" and not rq:
+            self.rq = rq = ReceiveQueue(completions, settings.recv_depth, settings.recv_size)
+        # Only a handler or a shared queue can give the application a connection that it dropped.
+        self._owner = owner if given else None
+        resources = Resources(
+            buffers=TaggedBuffers(self.pd),
+            send_cq=send_cq,
+            recv_cq=completions,
+            receives=rq.receives if rq else None,
+            is_ring=bool(rq and rq.is_ring),
+            send_depth=settings.send_depth,
+            recv_depth=rq.depth if rq else 0,
+            max_message=settings.max_message,
+            max_unread=settings.max_unread if settings.receives == "auto" else 0,
+            mulpdu=settings.mulpdu,
+            busy_poll=settings.busy_poll,
+            connection=self._owner,
+        )
+        self.transport = Transport(loop, resources, self)
+        self.transport.channels = self._shared_channels
+        self.calls = Calls(self.transport)
         self.channel: EventChannel | None = None
-        self.peer: Address | None = None
-        self.local: Address | None = None
-        self._cq = settings.cq
-        self._warnings: log.RateLimiter | None = None  # its listener's
-        self._queues: WorkQueues | None = None  # made when first needed, as many never need them
+        self.failure: str | None = None  # which a close is to tell the peer of
+        self._accepted: Accepted | None = None
         self._linger: Linger | None = None  # made when the end begins
-        self._on_release: Callable[[], None] | None = None  # tells its listener
-        self._connector: Connector | None = None
-        self._connected_to: AddressInfo | None = None
-        self._established = self._disconnected = self.closed = False
-        if settings.receives == "posted":
-            self.queues()
+        self._cancel_handshake: Callable[[], object] | None = None
+        self._disconnected = self._dropped = self._flushed = self.closed = False
 
-    def cq(self) -> BaseCompletionQueue:
-        self._cq = self._cq or self._make_cq(self.settings.send_depth + self.settings.recv_depth)
-        return self._cq
+    # Queues
 
-    def queues(self) -> WorkQueues:
-        if not self._queues:
-            cq = completions_of(self.cq())
-            self._queues = WorkQueues(
-                self._owner,
-                self.transport,
-                self.settings,
-                self._own_receives,
-                cq,
-                self.poller,
-            )
-        return self._queues
+    def own_channel(self) -> CompletionChannel:
+        transport = self.transport
+        if not self._own_channel:
+            channel = CompletionChannel(transport.loop, transport.resources.send_cq, None)
+            transport.channels = *self._shared_channels, channel
+            self._own_channel = channel
+            if transport.ended and transport.error:
+                channel.end(transport.error)
+            else:
+                channel.attach(transport.resources.connection, transport)
+        return self._own_channel
+
+    def post(self, sends: Sequence[SendWork], receives: Sequence[Receive]) -> None:
+        """This takes the lock if it needs it."""
+        if not receives:
+            self.transport.verbs.post(sends)
+            return
+        if not self.rq:
+            raise ValueError("post_recv() needs a connection with receives='posted'")
+        if sends:
+            self.rq.check_open()
+            self.transport.verbs.post(sends, receives)
+        else:
+            self.rq.post(receives)
+        if self._flushed and (error := self.transport.error):
+            with self.transport.waitq.lock:
+                self._flush_receives(afterwards(error))
+                self.transport.attend()
+
+    def _flush_receives(self, error: Error) -> None:
+        connection = self.transport.resources.connection
+        if self.rq and not self.settings.srq and self.rq.flush(error, connection):
+            self.transport.delivery.report(self.transport.error or error)
 
     # Set-up
 
     def check_unused(self) -> None:
-        if self.peer or self.protocol.error:
+        if self.transport.peer or self.transport.error:
             raise ValueError("a Connection can connect or accept only once, and not after close()")
 
-    def _begin(self, settings: Settings, peer: Address, channel: EventChannel | None) -> None:
-        self.settings, self.peer = settings, peer
+    def _begin(
+        self, owner: object, settings: Settings, peer: Address, channel: EventChannel | None
+    ) -> None:
+        transport = self.transport
+        self.settings, transport.peer = settings, peer
         if settings.pcap:
             settings.pcap.begin()
         if settings.on_event:
-            self.channel = channel or EventChannel(self.transport.loop, None)
-            self.channel.handler = settings.on_event
+            self.channel = channel or EventChannel(transport.loop, settings.on_event)
+            self.channel.handler, self._owner = settings.on_event, owner
+        for shared in self._shared_channels:
+            shared.attach(transport.resources.connection, transport)
 
-    def connect(self, target: Address | socket.socket, settings: Settings) -> None:
+    def connect(
+        self, owner: object, target: Address | socket.socket, settings: Settings, *, here: bool
+    ) -> Steps[None]:
+        """Returns steps that wait for the set-up. With `here`, they are the set-up too."""
         self.check_unused()
-        if isinstance(target, socket.socket):
-            self._begin(settings, sockets.peer_of(target), None)
-            self._initiate(target)
-        else:
-            self._begin(settings, target, None)
-            self._start_connector()
+        peer = sockets.peer_of(target) if isinstance(target, socket.socket) else target
+        self._begin(owner, settings, peer, None)
+        steps = self._initiate(target)
+        if here:
+            self._cancel_handshake = steps.close
+            return self._until_established(steps)
+        background = Background(self.transport.loop, self.transport.waitq, steps)
+        self._cancel_handshake = background.close
+        background.step()
+        return self._until_established(None)
 
-    def _start_connector(self) -> None:
-        assert self.peer
-        self._connector = Connector(
-            self.transport.loop, self.transport.waitq, self.settings, self._on_connected
-        )
-        self._connector.start(self.peer, self._connected_to)
-
-    def _on_connected(self, result: tuple[socket.socket, AddressInfo] | Unreachable) -> None:
-        self._connector = None
-        if isinstance(result, Unreachable):
-            if self._connected_to:
-                result.args = (f"the peer hung up on MPA revision 2, and then {result}",)
-            self.transport.abort(result)
-            return
-        sock, self._connected_to = result
-        self.peer = sockets.short(self._connected_to[4])
-        self._initiate(sock)
-
-    def _initiate(self, sock: socket.socket) -> None:
-        if self.settings.pcap and self.peer:
-            sock = self.settings.pcap.tap(sock, self.peer, initiator=True)
-        self._attach(sock, given=not self._connected_to)
-        offer, timeout = self.settings.offer, self.settings.handshake_timeout
-        self.protocol.initiate(offer, now(), timeout=timeout, may_retry=bool(self._connected_to))
-        self.transport.progress()
-
-    def _attach(self, sock: socket.socket, *, given: bool = False) -> None:
-        self.transport.attach(sock, given=given)
-        if self.settings.keepalive:
-            sockets.keep_alive(sock, self.settings.keepalive)
-        self.local = sockets.short(sock.getsockname())
-
-    def accept(self, accepted: Accepted, settings: Settings) -> None:
-        sock, peer, offer, received, channel, self._warnings, self._on_release = accepted
-        self._begin(settings, peer, channel)
-        if settings.pcap:
-            sock = settings.pcap.tap(sock, peer, initiator=False, received=received)
-        self._attach(sock)
-        self.protocol.receive_data(received, now())
-        timeout, send_first = settings.handshake_timeout, settings.send_first
-        self.protocol.accept(offer, now(), timeout=timeout, send_first=send_first)
-        self.transport.progress()
-
-    def until_established(self) -> Steps[None]:
+    def _initiate(self, target: Address | socket.socket) -> Steps[None]:
+        transport = self.transport
         try:
-            yield (lambda: self._established or self.protocol.error), inf
-        except GeneratorExit:
-            self.disconnect(abrupt=True)
-            raise
-        if not self._established:
-            assert self.protocol.error
-            self.transport.delivery.report(self.protocol.error)
-            raise to_raise(self.protocol.error)
+            try:
+                agreed = yield from Handshake(transport, self.settings, self._on_fall_back).run(
+                    target
+                )
+            finally:
+                self._cancel_handshake = None
+        except Error as error:
+            transport.abort(error.with_traceback(None), sockets.close_quietly)
+            return
+        lost_rtr = agreed.negotiated.fell_back and bool(self.settings.offer.rtr)
+        stream = transport.open(agreed.negotiated, None)
+        stream.initiate(now(), echoed=agreed.echoed, lost_rtr=lost_rtr)
+        exits.add(self)
+        transport.start(b"", agreed.early)
 
-    # Events
+    def _until_established(self, handshake: Steps[None] | None) -> Steps[None]:
+        transport = self.transport
+        if handshake:
+            yield from handshake
+        if not (transport.established or transport.error):
+            yield (lambda: transport.established or transport.error), inf
+        if not transport.established:
+            assert transport.error
+            raise self.calls.failure(transport.error)
 
-    def on_events(self) -> None:
-        pending: Any = self.protocol.events
-        while pending:
-            if isinstance(event := pending.popleft(), tuple):
-                (self._queues or self.queues()).done(event)
-            elif isinstance(event, int):
-                (self._queues or self.queues()).done_unsignalled(event)
-            elif isinstance(event, SendWork):
-                (self._queues or self.queues()).sent(event)
-            else:
-                self._on_event(event)
-        if self._queues:
-            self._queues.publish()
+    def accept(self, owner: object, accepted: Accepted, settings: Settings) -> None:
+        transport, sock, budget = self.transport, accepted.sock, accepted.shared.budget
+        self._accepted, transport.sock = accepted, sock
+        self._begin(owner, settings, accepted.peer, accepted.channel)
+        if settings.pcap:
+            sock = settings.pcap.tap(
+                sock, accepted.peer, initiator=False, received=accepted.received
+            )
+        transport.attach(sock, settings)
+        transport.set_up_received.octets = accepted.request_size
+        stream = transport.open(accepted.negotiated, budget.budget)
+        stream.respond(now(), settings.handshake_timeout, settings.send_first)
+        budget.join(transport)
+        exits.add(self)
+        transport.start(accepted.reply, accepted.received[accepted.request_size :])
 
-    def _on_event(self, event: ProtocolEvent) -> None:
-        if isinstance(event, Receive):
-            if not self._inbox:
-                self.queues().received(event)
-            elif not self._disconnected:
-                self._inbox.add(event)
-        elif isinstance(event, Established):
-            self._on_established(event)
-        elif isinstance(event, FallBack):
-            self._log(log.WARNING, "%s; trying again with MPA revision 1", event.reason)
-            self.transport.release(sockets.reset)
-            self._start_connector()
-        elif isinstance(event, Ended):
-            self._on_ended(event.error)
+    # What the transport tells
 
-    def _on_established(self, event: Established) -> None:
-        self._established, negotiated = True, event.negotiated
+    def _on_fall_back(self, reason: str) -> None:
+        self._log(log.WARNING, "%s; trying again with MPA revision 1", reason)
+
+    def on_established(self) -> None:
+        negotiated = self.transport.negotiated
+        assert negotiated
         if negotiated.fell_back:
             self._log(log.WARNING, "fell back to MPA revision %d", negotiated.revision)
         self._log(log.INFO, "established: %s", negotiated)
+        self._log(log.DEBUG, "its engine is %s", type(self.transport.engine).__name__)
         if self.channel:
             data, ird, ord = negotiated.private_data, negotiated.peer_ird, negotiated.peer_ord
             kind, owner = EventKind.ESTABLISHED, self._owner
@@ -225,76 +211,145 @@ class QueuePair:
                 Event(kind=kind, connection=owner, private_data=data, ird=ird, ord=ord)
             )
 
-    def _on_ended(self, error: Error) -> None:
-        orderly = isinstance(error, Closed)
-        self._log(log.INFO if orderly else log.WARNING, "ended: %s", error)
-        if carried := self.transport.fast.fpdus:
-            counters = self.protocol.counters
-            fpdus = counters.fpdus_sent + counters.fpdus_received
-            self._log(log.DEBUG, "the fast path carried %d of %d FPDUs", carried, fpdus)
-        if self._connector:
-            self._connector.cancel()
-            self._connector = None
-        if self._queues:
-            self._queues.flush()
-        if self.closed:
-            self._release_memory()
+    def on_starved(self) -> None:
+        assert self._accepted
+        self._accepted.shared.budget.on_starved(self.transport)
+
+    def on_ended(self, error: Error) -> None:
+        transport, settings = self.transport, self.settings
+        self._log(log.INFO if isinstance(error, Closed) else log.WARNING, "ended: %s", error)
+        connection, self._flushed = transport.resources.connection, True
+        self._flush_receives(error)
+        # A ring has no receives to flush, and only a connection's own queue raises its error.
+        if settings.recv_size is not None and self._shared_channels and transport.negotiated:
+            transport.delivery.report(error)
+            transport.resources.recv_cq.insert(
+                Completion(None, Op.RECV, connection, 0, error), False
+            )
+        for channel in transport.channels:
+            channel.attach(connection, None)
+        if self._own_channel:
+            self._own_channel.end(error)
+        self._release_memory()
         # Whoever gives up during set-up knows that they did.
-        if self.channel and (self._established or not self._disconnected):
-            self.transport.delivery.report(error)
-            for event in events.ending(self._owner, error, established=self._established):
+        if self.channel and (transport.established or not self._disconnected):
+            transport.delivery.report(error)
+            for event in events.ending(self._owner, error, established=transport.established):
                 self.channel.put(event)
+        self._owner = None
+
+    def on_ending(self) -> None:
+        self._lingering().advance()
+
+    def on_release(self) -> None:
+        exits.remove(self)
+        if self._accepted:
+            self._accepted.shared.budget.leave(self.transport)
+            self._accepted.leave()
+        if self._linger:
+            self._linger.stop()
 
     def _log(self, level: int, text: str, *values: object) -> None:
         if log.connections.isEnabledFor(level):
-            peer = show(self.peer) if self.peer else "no peer"
-            if self._warnings and level == log.WARNING:
-                self._warnings.warning(f"%s: {text}", peer, *values)
+            peer = show(self.transport.peer) if self.transport.peer else "no peer"
+            if self._accepted and level == log.WARNING:
+                self._accepted.shared.warnings.warning(f"%s: {text}", peer, *values)
             else:
                 log.connections.log(level, f"%s: {text}", peer, *values)
 
     # The end
 
-    def on_ending(self, writing: bool) -> None:
-        self._lingering().advance(writing)
-
-    def on_release(self) -> None:
-        if self._on_release:
-            self._on_release()
-        if self._linger:
-            self._linger.stop()
-
     def _lingering(self) -> Linger:
-        self._linger = self._linger or Linger(self.transport)
+        assert self.transport.stream
+        self._linger = self._linger or Linger(self.transport, self.transport.stream)
         return self._linger
 
-    @property
-    def has_buffered_sends(self) -> bool:
-        """Whether an exit with no close could lose what a call has reported as sent."""
-        return self.protocol.waking_peer or self.transport.delivery.has_buffered_send
-
     def disconnect(self, *, abrupt: bool) -> None:
-        self._disconnected = True
+        transport, self._disconnected = self.transport, True
+        if self._cancel_handshake:
+            self._cancel_handshake()
         if abrupt:
-            self.transport.abort(Closed("the connection was disconnected abruptly"))
+            transport.abort(Closed("the connection was disconnected abruptly"))
+        elif transport.stream:
+            transport.close(self.failure)
         else:
-            self.transport.close()
+            error = Closed("the connection was closed during set-up")
+            transport.abort(error, sockets.close_quietly)
 
     def close(self, timeout: float | None) -> Steps[None]:
-        transport, linger, deadline = self.transport, self._lingering(), deadline_after(timeout)
+        transport, deadline = self.transport, deadline_after(timeout)
         first, reported, self.closed = not self.closed, transport.delivery.reported, True
+        if transport.stream:
+            reported = transport.error if transport.engine.told else reported
+            transport.engine.discard()
+        self.calls.returned = None
         self.disconnect(abrupt=False)
-        if self._inbox:
-            self._inbox.clear()
         try:
-            yield from linger.wait(timeout, deadline)
+            if transport.sock:
+                yield from self._lingering().wait(timeout, deadline)
         finally:
-            if self.protocol.ended:
+            if transport.ended or transport.given_up:
                 self._release_memory()
-        refusal = self.protocol.error if self._established else None
+        refusal = transport.error if transport.established else None
         if first and (loss := transport.delivery.unreported_loss(refusal, reported)):
             raise to_raise(loss)
 
     def _release_memory(self) -> None:
-        if not self.settings.pd:
-            self.protocol.pd.close()
+        if self.settings.pd or self._dropped:  # others may be using the domain
+            self.transport.resources.buffers.revoke_all()
+        elif self.closed:
+            self.pd.close()
+
+    # With nobody to close it. These take the lock themselves.
+
+    def drop(self) -> bool:
+        """Nobody holds the connection any more. Returns whether that closes it.
+
+        A finalizer may run in the middle of anything, so this only looks, and leaves the rest to
+        the event loop.
+        """
+        transport = self.transport
+        if transport.waitq.inherited or (self.closed and not transport.resources.buffers.entries):
+            return False
+        self._dropped = True
+        closes = bool(transport.peer and not transport.error and not self._is_of_use)
+        if transport.loop.is_closed:
+            self.abandon()
+        else:
+            transport.loop.call_soon(lambda: self._close_if_useless(_RECHECKS[0]))
+        return closes
+
+    @property
+    def _is_of_use(self) -> bool:
+        transport = self.transport
+        if not transport.stream or transport.error:
+            return False
+        has_work = transport.engine.posted or (self.rq and self.rq.receives.count)
+        return bool(has_work or transport.resources.buffers.any_open)
+
+    def _close_if_useless(self, interval: float) -> None:
+        transport, later = self.transport, min(2 * interval, _RECHECKS[1])
+        with transport.waitq.lock:
+            if not self._is_of_use:
+                self.abandon()
+                return
+            transport.engine.discard()  # which nobody could read, and which could hide a FIN
+            transport.attend()
+            transport.loop.call_later(interval, lambda: self._close_if_useless(later))
+
+    def abandon(self) -> None:
+        transport = self.transport
+        with transport.waitq.lock:
+            if transport.stream:
+                transport.engine.discard()
+            self.disconnect(abrupt=False)
+            if transport.ended:
+                self._release_memory()
+            is_quiet = transport.sent_fin and not exits.owed(transport)
+            if transport.sock and transport.error and is_quiet:
+                transport.abort(transport.error, sockets.close_quietly)
+
+    def turn(self) -> None:
+        self.transport.on_timer()
+        if self._linger:
+            self._linger.check()

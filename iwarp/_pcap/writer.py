@@ -15,6 +15,7 @@ import iwarp._log as log
 import iwarp._pcap_format as pcap_format
 import iwarp._sockets as sockets
 from iwarp._addresses import Address
+from iwarp._forks import after_fork
 from iwarp._locks import RLock
 from iwarp._outputs import CAPTURE, Output, refusing
 from iwarp._pcap.frames import Transcript
@@ -26,16 +27,13 @@ _files: dict[str, "_File"] = {}
 _files_lock = threading.Lock()
 
 
+@after_fork
 def _renew_locks() -> None:
     """At a fork, another thread may have held them."""
     global _files_lock
     _files_lock = threading.Lock()
     for file in _files.values():
         file.lock = RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def recording(option: object, *, begin: bool = True) -> "Recording | None":

@@ -3,9 +3,8 @@
 It starts no thread, so the peer's Reads and Writes are served only while the loop runs.
 """
 
-from iwarp._endpoint.queues.cq import Completion, Op, Status
+from iwarp._endpoint.engine.results import Completion, Message, Status
 from iwarp._endpoint.queues.events import Event, EventKind
-from iwarp._endpoint.queues.inbox import Message
 from iwarp._endpoint.queues.rq import SharedReceiveQueue
 from iwarp._endpoint.verbs.posting import Batch
 from iwarp._errors import (
@@ -27,6 +26,7 @@ from iwarp.aio._server import Server, serve
 from iwarp.ddp import MemoryRegion, ProtectionDomain, RemoteBuffer
 from iwarp.mpa import Negotiated, Rtr
 from iwarp.rdmap._counters import Counters
+from iwarp.rdmap._work import Op
 
 __all__ = [
     "Batch",

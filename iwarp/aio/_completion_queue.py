@@ -3,8 +3,14 @@
 from collections.abc import Callable
 from typing import Self
 
-from iwarp._endpoint.queues.cq import BaseCompletionQueue, Completion, Completions, at_most
-from iwarp._endpoint.runtime.loop import deadline_after
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.queues.cq import (
+    BaseCompletionQueue,
+    CompletionChannel,
+    at_most,
+    new_completions,
+)
+from iwarp._endpoint.runtime.loop import Steps, deadline_after
 from iwarp._errors import Closed
 from iwarp.aio._loop import AsyncioLoop
 from iwarp.aio._wait import run, run_fairly
@@ -19,24 +25,33 @@ class CompletionQueue(BaseCompletionQueue):
     def __init__(
         self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
     ) -> None:
-        self._completions = Completions(AsyncioLoop(), depth, handler)
+        self._channel = CompletionChannel(AsyncioLoop(), new_completions(depth), handler)
+
+    async def _take(self, taken: list[Completion], steps: Steps[None]) -> list[Completion]:
+        try:
+            await run_fairly(self._channel.waitq, steps)
+            self._label(taken)
+            return taken
+        except BaseException:
+            self._channel.put_back(taken)
+            raise
 
     async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
         """Waits for a completion, and takes the oldest.
 
         With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
         """
-        completions = self._completions
-        return await run_fairly(
-            completions.waitq, completions.wait(deadline_after(timeout), solicited)
-        )
+        taken: list[Completion] = []
+        steps = self._channel.wait(taken, 1, deadline_after(timeout), solicited)
+        return (await self._take(taken, steps))[0]
 
     async def wait_many(
         self, timeout: float | None = None, *, limit: int | None = None
     ) -> list[Completion]:
         """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
-        steps = self._completions.wait_many(deadline_after(timeout), at_most(limit, 1))
-        return await run_fairly(self._completions.waitq, steps)
+        taken: list[Completion] = []
+        steps = self._channel.wait(taken, at_most(limit, 1), deadline_after(timeout), False)
+        return await self._take(taken, steps)
 
     async def wait_for(self, id: object, timeout: float | None = None) -> Completion:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
@@ -47,13 +62,14 @@ class CompletionQueue(BaseCompletionQueue):
         Ids match as a dictionary's keys do. One that cannot be a key, such as a `bytearray`,
         matches only itself.
         """
-        steps = self._completions.wait_for(id, deadline_after(timeout))
-        return await run_fairly(self._completions.waitq, steps)
+        taken: list[Completion] = []
+        steps = self._channel.wait_for(taken, id, deadline_after(timeout))
+        return (await self._take(taken, steps))[0]
 
     async def close(self) -> None:
         """Refuses new work, and wakes those who wait. The handler is not called again."""
-        if not self._completions.waitq.inherited:
-            await run(self._completions.waitq, self._completions.close())
+        if not self._channel.waitq.inherited:
+            await run(self._channel.waitq, self._channel.close())
 
     def __aiter__(self) -> Self:
         return self

@@ -5,20 +5,20 @@ import socket
 from math import inf
 from typing import Self, TypeVar, Unpack, overload
 
-from iwarp._arguments import Buffer, Buffers, octets, seconds
+from iwarp._arguments import Buffer, Buffers, octets
 from iwarp._endpoint.cm.request import BaseRequest
 from iwarp._endpoint.connection import BaseConnection, discarded_on_failure
-from iwarp._endpoint.options import Options, SetupOptions
-from iwarp._endpoint.queue_pair import QUICK_CLOSE_TIMEOUT, close_timeout_for
-from iwarp._endpoint.queues.inbox import Message
+from iwarp._endpoint.engine.results import Message
+from iwarp._endpoint.options import Options, Settings, SetupOptions
 from iwarp._endpoint.runtime.loop import deadline_after
+from iwarp._endpoint.transport import exits
 from iwarp._errors import Closed, Error
+from iwarp._pins import unpin, unpins_async
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._loop import AsyncioLoop
-from iwarp.aio._wait import Opening, must_yield, run, run_fairly, wait
+from iwarp.aio._wait import Opening, must_yield, run
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._entries import Entry, send_entry, write_entry
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import Flush, SendWork
 
@@ -34,18 +34,18 @@ class Connection(BaseConnection):
     """
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        if seconds("busy_poll", options.get("busy_poll", 0)):
-            raise ValueError("busy_poll is for the blocking front end: it would hold up the loop")
-        super().__init__(AsyncioLoop(), options)
+        self._make(Settings(options))
 
-    @staticmethod
-    def _make_cq(depth: int) -> CompletionQueue:
-        return CompletionQueue(depth=depth)
+    def _loop_for(self, settings: Settings) -> AsyncioLoop:
+        if settings.busy_poll:
+            raise ValueError("busy_poll is for the blocking front end: it would hold up the loop")
+        exits.sweep()
+        return AsyncioLoop()
 
     @property
     def cq(self) -> CompletionQueue:
         """The completion queue on which posted work is reported."""
-        cq: CompletionQueue = self._cq or self._own_cq()
+        cq: CompletionQueue = self._cq or self._own_cq(CompletionQueue)
         return cq
 
     async def connect(
@@ -58,12 +58,13 @@ class Connection(BaseConnection):
         **options: Unpack[SetupOptions],
     ) -> Self:
         """Connects to a listening peer, and returns this connection."""
-        self._connect(host, port, sock, options)
+        steps = self._connect(host, port, sock, options, here=False)
         if wait:
             try:
-                await run(self._waitq, self._qp.until_established())
+                await run(self._waitq, steps)
             except BaseException:
-                await self._finish(QUICK_CLOSE_TIMEOUT)
+                self.disconnect(abrupt=True)
+                await self._finish(0)
                 raise
         return self
 
@@ -73,26 +74,22 @@ class Connection(BaseConnection):
         return self
 
     async def _perform(self, work: W, timeout: float | None) -> W:
-        return await run_fairly(self._waitq, self._calls.perform(work, timeout))
-
-    async def _call(self, entry: Entry | None, timeout: float | None) -> bool:
-        """Has the fast path do a Send or Write. Returns False if it will not."""
-        if entry is None:
-            return False
-        expected, deadline = entry[0], inf if timeout is None else deadline_after(timeout)
+        deadline = inf if timeout is None else deadline_after(timeout)
+        self._waitq.check_not_inherited()
+        if must_yield():
+            await asyncio.sleep(0)
         try:
-            if must_yield():
-                await asyncio.sleep(0)
-            result, entry = self._fast.native.call(entry, 0), None
-            if result is False:
-                await run(self._waitq, self._calls.resume(expected, deadline))
-            return result is not None
+            self._transport.verbs.perform(work, 0)
+            if not work.done:
+                await run(self._waitq, self._calls.finish(work, deadline))
         except BaseException:
-            del entry  # or the traceback would keep the buffer pinned
-            with self._waitq.lock:
-                self._calls.abandon(expected)
+            self._calls.abandon(work)
             raise
+        if work.error:
+            raise self._calls.failure(work.error)
+        return work
 
+    @unpins_async
     async def send(
         self,
         data: Buffers,
@@ -102,43 +99,53 @@ class Connection(BaseConnection):
         timeout: float | None = None,
     ) -> None:
         """Sends `data` as one message, and returns when `data` may be reused."""
-        if not (
-            self._fast.lent
-            and await self._call(send_entry([], 0, data, solicited, invalidate), timeout)
-        ):
-            await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
+        await self._perform(Send(data, solicited=solicited, invalidate=invalidate), timeout)
 
+    @unpins_async
     async def send_immediate(
         self, data: Buffer, *, solicited: bool = False, timeout: float | None = None
     ) -> None:
         """Sends exactly 8 octets as Immediate Data (RFC 7306)."""
         await self._perform(Immediate(data, solicited=solicited), timeout)
 
-    async def recv(self, timeout: float | None = None) -> Message:
-        """Waits for the peer's next message, and returns it."""
-        fast, deadline = self._fast, inf if timeout is None else deadline_after(timeout)
+    async def _receive(
+        self, taken: list[Message], timeout: float | None, *view: memoryview
+    ) -> None:
+        deadline = inf if timeout is None else deadline_after(timeout)
         if must_yield():
             await asyncio.sleep(0)
-        if fast.lent and self._calls.has_inbox:  # the usual case, in fewer steps
-            if not (entry := self._calls.take()):
-                await wait(self._waitq, self._calls.has_news, deadline)
-            if entry := entry or self._calls.take():
-                return fast.message(entry)
-        return await run(self._waitq, self._calls.recv(deadline))
+        await run(self._waitq, self._calls.receive(taken, deadline, *view))
+
+    async def recv(self, timeout: float | None = None) -> Message:
+        """Waits for the peer's next message, and returns it."""
+        taken: list[Message] = []
+        try:
+            await self._receive(taken, timeout)
+            return taken[0]
+        except BaseException:
+            self._calls.put_back(taken)
+            raise
 
     async def recv_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Puts the next message at the start of `buffer`, and returns its length."""
-        with octets(buffer, writable=True) as view:
-            return await run_fairly(
-                self._waitq, self._calls.recv_into(view, deadline_after(timeout))
-            )
+        taken: list[Message] = []
+        view = None
+        try:
+            view = octets(buffer, writable=True)
+            await self._receive(taken, timeout, view)
+            return self._calls.fill(taken[0], view)
+        except BaseException as error:
+            self._calls.put_back(taken, view)
+            del buffer, view
+            unpin(error)
+            raise
 
+    @unpins_async
     async def write(
         self, data: Buffers, remote: RemoteBuffer, *, timeout: float | None = None
     ) -> None:
         """Writes `data` to the start of `remote`, and returns when `data` may be reused."""
-        if not (self._fast.lent and await self._call(write_entry([], 0, data, remote), timeout)):
-            await self._perform(Write(data, remote), timeout)
+        await self._perform(Write(data, remote), timeout)
 
     @overload
     async def read(
@@ -148,6 +155,7 @@ class Connection(BaseConnection):
     async def read(
         self, remote: RemoteBuffer, into: Buffers, *, timeout: float | None = None
     ) -> int: ...
+    @unpins_async
     async def read(
         self, remote: RemoteBuffer, into: Buffers | None = None, *, timeout: float | None = None
     ) -> bytes | int:
@@ -191,7 +199,7 @@ class Connection(BaseConnection):
         try:
             await run(self._waitq, self._qp.close(timeout))
         finally:
-            if self.closed and (channel := self._channel):
+            if self.closed and (channel := self._qp.channel):
                 await run(channel.waitq, channel.seal(drain=True))
 
     async def _finish(self, timeout: float | None) -> None:
@@ -212,11 +220,11 @@ class Connection(BaseConnection):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if kind is None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
             await self.close()
-        elif kind is not GeneratorExit:
-            await self._finish(close_timeout_for(kind))
+        elif not isinstance(error, GeneratorExit):
+            await self._finish(self._close_timeout_after(error))
 
 
 def connect(

@@ -1,13 +1,19 @@
 """The asyncio Listener and its requests. Each method is documented in the blocking ones."""
 
 import socket
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, BaseListener, ListenerSettings
+from iwarp._endpoint.cm.listener import (
+    BACKLOG,
+    MAX_BUFFERED,
+    MAX_CONNECTIONS,
+    BaseListener,
+    ListenerSettings,
+)
 from iwarp._endpoint.cm.request import BaseRequest
-from iwarp._endpoint.connection import discarded_on_failure
+from iwarp._endpoint.connection import accept_anew
 from iwarp._endpoint.options import Options
 from iwarp._errors import Closed
 from iwarp.aio._connection import Connection
@@ -22,17 +28,20 @@ class Request(BaseRequest):
         """Accepts the request, and gives the `Connection`. Await it, or use it in `async with`."""
 
         async def accepting() -> Connection:
-            merged: dict[str, Any] = {**self._pending.settings.given, **options}
-            with self._pending.answering(), discarded_on_failure(Connection(**merged)) as conn:
-                return await conn.accept(self)
+            return accept_anew(Connection, self, options)
 
         return Opening(accepting())
 
     async def reject(
-        self, private_data: Buffer = b"", *, ird: int | None = None, ord: int | None = None
+        self,
+        private_data: Buffer = b"",
+        *,
+        ird: int | None = None,
+        ord: int | None = None,
+        large_reply: bool = False,
     ) -> None:
         """Refuses the request. The client gets `private_data`, which can say why."""
-        self._pending.reject(private_data, ird, ord)
+        self._pending.reject(private_data, ird, ord, large_reply)
 
 
 class Listener(BaseListener[Request]):
@@ -42,12 +51,12 @@ class Listener(BaseListener[Request]):
 
     async def next_request(self, timeout: float | None = None) -> Request:
         """Waits for a client's request, and returns it."""
-        return await run_fairly(self._waitq, self._next_request(timeout))
+        return await run_fairly(self._waitq, self._requests.next_request(timeout))
 
     async def close(self) -> None:
         """Stops listening, and rejects the requests not yet taken. Connections stay open."""
         if not self._waitq.inherited:
-            await run(self._waitq, self._close())
+            await run(self._waitq, self._requests.close())
 
     def __aiter__(self) -> Self:
         return self
@@ -72,12 +81,16 @@ def listen(
     sock: socket.socket | None = None,
     backlog: int = BACKLOG,
     max_connections: int = MAX_CONNECTIONS,
+    max_buffered: int = MAX_BUFFERED,
     **options: Unpack[Options],
 ) -> Opening[Listener]:
     """Listens for clients, as `iwarp.listen` does. Await it, or use it in `async with`."""
 
     async def listening() -> Listener:
-        loop, settings = AsyncioLoop(), ListenerSettings(backlog, max_connections, options)
+        loop, settings = (
+            AsyncioLoop(),
+            ListenerSettings(backlog, max_connections, max_buffered, options),
+        )
         target = sockets.listen_target(host, port, sock)
         if isinstance(target, tuple):
             target = sockets.listening(target, sockets.numeric(*target) or await look_up(*target))

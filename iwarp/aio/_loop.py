@@ -6,28 +6,47 @@ import inspect
 import socket
 from asyncio.proactor_events import BaseProactorEventLoop
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import iwarp._log as log
-from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, HandlerSource
+from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, HandlerSource, Timer
 from iwarp._sockets import Resolution
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 _handling: contextvars.ContextVar[HandlerSource] = contextvars.ContextVar("iwarp_handler")
 
 
+class _Never:
+    def cancel(self) -> None:
+        pass
+
+
 @dataclass(frozen=True, slots=True)
 class AsyncioLoop:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    report_fd = -1
 
     def __post_init__(self) -> None:
         if isinstance(self.loop, BaseProactorEventLoop):  # the default on Windows
             raise RuntimeError("iwarp.aio needs a loop that watches sockets: SelectorEventLoop")
 
+    @property
+    def is_running(self) -> bool:
+        return self.loop.is_running()
+
+    @property
+    def is_closed(self) -> bool:
+        """Its connections then have no callbacks, and are served as the program exits."""
+        return self.loop.is_closed()
+
+    def has_progress_thread(self) -> bool:
+        return False
+
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
         fd, loop = sock.fileno(), self.loop
+        if self.is_closed:
+            return
         if events & READABLE:
             loop.add_reader(fd, callback, READABLE)
         else:
@@ -37,11 +56,12 @@ class AsyncioLoop:
         else:
             loop.remove_writer(fd)
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
-        pass
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # it has closed
+            self.loop.call_soon_threadsafe(callback)
 
-    def call_later(self, delay: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
-        return self.loop.call_later(delay, callback)
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Timer:
+        return _Never() if self.is_closed else self.loop.call_later(delay, callback)
 
     def resolve(self, host: str, port: int, callback: Callable[[Resolution], None]) -> None:
         async def look_up_and_call() -> None:
@@ -50,7 +70,8 @@ class AsyncioLoop:
         self._spawn(look_up_and_call())
 
     def dispatch(self, source: HandlerSource) -> None:
-        self._spawn(_deliver(source))
+        if not self.is_closed:
+            self._spawn(_deliver(source))
 
     def current_handler(self) -> HandlerSource | None:
         return _handling.get(None)

@@ -1,6 +1,7 @@
-"""A server that accepts every request and runs a handler for each connection."""
+"""A server that runs a handler for each connection, in a task of its own."""
 
 import asyncio
+import inspect
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -8,26 +9,57 @@ from typing import Self, Unpack
 
 import iwarp._log as log
 from iwarp._addresses import Address, show
-from iwarp._endpoint.cm.listener import BACKLOG, MAX_CONNECTIONS, check_not_inherited, is_inherited
-from iwarp._endpoint.connection import is_the_clients_doing
+from iwarp._arguments import seconds
+from iwarp._endpoint.cm.listener import (
+    BACKLOG,
+    MAX_BUFFERED,
+    MAX_CONNECTIONS,
+    check_not_inherited,
+    is_inherited,
+)
+from iwarp._endpoint.cm.request import accepted_by, let_in
+from iwarp._endpoint.connection import is_the_clients_doing, mark_served
 from iwarp._endpoint.options import Options
+from iwarp._endpoint.queues.events import Event, EventKind
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
 from iwarp.aio._listener import Listener, Request, listen
 from iwarp.aio._wait import Opening
 
 Handler = Callable[[Connection], Awaitable[object]]
+OnEvent = Callable[[Event], object]
+
+
+class _Gate:
+    """Shows each event to the `on_event` handler, which may answer a request itself."""
+
+    start: Callable[..., Awaitable[None]]  # the server's, before the loop has had its next turn
+
+    def __init__(self, on_event: OnEvent) -> None:
+        self._on_event = on_event
+
+    async def __call__(self, event: Event) -> None:
+        try:
+            if inspect.isawaitable(result := self._on_event(event)):
+                await result
+        finally:
+            if event.kind is EventKind.REQUEST and (conn := accepted_by(event.request)):
+                await self.start(event.request, conn)
+        if event.kind is EventKind.REQUEST and let_in(event.request):
+            await self.start(event.request)
 
 
 class Server:
     """A listener that runs a handler for each client. `serve` makes one."""
 
-    def __init__(self, listener: Listener, handler: Handler, options: Options) -> None:
-        self._listener, self._handler, self._options = listener, handler, options
+    def __init__(self, listener: Listener, handler: Handler, gate: _Gate | None) -> None:
+        self._listener, self._handler = listener, handler
         self._serving: set[asyncio.Task[None]] = set()
         self._closers: set[object] = set()  # the handlers that are themselves in `close`
-        self._closed = asyncio.Event()
-        self._accepting = asyncio.create_task(self._accept())
+        self._closed, self._warnings = asyncio.Event(), log.RateLimiter()
+        self._accepting = None if gate else asyncio.create_task(self._accept())
+        if gate:
+            gate.start = self._start
 
     @property
     def address(self) -> Address:
@@ -37,17 +69,30 @@ class Server:
     async def _accept(self) -> None:
         with suppress(Error):  # the one client of a connected socket has failed, which is logged
             async for request in self._listener:
-                self._serving.add(task := asyncio.create_task(self._serve(request)))
-                task.add_done_callback(self._serving.discard)
+                await self._start(request)
 
-    async def _serve(self, request: Request) -> None:
-        conn = None
+    async def _start(self, request: Request, conn: Connection | None = None) -> None:
         try:
-            async with request.accept(**self._options) as conn:
+            if self._listener.closed and not conn:
+                await request.reject()
+                return
+            mark_served(conn := conn or await request.accept())
+        except (Error, OSError, ValueError) as error:
+            self._warnings.warning("%s: not served: %s", show(request.peer), error)
+            return
+        self._serving.add(task := asyncio.create_task(self._serve(conn)))
+        task.add_done_callback(self._serving.discard)
+        task.add_done_callback(lambda task: conn.disconnect())  # if it is cancelled before it runs
+        if self._closed.is_set():
+            task.cancel()
+
+    async def _serve(self, conn: Connection) -> None:
+        try:
+            async with conn:
                 await self._handler(conn)
         except Exception as error:
-            if not (conn and is_the_clients_doing(error, conn)):
-                log.faults.exception("the handler for %s failed", show(request.peer))
+            if not is_the_clients_doing(error, conn):
+                log.faults.exception("the handler for %s failed", conn.peer and show(conn.peer))
 
     async def serve_forever(self) -> None:
         """Waits until the server is closed. If the wait is cancelled, it closes the server."""
@@ -58,8 +103,12 @@ class Server:
             await self.close()
             raise
 
-    async def close(self) -> None:
-        """Stops listening, cancels the other handlers, and closes their connections."""
+    async def close(self, timeout: float | None = 0) -> None:
+        """Stops listening, and gives the running handlers `timeout` seconds to finish.
+
+        It then cancels the others, and closes their connections. None is no limit.
+        """
+        timeout = None if timeout is None else seconds("timeout", timeout)
         if is_inherited(self._listener):
             return
         caller = asyncio.current_task()
@@ -67,11 +116,15 @@ class Server:
             self._closers.add(caller)
         try:
             await self._listener.close()
-            await asyncio.wait([self._accepting])
-            others = self._serving - self._closers
-            for task in others:
-                if not task.cancelling():
-                    task.cancel()
+            if self._accepting:
+                await asyncio.wait([self._accepting])
+            try:
+                if timeout != 0 and (others := self._serving - self._closers):
+                    await asyncio.wait(others, timeout=timeout)
+            finally:
+                for task in (others := self._serving - self._closers):
+                    if not task.cancelling():
+                        task.cancel()
             if others:
                 await asyncio.wait(others)
         finally:
@@ -93,20 +146,22 @@ def serve(
     sock: socket.socket | None = None,
     backlog: int = BACKLOG,
     max_connections: int = MAX_CONNECTIONS,
+    max_buffered: int = MAX_BUFFERED,
     **options: Unpack[Options],
 ) -> Opening[Server]:
     """Listens, and runs `await handler(conn)` for each client, closing `conn` when that returns.
 
-    Await it, or give it to `async with`. To choose among requests, use `listen`.
+    Await it, or give it to `async with`. See `iwarp.serve`.
     """
     if not callable(handler):
         raise TypeError("handler must be a coroutine function")
-    for_connections: Options = {"on_event": options.pop("on_event", None)}
+    if (on_event := options.pop("on_event", None)) is not None and not callable(on_event):
+        raise TypeError("on_event must be callable")
 
     async def serving() -> Server:
-        listener = await listen(
-            host, port, sock=sock, backlog=backlog, max_connections=max_connections, **options
-        )
-        return Server(listener, handler, for_connections)
+        options["on_event"] = gate = _Gate(on_event) if on_event else None
+        limits = {"max_connections": max_connections, "max_buffered": max_buffered}
+        listener = await listen(host, port, sock=sock, backlog=backlog, **limits, **options)
+        return Server(listener, handler, gate)
 
     return Opening(serving())

@@ -24,7 +24,7 @@ class _Waker:
 
     def wake(self) -> None:
         self.armed = False
-        if not self.future.done():
+        if not (self.future.done() or self.future.get_loop().is_closed()):
             self.future.set_result(None)
 
 

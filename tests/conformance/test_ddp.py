@@ -92,7 +92,7 @@ def test_each_queue_counts_its_own_messages_from_1():
 @pytest.mark.rfc(5041, "4.3")
 def test_the_msn_of_atomic_responses_wraps_to_0():
     machine = established()
-    machine.conn._responses._msn.due = 2**32 - 1
+    machine.conn._path._responses._msn.due = 2**32 - 1
     stag = machine.conn.register(bytearray(8), remote_atomic=True).stag
     machine.feed(*(wire.atomic_request(msn, 0, stag, 0, 1) for msn in (1, 2, 3)))
     assert [segment.msn for segment in machine.segments()] == [2**32 - 1, 0, 1]

@@ -150,5 +150,5 @@ def test_set_up_has_its_own_code_only_until_the_rtr_has_gone():
     done = initiator(wire.reply(data=block(rtr="write")), offer={})
     done.output()
     for machine, control in ((waiting, "20050000"), (done, "00000000")):
-        machine.conn.fail(iwarp.ConnectionLost("out of memory"))
+        machine.fail(iwarp.ConnectionLost("out of memory"))
         assert machine.output() == wire.fpdu(wire.terminate(control))

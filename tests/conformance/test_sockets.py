@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import iwarp
-from iwarp._endpoint.transport import fast_path, linger
+from iwarp._endpoint.transport import linger, transport
 from iwarp.mpa import _framer
 from tests import wire
 from tests.endpoint.fronts import plain
@@ -97,7 +97,7 @@ def test_the_peers_terminate_is_answered_by_a_fin_alone(rig):
 @pytest.mark.rfc(7306, "8.1")
 @pytest.mark.parametrize("call", ["send", "send_immediate"])
 def test_a_message_that_cannot_be_built_gives_way_to_a_terminate(rig, monkeypatch, call):
-    monkeypatch.setattr(fast_path, "ENABLED", False)  # which needs no memory for a small message
+    monkeypatch.setattr(transport, "USES_C", False)  # which needs no memory for a small message
     conn, peer = rig.against_model()
     real = _framer.frame
 

@@ -183,7 +183,8 @@ async def test_a_served_handler_that_raises_closes_its_own_connection_alone(faul
         good, bad, rude = [await aio.connect(*server.address) for _ in range(3)]
         rude.disconnect(abrupt=True)  # no fault of the handler's
         await bad.send(b"0")
-        assert [message async for message in bad] == []
+        with pytest.raises(iwarp.Terminated):
+            await bad.recv(20)
         await good.send(b"4")
         assert (await good.recv()).data == b"3"
         await good.close()

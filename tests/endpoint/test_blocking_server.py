@@ -34,7 +34,9 @@ def test_a_handler_that_raises_is_logged_and_its_last_words_arrive(faults):
         raise KeyError("a bug")
 
     with iwarp.serve(handler) as server, iwarp.connect(*server.address) as conn:
-        assert [message.data for message in conn] == [b"last words"]
+        assert conn.recv(20).data == b"last words"
+        with pytest.raises(iwarp.Terminated):
+            conn.recv(20)
     assert [record.exc_info[0] for record in faults] == [KeyError]
     faults.clear()
 
@@ -102,8 +104,8 @@ def test_on_event_hears_of_the_connections():
     kinds = []
     with iwarp.serve(echo, on_event=lambda event: kinds.append(event.kind)) as server:
         iwarp.connect(*server.address).close()
-        wait_until(lambda: len(kinds) == 2)
-    assert kinds == ["established", "disconnected"]
+        wait_until(lambda: len(kinds) == 3)
+    assert kinds == ["request", "established", "disconnected"]
 
 
 async def coroutine(conn):

@@ -59,7 +59,7 @@ def test_a_close_wakes_other_callers(rig):
 def test_a_close_releases_the_private_domain_but_not_a_shared_one(rig):
     pd, memory = iwarp.ProtectionDomain(), bytearray(8)
     client, server = rig.pair({"pd": pd})
-    private, shared = client.register(memory), server.register(b"")
+    private, shared = client.register(memory), pd.register(b"")
     client.close()
     server.close()
     memory.clear()

@@ -12,8 +12,7 @@ import pytest
 
 import iwarp
 import iwarp.aio
-from iwarp._endpoint.queues.cq import completions_of
-from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.queues.cq import RecvStall, channel_of
 from iwarp._endpoint.transport import linger
 from tests import wire
 from tests.endpoint.fronts import plain
@@ -94,7 +93,7 @@ def test_connections_that_could_not_be_handed_out_leave_a_shared_queue(rig, rece
     with pytest.raises(iwarp.Rejected):
         rig.api.connect(*listener.address, **options)
     rejecting.result()
-    assert (completions_of(plain(cq))._attached, cq.poll()) == (set(), [])
+    assert (channel_of(plain(cq)).attached, cq.poll()) == ({}, [])
 
 
 def test_a_dropped_connection_serves_its_peer_until_that_closes(rig):

@@ -245,7 +245,7 @@ def test_requests_that_wait_for_a_handlers_thread_are_bounded(rig, monkeypatch, 
         raise RuntimeError("can't start new thread")
 
     listener = rig.listen(on_event=print, backlog=2, timeout=0.5)
-    monkeypatch.setattr(listener._loop, "_handlers", handlers.HandlerPool())
+    monkeypatch.setattr(listener._requests._loop, "_handlers", handlers.HandlerPool())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     for count in (2, 1):
         for peer in [rig.scripted_client(listener) for _ in range(count)]:

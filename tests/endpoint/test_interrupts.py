@@ -1,6 +1,7 @@
 """Ctrl-C at every point of a blocking call where Python could run a signal's handler."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import sys
@@ -14,7 +15,7 @@ from tests.peer import wait_until
 
 pytestmark = pytest.mark.parametrize("api", ["blocking"], indirect=True)
 
-SLEEPS = "poll.poll", "FastPath.wait"
+SLEEPS = "poll.poll", "NativeEngine.wait"
 REMOTE = iwarp.RemoteBuffer(1, 0, 1)
 
 
@@ -41,12 +42,12 @@ def interrupt(call, point, before_sleep):
 
 
 def receiving(conn, peer, buffer):
-    return lambda: conn.recv_into(buffer, 20), [lambda: peer.send(wire.send(1, b"x"))]
+    return functools.partial(conn.recv_into, buffer, 20), [lambda: peer.send(wire.send(1, b"x"))]
 
 
 def resuming(conn, peer, buffer):
     peer.send(wire.send(1, bytes(2000)))
-    wait_until(lambda: conn._transport.paused)
+    wait_until(lambda: conn._transport.engine.paused)
     return conn.recv, []
 
 
@@ -74,13 +75,16 @@ def test_the_connection_has_ended_or_works_as_before(rig, monkeypatch, prepare):
             break
         buffer += b"it is not pinned"
         if conn.error:
+            assert not transport.USES_C, "Ctrl-C ended a connection of the C engine"
             assert "KeyboardInterrupt" in str(conn.error)
             with contextlib.suppress(ConnectionResetError):
                 peer.until_end()
         else:
-            peer.send(wire.send(due + (prepare is receiving and not before_sleep), b"after"))
-            while conn.recv(20).data != b"after":
-                pass
+            has_sent = prepare is receiving and not before_sleep
+            peer.send(wire.send(due + has_sent, b"after"))
+            if has_sent or prepare is resuming:  # the call did not return it, so it is still there
+                assert conn.recv(20).data in (b"x", bytes(2000))
+            assert conn.recv(20).data == b"after"
             peer.send(wire.read_request(1, 1, 0, 0))  # which only the service thread can answer
             while peer.next().opcode != wire.READ_RESPONSE:
                 pass

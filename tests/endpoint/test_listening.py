@@ -152,7 +152,7 @@ def test_the_backlog_bounds_waiting_requests_and_half_open_clients(rig):
     assert silent[0].until_end() == []
     for peer in silent[1:]:
         peer.raw(wire.request())
-    wait_until(lambda: len(listener._untaken) == 2)
+    wait_until(lambda: len(listener._requests._untaken) == 2)
     assert is_rejected(rig.scripted_client(listener))
 
 
@@ -161,7 +161,7 @@ def test_closing_a_listener(rig):
     first = rig.scripted_client(listener)
     request = listener.next_request(20)
     second = rig.scripted_client(listener)
-    wait_until(lambda: listener._untaken)
+    wait_until(lambda: listener._requests._untaken)
     for _ in range(2):
         listener.close()
     assert is_rejected(second)
@@ -217,7 +217,7 @@ def test_a_rejected_client_that_stays_is_closed_all_the_same(rig):
 
 @pytest.mark.parametrize("answer", ["accept", "reject"])
 @pytest.mark.parametrize(
-    ("flags", "revision", "size", "warned"),
+    ("flags", "revision", "size", "refused"),
     [
         (C | S, 2, 252, False),
         (C | S, 2, 253, True),
@@ -226,16 +226,17 @@ def test_a_rejected_client_that_stays_is_closed_all_the_same(rig):
         (C | wire.M, 1, 512, False),
     ],
 )
-def test_a_reply_that_would_crash_siw_is_warned_of(
-    rig, caplog, answer, flags, revision, size, warned
-):
+def test_a_reply_that_would_crash_siw_is_refused(rig, answer, flags, revision, size, refused):
     """The tolerance `large-reply`"""
     listener = rig.listen()
     peer = rig.scripted_client(listener, wire.request(flags, revision))
-    if conn := getattr(listener.next_request(20), answer)(private_data=bytes(size)):
+    give = getattr(listener.next_request(20), answer)
+    if refused:
+        with pytest.raises(ValueError, match=f"{size} octets.*siw.*large_reply=True"):
+            give(private_data=b"x" * size)
+    if conn := give(private_data=bytes(size), **{"large_reply": True} if refused else {}):
         rig.keep(conn)
     assert peer.startup().endswith(bytes(size))
-    assert ("crashes Linux siw" in caplog.text) == warned
     peer.close()
 
 
@@ -252,7 +253,7 @@ def test_a_client_holds_a_place_from_its_request_until_its_socket_closes(api, ri
         assert is_rejected(rig.scripted_client(listener))
         peer.startup()
         getattr(peer, leave)()
-        wait_until(lambda: not listener._shared.present)
+        wait_until(lambda: not listener._requests._shared.present)
     assert rig.connect_to(listener)[0].error is None
 
 

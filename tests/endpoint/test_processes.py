@@ -15,6 +15,8 @@ import pytest
 import iwarp
 import iwarp._sockets as sockets
 from iwarp._blocking import service, waker
+from iwarp._endpoint.cm import handshake
+from iwarp._endpoint.engine import wire as engine_wire
 from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.peer import PeerListener, wait_until
@@ -206,7 +208,8 @@ with iwarp.listen() as listener:
 
 def test_without_what_only_linux_has(monkeypatch):
     monkeypatch.setattr(sockets, "LINUX", False)
-    for module in (sockets, transport):
+    monkeypatch.setattr(transport, "USES_C", False)
+    for module in (sockets, handshake, engine_wire):
         monkeypatch.setattr(module, "SEND_FLAGS", 0)
     monkeypatch.delattr(os, "eventfd", raising=False)
     monkeypatch.delattr(waker.select, "poll")

@@ -3,7 +3,7 @@
 import pytest
 
 import iwarp
-from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.queues.cq import RecvStall
 from tests import wire
 from tests.peer import wait_until
 
@@ -56,9 +56,9 @@ def test_a_timeout_with_a_message_half_sent_aborts(rig):
         conn.send(bytes(128 << 20), timeout=0.2)
     with pytest.raises(iwarp.ConnectionLost, match="aborted"):
         conn.send(b"")
-    with pytest.raises(ConnectionResetError):
-        while peer.sock.recv(1 << 20):
-            pass
+    *segments, terminate = peer.until_end()
+    assert not any(segment.last for segment in segments)
+    assert terminate.code == (0, 0, 0)
 
 
 def test_small_sends_that_time_out_go_whole_or_not_at_all(rig):

@@ -1,6 +1,7 @@
 """Accepts every client, opens 32 MiB to it, and never takes a Send: `server.py FRONT OPTIONS`."""
 
 import asyncio
+import collections
 import json
 import logging
 import sys
@@ -15,8 +16,9 @@ async def main(api, options):
     remote = pd.register(b"!" * (32 << 20), remote_read=True).remote
     listener = await done(api.listen(pd=pd, private_data=remote.pack(), crc=False, **options))
     print(listener.address[1], flush=True)
+    latest = collections.deque(maxlen=100)  # a dropped connection drops its Sends too
     while True:
-        await done((await done(listener.next_request())).accept())
+        latest.append(await done((await done(listener.next_request())).accept()))
 
 
 logging.basicConfig(format="%(name)s %(message)s")

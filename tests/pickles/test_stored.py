@@ -46,6 +46,8 @@ def test_stored_work_does_what_new_work_does():
             initiator.post(each)
             values.exchange(initiator, responder)
         assert all(each.done and not each.error for each in work)
+        for each in work:
+            vars(each).pop("sink_stag", None)  # which is random
         return values.seen(work), values.seen(list(responder.events)), memory
 
     stored = [load(record) for record in STORED if record["group"] == "unposted work"]

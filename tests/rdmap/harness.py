@@ -4,7 +4,6 @@ from collections import deque
 
 from iwarp import rdmap
 from iwarp.mpa import Offer
-from iwarp.rdmap._stream import Stream
 from tests import wire
 
 
@@ -15,7 +14,7 @@ class Posted(deque):
 
 class Machine:
     def __init__(self, **options):
-        self.conn = Stream(**options)
+        self.conn = rdmap.Connection(**options)
         self.now = 0.0
 
     def records(self):
@@ -45,6 +44,11 @@ class Machine:
     def post(self, work):
         self.conn.post(work)
         return work
+
+    def fail(self, error):
+        """As an endpoint does for a fault of its own."""
+        self.conn._stream.fail(error)
+        self.conn._advance()
 
     def run_until(self, end):
         """Lets time pass, and returns when each segment was sent."""

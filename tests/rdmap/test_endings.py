@@ -120,12 +120,46 @@ def test_a_wake_up_never_splits_a_message():
     assert not any(segment.is_wake_up for segment in machine.segments())
 
 
+def after_a_retry(**offer):
+    machine = Machine()
+    for may_retry in (True, False):
+        machine.conn.initiate(Offer(**offer), 0.0, may_retry=True)
+        machine.output()
+        if may_retry:
+            machine.conn.receive_eof(reset=True)
+    machine.raw(wire.reply(wire.C, 1))
+    assert machine.conn.negotiated.fell_back
+    return machine
+
+
 def test_after_a_fallback_a_silent_initiator_still_lets_the_responder_speak():
     """The tolerance `stand-in-rtr`"""
-    machine = initiator(wire.reply(wire.C, 1), offer={})
-    assert machine.conn.negotiated.fell_back
-    assert machine.run_until(0.1)[0][0] == 0.064
-    assert initiator(wire.reply(wire.C, 1), offer={"rtr": None}).run_until(9) == []
+    assert after_a_retry().run_until(0.1)[0][0] == 0.064
+    assert [when for when, _ in after_a_retry(markers=True).run_until(9)] == [0.05]
+    assert after_a_retry(rtr=None).run_until(9) == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "offer"),
+    [
+        (wire.reply(wire.C, 1), {}),
+        (wire.reply(wire.C | wire.M, 1), {"revision": 1}),
+        (wire.reply(wire.C, 1), {"revision": 1, "markers": True}),
+        (wire.reply(data=wire.block(rtr="send")), {}),
+    ],
+    ids=["another revision", "it asks for markers", "it sends markers", "Send RTR"],
+)
+@pytest.mark.parametrize("speaks", [False, True])
+def test_a_responder_that_cannot_be_siw_gets_only_what_was_asked_for(reply, offer, speaks):
+    machine = initiator(reply, offer=offer)
+    if speaks:
+        machine.post(rdmap.Send(bytes(20_000)))
+    machine.output()
+    assert machine.run_until(9) == []
+    machine.conn.close()
+    assert (machine.output(), machine.conn.finished_sending) == (b"", True)
+    sent = machine.conn.counters.messages_sent
+    assert (sent["write"], sent["read_request"]) == (0, 0)
 
 
 def closing(reply=None, **offer):

@@ -226,7 +226,7 @@ def test_an_rtr_that_never_comes_gets_2_0_5():
 @pytest.mark.parametrize(("rtr", "code"), [("write", (2, 0, 5)), (None, (0, 0, 0))])
 def test_a_fault_of_our_own_is_announced(rtr, code):
     machine = initiator(wire.reply(data=block(rtr=rtr)), offer={"rtr": rtr})
-    machine.conn.fail(iwarp.ConnectionLost("out of memory"))
+    machine.fail(iwarp.ConnectionLost("out of memory"))
     assert [segment.code for segment in machine.segments()] == [code]
 
 

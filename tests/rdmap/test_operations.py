@@ -107,7 +107,8 @@ def test_any_16_bit_ulpdu_is_taken(size):
 @pytest.mark.rfc(5041, "4.3")
 def test_msns_wrap_to_0():
     machine, msns = established(), [2**32 - 1, 0, 1]
-    for msn in [*machine.conn._queue.msns, *(each.msn for each in machine.conn._receiver.queues)]:
+    path = machine.conn._path
+    for msn in [*path._queue.msns, *(each.msn for each in path._receiver.queues)]:
         msn.due = 2**32 - 1
     for msn in msns:
         machine.feed(wire.send(msn, b"x"), wire.read_request(msn, 1, 0, 0))

@@ -34,7 +34,10 @@ def test_only_work_that_has_not_begun_can_be_withdrawn():
     machine.conn.post(begun, report=False)
     machine.conn.data_to_send()
     machine.conn.post(waiting, report=False)
-    assert (machine.conn.withdraw(begun), machine.conn.withdraw(waiting)) == (False, True)
+    assert (machine.conn._path.withdraw(begun), machine.conn._path.withdraw(waiting)) == (
+        False,
+        True,
+    )
     machine.post(rdmap.Send(b"next"))
     assert [(each.msn, each.payload) for each in machine.segments()] == [
         (1, b"begun"),

@@ -12,10 +12,10 @@ from iwarp._endpoint.options import Settings
 from iwarp._endpoint.runtime.loop import READABLE, EventLoop, Timer, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._errors import ConnectionLost, Error, ProtocolError, SetupTimeout
-from iwarp._forks import close_in_children
 from iwarp.mpa import StartupFrame
 
-Arrival = tuple[socket.socket, Address, StartupFrame, bytes]
+# The last two are all that has come, and how much of that the Request takes up.
+Arrival = tuple[socket.socket, Address, StartupFrame, bytes, int]
 
 _ACCEPTS_IN_A_TURN = 64
 _REST = 0.1  # after `accept` has failed
@@ -23,12 +23,12 @@ _SLOW = 1.0  # a client that has had this long gives its descriptor up to one th
 
 
 class _Client:
-    __slots__ = ("peer", "received", "since", "timer")
+    __slots__ = ("is_watched", "peer", "received", "since", "timer")
 
     def __init__(self, peer: Address) -> None:
         self.peer = peer
         self.received = b""
-        self.since = now()
+        self.since, self.is_watched = now(), False
         self.timer: Timer | None = None
 
 
@@ -109,11 +109,12 @@ class Acceptor:
             self._evict()
         if self._settings.pcap:
             sock = self._settings.pcap.tap(sock, peer, initiator=False)
-        close_in_children(sock).setblocking(False)
+        sockets.close_in_children(sock).setblocking(False)
         client = self._clients[sock] = _Client(peer)
         self._read(sock)
         if sock not in self._clients:  # its Request had come already
             return
+        client.is_watched = True
         self._loop.watch(sock, READABLE, partial(self._on_data, sock))
         if (timeout := self._settings.handshake_timeout) < inf:
             client.timer = self._loop.call_later(timeout, partial(self._on_timeout, sock))
@@ -153,11 +154,12 @@ class Acceptor:
             self._drop(sock, refusal, sockets.reset)
         elif parsed:
             self._forget(sock)
-            self._arrived((sock, client.peer, parsed[0], client.received))
+            self._arrived((sock, client.peer, parsed[0], client.received, parsed[1]))
 
     def _forget(self, sock: socket.socket) -> _Client:
         client = self._clients.pop(sock)
-        self._loop.watch(sock, 0, self._on_connect)
+        if client.is_watched:
+            self._loop.watch(sock, 0, self._on_connect)
         if client.timer:
             client.timer.cancel()
         return client

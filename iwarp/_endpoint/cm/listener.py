@@ -1,6 +1,8 @@
 """A listener's requests, from their arrival until the application takes them."""
 
 import socket
+import sys
+import warnings
 from collections.abc import Awaitable, Mapping
 from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
@@ -10,10 +12,12 @@ import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._endpoint.cm.acceptor import Acceptor, Arrival
+from iwarp._endpoint.cm.budget import SharedBudget
 from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.cm.request import BaseRequest, ListenerShared, PendingRequest, pending_of
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.runtime.background import Background
 from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HANDLER_GRACE
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
@@ -23,63 +27,57 @@ from iwarp.mpa._negotiation import make_request
 
 R = TypeVar("R", bound=BaseRequest)
 
-BACKLOG, MAX_CONNECTIONS = 1024, 16384
+BACKLOG, MAX_CONNECTIONS, MAX_BUFFERED = 1024, 16384, 512 << 20
 
 
 class ListenerSettings:
     """The arguments of `listen`, which are checked before a port is bound."""
 
-    def __init__(self, backlog: int, max_connections: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, backlog: int, max_connections: int, max_buffered: int, options: Mapping[str, Any]
+    ) -> None:
         self.connections = Settings(options)
         make_request(self.connections.offer)  # it refuses private data that is too long
         self.backlog = integer("backlog", backlog, 1, 1 << 24)
         self.max_connections = integer("max_connections", max_connections, 1, 1 << 62)
+        self.max_buffered = integer("max_buffered", max_buffered, 1, 1 << 62)
 
 
-class BaseListener(Generic[R]):
-    _request_type: type[R]
+class Requests(Generic[R]):
+    """All of a listener but what the application holds, which it may therefore drop."""
 
-    def __init__(self, loop: EventLoop, settings: ListenerSettings, sock: socket.socket) -> None:
+    def __init__(
+        self, loop: EventLoop, settings: ListenerSettings, sock: socket.socket, kind: type[R]
+    ) -> None:
         """Takes a listening socket, or a connected one, which gives one request."""
+        self._request_type = kind
         if settings.connections.pcap:
             settings.connections.pcap.begin()
-        self._loop, self._waitq, self._settings = loop, WaitQueue(), settings.connections
+        self._loop, self.waitq, self._settings = loop, WaitQueue(), settings.connections
         self._backlog, self._max_connections = settings.backlog, settings.max_connections
-        warnings = log.RateLimiter()
-        self._shared = ListenerShared(set(), warnings, LingeringRejects(loop, self._waitq))
+        limiter, rejects = log.RateLimiter(), LingeringRejects(loop, self.waitq)
+        budget = SharedBudget(loop, settings.max_buffered)
+        self._shared = ListenerShared(set(), limiter, rejects, budget)
         self._acceptor = Acceptor(
-            loop, self._waitq, self._settings, self._backlog, warnings, self._arrived, self._failed
+            loop, self.waitq, self._settings, self._backlog, limiter, self._arrived, self._failed
         )
         self._untaken: dict[PendingRequest, None] = {}  # oldest first
         self._taken: set[PendingRequest] = set()  # and not yet answered
         self._handling: set[object] = set()  # the channels whose REQUEST is with the handler
         self._unhandled = 0  # REQUEST events that wait for the handler, even if they have timed out
-        self._closed = False
+        self.closed = False
         self._end: Error | None = None  # why no more requests will come
         self._single = not sockets.is_listening(sock)
-        self._address = sockets.short(sock.getsockname())
-        with self._waitq.lock:
+        self.address = sockets.short(sock.getsockname())
+        with self.waitq.lock:
             if self._single:
                 self._acceptor.add(sock, sockets.peer_of(sock))
             else:
                 self._acceptor.listen(sock)
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {show(self._address)}>"
-
-    @property
-    def address(self) -> Address:
-        """The host and port that the listener is bound to."""
-        return self._address
-
-    @property
-    def closed(self) -> bool:
-        """Whether `close` has been called."""
-        return self._closed
-
     def _arrived(self, arrival: Arrival) -> None:
         request = PendingRequest(
-            self._loop, self._waitq, self._settings, arrival, self._shared, self._answered
+            self._loop, self.waitq, self._settings, arrival, self._shared, self._answered
         )
         if self._single:
             self._end = Closed("the listener's socket has given its one request")
@@ -96,12 +94,12 @@ class BaseListener(Generic[R]):
             shown, kind = self._request_type(request), EventKind.REQUEST
             data, ird, ord = shown.private_data, shown.ird, shown.ord
             channel.put(Event(kind=kind, request=shown, private_data=data, ird=ird, ord=ord))
-        self._waitq.notify()
+        self.waitq.notify()
 
     def _failed(self, error: Error) -> None:
         if self._single:
             self._end = error
-            self._waitq.notify()
+            self.waitq.notify()
 
     def _answered(self, request: PendingRequest) -> None:
         self._untaken.pop(request, None)
@@ -114,7 +112,7 @@ class BaseListener(Generic[R]):
 
     def _hand_over(self, event: Event) -> object:
         request = pending_of(event.request)
-        with self._waitq.lock:
+        with self.waitq.lock:
             self._unhandled -= 1
             if request not in self._untaken:  # it timed out, or the listener closed
                 return None
@@ -127,11 +125,11 @@ class BaseListener(Generic[R]):
             return _within(guards.pop_all(), result) if isinstance(result, Awaitable) else result
 
     def _handled(self, channel: object) -> None:
-        with self._waitq.lock:
+        with self.waitq.lock:
             self._handling.discard(channel)
-            self._waitq.notify()
+            self.waitq.notify()
 
-    def _next_request(self, timeout: float | None) -> Steps[R]:
+    def next_request(self, timeout: float | None) -> Steps[R]:
         if self._settings.on_event:
             raise ValueError("this listener's requests go to its on_event handler")
         deadline = deadline_after(timeout)
@@ -141,13 +139,13 @@ class BaseListener(Generic[R]):
             return self._request_type(self._take(next(iter(self._untaken))))
         raise to_raise(self._end) if self._end else Timeout("no request came in time")
 
-    def _close(self) -> Steps[None]:
-        self._closed, self._end = True, Closed("the listener is closed")
+    def close(self) -> Steps[None]:
+        self.closed, self._end = True, Closed("the listener is closed")
         self._acceptor.close()
         failed = [request for request in self._taken if request.failed]
         for request in [*self._untaken, *failed]:
             request.auto_reject(Closed("the request was rejected, as its listener closed"))
-        self._waitq.notify()
+        self.waitq.notify()
         own, rejects = {self._loop.current_handler()}, self._shared.rejects
 
         def settled() -> bool:
@@ -158,6 +156,42 @@ class BaseListener(Generic[R]):
                 yield settled, now() + HANDLER_GRACE
         finally:
             rejects.close()
+
+    def drop(self) -> bool:
+        """Nobody holds the listener any more. Returns whether that closes it."""
+        if self.closed or self._end or self._settings.on_event or self.waitq.inherited:
+            return False
+        self._loop.call_soon(self._close_in_background)
+        return True
+
+    def _close_in_background(self) -> None:
+        with self.waitq.lock:
+            Background(self._loop, self.waitq, self.close()).step()
+
+
+class BaseListener(Generic[R]):
+    _request_type: type[R]
+
+    def __init__(self, loop: EventLoop, settings: ListenerSettings, sock: socket.socket) -> None:
+        self._requests = Requests(loop, settings, sock, self._request_type)
+        self._waitq = self._requests.waitq
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {show(self.address)}>"
+
+    def __del__(self) -> None:
+        if hasattr(self, "_waitq") and not sys.is_finalizing() and self._requests.drop():
+            warnings.warn(f"unclosed {self!r}", ResourceWarning, stacklevel=2, source=self)
+
+    @property
+    def address(self) -> Address:
+        """The host and port that the listener is bound to."""
+        return self._requests.address
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._requests.closed
 
 
 def is_inherited(listener: BaseListener[R]) -> bool:

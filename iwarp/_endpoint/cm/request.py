@@ -1,17 +1,19 @@
 """A client's MPA Request, from its arrival until it is answered."""
 
 import socket
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer
 from iwarp._endpoint.cm.acceptor import Arrival
+from iwarp._endpoint.cm.budget import SharedBudget
 from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.options import Settings
 from iwarp._endpoint.queues.events import EventChannel
@@ -19,9 +21,9 @@ from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.loop import EventLoop, Timer
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._errors import Error, Timeout
-from iwarp.mpa import Offer, StartupFrame
+from iwarp.mpa import Negotiated, Offer, StartupFrame
 from iwarp.mpa._negotiation import make_rejection, make_reply
-from iwarp.rdmap._tolerances import may_crash_siw
+from iwarp.rdmap._tolerances import check_reply_size
 
 # After an answer has failed, how long the application has to give another before we reject.
 _SECOND_CHANCE = 0.5
@@ -33,6 +35,7 @@ class ListenerShared(NamedTuple):
     present: set[object]  # a token for each client, from its Request until its socket is closed
     warnings: log.RateLimiter
     rejects: LingeringRejects
+    budget: SharedBudget
 
 
 class Accepted(NamedTuple):
@@ -40,10 +43,12 @@ class Accepted(NamedTuple):
 
     sock: socket.socket
     peer: Address
-    offer: Offer
+    negotiated: Negotiated
+    reply: bytes
     received: bytes
+    request_size: int  # how much of `received` the Request takes up
     channel: EventChannel | None
-    warnings: log.RateLimiter
+    shared: ListenerShared
     leave: Callable[[], None]  # frees its place among the listener's connections
 
 
@@ -60,15 +65,15 @@ class PendingRequest:
         on_answer: Callable[["PendingRequest"], None],
     ) -> None:
         self._loop, self._waitq, self.settings = loop, waitq, settings
-        self._sock, self.peer, self.frame, self._received = arrival
-        self._on_answer, self._warnings = on_answer, shared.warnings
-        self._rejects = shared.rejects
+        self._sock, self.peer, self.frame, self._received, self._size = arrival
+        self._on_answer, self._shared = on_answer, shared
         shared.present.add(token := object())
         self._leave = partial(shared.present.discard, token)
         self.channel = EventChannel(loop, settings.on_event) if settings.on_event else None
         self._answer: Error | str | None = None
         self._timer: Timer | None = None
         self.failed = False
+        self.accepted_by: Callable[[], Any] = lambda: None
         self._expire_in(timeout := settings.handshake_timeout, f"within {timeout:g} s")
 
     def _expire_in(self, delay: float, when: str) -> None:
@@ -83,8 +88,8 @@ class PendingRequest:
     def auto_reject(self, why: Error) -> None:
         """Rejects, with no word from the application. Needs the lock."""
         if self._answer is None:
-            self._warnings.warning("%s: %s", show(self.peer), why)
-            self._refuse(why, self._rejection(b"", None, None))
+            self._shared.warnings.warning("%s: %s", show(self.peer), why)
+            self._refuse(why, self._rejection(b"", None, None).pack())
 
     def _refuse(self, answer: Error | str, rejection: bytes) -> None:
         self._claim(answer)
@@ -92,12 +97,16 @@ class PendingRequest:
         if isinstance(answer, Error):  # we may be overloaded, and have no reason to pass on
             sockets.close_quietly(self._sock, rejection)
         else:
-            self._rejects.add(self._sock, rejection)
+            self._shared.rejects.add(self._sock, rejection)
 
-    def _pack(self, reply: StartupFrame) -> bytes:
-        if may_crash_siw(self.frame, reply):
-            text = "%s: a Reply with %d octets of private data crashes Linux siw, which this may be"
-            self._warnings.warning(text, show(self.peer), len(reply.private_data))
+    @property
+    def is_open(self) -> bool:
+        """Nobody has answered it, or tried to."""
+        return self._answer is None and not self.failed
+
+    def _pack(self, reply: StartupFrame, large_reply: bool) -> bytes:
+        if not large_reply:
+            check_reply_size(self.frame, reply)
         return reply.pack()
 
     def _claim(self, answer: Error | str) -> None:
@@ -122,24 +131,27 @@ class PendingRequest:
                     self._expire_in(_SECOND_CHANCE, "after the first one failed")
             raise
 
-    def claim_for_accept(self, settings: Settings, loop: EventLoop) -> Accepted:
+    def claim_for_accept(self, connection: object, settings: Settings, loop: EventLoop) -> Accepted:
         if loop != self._loop:
             raise ValueError("the request belongs to another front end or event loop")
-        offer = settings.answer_to(self.frame)
-        self._pack(make_reply(self.frame, offer)[0])  # an unfit offer raises here
+        frame, negotiated = make_reply(self.frame, settings.answer_to(self.frame))
+        reply = self._pack(frame, settings.large_reply)
         with self._waitq.lock:
             self._claim("accepted")
-        return Accepted(
-            self._sock, self.peer, offer, self._received, self.channel, self._warnings, self._leave
-        )
+        self.accepted_by = weakref.ref(connection)
+        arrival = self._sock, self.peer, negotiated, reply, self._received, self._size
+        return Accepted(*arrival, self.channel, self._shared, self._leave)
 
-    def reject(self, private_data: Buffer, ird: int | None, ord: int | None) -> None:
+    def reject(
+        self, private_data: Buffer, ird: int | None, ord: int | None, large_reply: bool
+    ) -> None:
         with self.answering():
-            rejection = self._rejection(private_data, ird, ord)
+            frame = self._rejection(private_data, ird, ord)
+            rejection = self._pack(frame, large_reply or self.settings.large_reply)
             with self._waitq.lock:
                 self._refuse("rejected", rejection)
 
-    def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> bytes:
+    def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> StartupFrame:
         ours = self.settings.offer
         offer = Offer(
             crc=ours.crc,
@@ -149,7 +161,7 @@ class PendingRequest:
             ord=ours.ord if ord is None else ord,
             private_data=private_data,
         )
-        return self._pack(make_rejection(self.frame, offer))
+        return make_rejection(self.frame, offer)
 
 
 class BaseRequest:
@@ -187,6 +199,16 @@ class BaseRequest:
         """How many Reads the client wants to have outstanding, or None if it does not say."""
         enhanced = self._pending.frame.enhanced
         return enhanced.ord if enhanced else None
+
+
+def let_in(request: BaseRequest) -> bool:
+    """Whether a server is to accept a request that its `on_event` handler has seen."""
+    return request._pending.is_open
+
+
+def accepted_by(request: BaseRequest) -> Any:
+    """The connection that has accepted it, or None."""
+    return request._pending.accepted_by()
 
 
 def pending_of(request: BaseRequest) -> PendingRequest:

@@ -1,1 +1,1 @@
-"""Where results wait for the application: completions, receives, unread Sends and events."""
+"""The queues that the application sees: completions, receives and events."""

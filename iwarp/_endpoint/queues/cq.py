@@ -1,71 +1,41 @@
-"""Completions, and the queues on which posted work reports them."""
+"""How the application waits for completions, or has them handled."""
 
 import reprlib
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import StrEnum
+from functools import partial
 from math import inf
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from iwarp._arguments import integer
-from iwarp._endpoint.queues.inbox import RecvStall
+from iwarp._endpoint.engine.interface import Verbs
+from iwarp._endpoint.engine.queues import Completions
+from iwarp._endpoint.engine.results import Completion
 from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
 from iwarp._endpoint.runtime.loop import Condition, EventLoop, Steps, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
-from iwarp._errors import Closed, Error, QueueFull, Timeout
+from iwarp._errors import Closed, Error, Timeout
 
 MAX_DEPTH = 1 << 24
-_STREAK = 3  # so many reports in a row make a connection the busiest
+_CLOSED = "the completion queue is closed"
 
 
-class Op(StrEnum):
-    """The kind of work that a completion reports."""
+@dataclass(frozen=True)
+class RecvStall:
+    """A connection that has stopped reading. Two of these are equal if nothing moved in between."""
 
-    SEND = "send"
-    RECV = "recv"
-    WRITE = "write"
-    READ = "read"
-    IMMEDIATE = "immediate"
-    FETCH_ADD = "fetch_add"
-    CMP_SWAP = "cmp_swap"
+    TIMEOUT: ClassVar[float] = 5.0  # how long a call with no timeout waits for something to move
 
+    unread: int
+    sent: int
+    received: int
 
-class Status(StrEnum):
-    """Whether work was done, or was flushed because its connection ended first."""
-
-    DONE = "done"
-    FLUSHED = "flushed"  # the connection ended first; the completion's `error` says how
-
-
-@dataclass(slots=True)
-class Completion:
-    """The report that a posted work request has finished. Its buffers are yours again.
-
-    `id` is what you posted it with, and `length` counts the octets of its payload. If the work was
-    flushed, `error` says why. `connection` is None for a receive that was flushed from a shared
-    queue.
-
-    A receive has the `solicited`, `invalidated` and `immediate` of a `Message`. If it came from a
-    ring of receives, `data` holds the message. For an atomic, `original` is the old value.
-    """
-
-    id: Any
-    op: Op
-    connection: Any  # None for a receive that was flushed from a shared queue
-    length: int = 0
-    error: Error | None = None
-    solicited: bool = False
-    invalidated: int | None = None  # the STag of ours that the received Send invalidated
-    immediate: bytes | None = None  # the 8 octets of received Immediate Data
-    original: int | None = None  # what the target of an atomic held before
-    data: bytes | None = None  # the Send itself, if a ring of receives took it
-
-    @property
-    def status(self) -> Status:
-        """`Status.FLUSHED` if there is an `error`, and otherwise `Status.DONE`."""
-        return Status.FLUSHED if self.error else Status.DONE
+    def __str__(self) -> str:
+        return (
+            f"it is stuck behind {self.unread} unread Sends from the peer;"
+            " nothing more is read until recv() takes some"
+        )
 
 
 def _is_same_id(one: object, other: object) -> bool:
@@ -77,154 +47,115 @@ def _is_same_id(one: object, other: object) -> bool:
 
 
 def at_most(limit: int | None, least: int) -> int:
-    return MAX_DEPTH if limit is None else integer("limit", limit, least, 1 << 62)
+    return MAX_DEPTH if limit is None else min(integer("limit", limit, least, 1 << 62), MAX_DEPTH)
+
+
+def new_completions(depth: int) -> Completions:
+    return Completions(integer("depth", depth, 1, MAX_DEPTH), Completion)
 
 
 class Attached(Protocol):
     """A connection that reports to a completion queue."""
 
+    verbs: Verbs
     poller: Any  # the blocking front end's way to its socket
 
-    def stall(self) -> RecvStall | None:
-        """Whether unread Sends hold up its work. It takes no lock."""
+    def stall(self, *, of_posted_work: bool) -> RecvStall | None:
+        """Whether unread Sends hold it up. It takes no lock of Python's."""
 
 
-class Ring(Protocol):
-    def repost(self) -> None: ...
-
-
-class Completions(HandlerQueue[Completion]):
-    """Each work request reserves its place when it is posted, so the queue cannot overflow."""
+class CompletionChannel(HandlerQueue):
+    """Those who want to know of a queue's completions. The steps move them to a list, `taken`."""
 
     def __init__(
         self,
         loop: EventLoop,
-        depth: int,
+        completions: Completions,
         handler: Callable[[Completion], object] | None,
     ) -> None:
         if handler is not None and not callable(handler):
             raise TypeError("handler must be callable")
-        super().__init__(loop, handler)
-        self.depth = integer("depth", depth, 1, MAX_DEPTH)
-        self._attached: set[Attached] = set()
+        super().__init__(loop)
+        self.completions, self.handler = completions, handler
+        self.attached: dict[int, Attached] = {}  # by the id of what their completions name
         self.sole: Attached | None = None  # if just one connection reports here
-        self.busiest: Attached | None = None  # if lately just one has reported
-        self._latest: Attached | None = None
-        self._streak = 0
+        self.wakeup: WakeupFd | None = None
         self._end: Error | None = None  # of the connection whose own queue this is
-        self._reserved = 0
-        self._rings: deque[Ring] = deque()  # one for each of the items that has `data`
-        self._solicited = 0  # how many items are solicited or flushed
-        self._wakeup: WakeupFd | None = None
+        if handler:
+            completions.arm()
 
-    @property
-    def selected(self) -> bool:
-        """Someone may be asleep on its descriptor, and so counts on the service thread."""
-        return self._wakeup is not None
-
-    def attach(self, connection: Attached) -> None:
+    def attach(self, named: object, connection: Attached | None) -> None:
+        """With None, detaches it."""
         with self.waitq.lock:
-            self._attached.add(connection)
-            self._find_sole()
+            if connection:
+                self.attached[id(named)] = connection
+            else:
+                self.attached.pop(id(named), None)
+            self.sole = next(iter(self.attached.values())) if len(self.attached) == 1 else None
 
-    def detach(self, connection: Attached) -> None:
+    def notify(self) -> None:
+        """There may be new completions."""
         with self.waitq.lock:
-            self._attached.discard(connection)
-            self.busiest = self._latest = None
-            self._find_sole()
-
-    def _find_sole(self) -> None:
-        self.sole = next(iter(self._attached)) if len(self._attached) == 1 else None
-
-    def note_source(self, connection: Attached) -> None:
-        """Only a hint comes of this, so it needs no lock."""
-        self._streak = self._streak + 1 if connection is self._latest else 0
-        self._latest, self.busiest = connection, connection if self._streak >= _STREAK else None
-
-    def reserve(self, count: int) -> None:
-        with self.waitq.lock:
-            if self.sealed:
-                raise Closed("the completion queue is closed")
-            if self._reserved + count > self.depth:
-                raise QueueFull(
-                    f"the completion queue is full: it is {self.depth} deep, and"
-                    f" {self._reserved} work requests are under way or not yet polled"
-                )
-            self._reserved += count
-
-    def push(
-        self, completions: list[Completion], unsignalled: int, ring: Ring | None = None
-    ) -> None:
-        """Adds completions, and frees the places that `unsignalled` work requests reserved."""
-        with self.waitq.lock:
-            self._reserved -= unsignalled
-            if completions and self._wakeup and not self.items:
-                self._wakeup.set()
-            for completion in completions:
-                self._solicited += completion.solicited or completion.error is not None
-                if ring and completion.data is not None:
-                    self._rings.append(ring)
-            self._add(*completions)
+            if self.handler and self._has_any():
+                self._dispatch()
             self.waitq.notify()
 
-    def push_unreserved(self, completion: Completion) -> None:
-        """Adds a completion that stands for no posted work, even if the queue is full."""
-        self.push([completion], -1)
+    def _has_any(self) -> int:
+        return self.completions.count or self.completions.arm()
 
-    def pop(self) -> Completion:
-        completion = self.items.popleft()
-        if completion.data is None:
-            self._reserved -= 1
-        else:
-            self._rings.popleft().repost()
-        self._solicited -= completion.solicited or completion.error is not None
-        if self._wakeup and not self.items:
-            self._wakeup.clear()
-        return completion
+    def _take_call(self) -> Callable[[], object] | None:
+        taken: list[Completion] = []
+        if self.handler and self._has_any():
+            self.completions.take(taken, 1)
+            return partial(self.handler, taken[0])
+        return None
 
-    def _check_pollable(self) -> None:
+    def put_back(self, taken: list[Completion]) -> None:
+        """For a call that has taken completions, and then been interrupted."""
+        if taken:
+            for completion in reversed(taken):
+                self.completions.insert(completion, True)
+            self.notify()
+
+    def check_pollable(self) -> None:
+        self.waitq.check_not_inherited()
         if self.handler and not self.sealed:
             raise ValueError("this queue's completions go to its handler")
 
-    def poll(self, limit: int | None) -> list[Completion]:
-        most = at_most(limit, 0)
-        with self.waitq.lock:
-            self._check_pollable()
-            return self.pop_many(most)
+    def wait(
+        self, taken: list[Completion], most: int, deadline: float, solicited: bool
+    ) -> Steps[None]:
+        completions = self.completions
 
-    def wait(self, deadline: float, solicited: bool) -> Steps[Completion]:
-        yield from self._until(
-            lambda: self._solicited if solicited else self.items,
-            deadline,
-            lambda: f"{'solicited ' * solicited}completion",
-        )
-        if not self.items:
-            raise self._why_none()
-        return self.pop()
+        def has_solicited() -> int:
+            return completions.arm() and completions.solicited
 
-    def wait_many(self, deadline: float, most: int) -> Steps[list[Completion]]:
-        yield from self._until(lambda: self.items, deadline, lambda: "completion")
-        if not self.items:
-            raise self._why_none()
-        return self.pop_many(most)
+        has_come = has_solicited if solicited else self._has_any
+        what = "solicited completion" if solicited else "completion"
+        while not taken:
+            is_over = yield from self._until(has_come, deadline, lambda: what)
+            completions.take(taken, most)
+            if is_over and not taken:
+                raise self._why_none()
 
-    def pop_many(self, most: int) -> list[Completion]:
-        return [self.pop() for _ in range(min(most, len(self.items)))]
+    def wait_for(self, taken: list[Completion], id: object, deadline: float) -> Steps[None]:
+        def matches() -> list[object]:
+            self.completions.arm()
+            return [each for each in self.completions.ids() if _is_same_id(each, id)]
 
-    def wait_for(self, id: object, deadline: float) -> Steps[Completion]:
-        def find() -> Completion | None:
-            return next((each for each in self.items if _is_same_id(each.id, id)), None)
+        def what() -> str:
+            return f"completion with the id {reprlib.repr(id)}"
 
-        yield from self._until(find, deadline, lambda: f"completion with the id {reprlib.repr(id)}")
-        if not (found := find()):
-            raise self._why_none()
-        del self.items[next(at for at, each in enumerate(self.items) if each is found)]
-        self.items.appendleft(found)
-        return self.pop()
+        while not taken:
+            is_over = yield from self._until(matches, deadline, what)
+            if found := matches():
+                self.completions.take(taken, 1, found[0])
+            elif is_over:
+                raise self._why_none()
 
-    def _until(self, has_come: Condition, deadline: float, what: Callable[[], str]) -> Steps[None]:
-        """Also returns if no more completions can come."""
-        self._check_pollable()
+    def _until(self, has_come: Condition, deadline: float, what: Callable[[], str]) -> Steps[bool]:
+        """Also returns, with True, if no more completions can come."""
+        self.check_pollable()
 
         def ready() -> object:
             return has_come() or self.sealed or self._end
@@ -233,68 +164,100 @@ class Completions(HandlerQueue[Completion]):
             # One connection's trouble must not end a wait that serves others too.
             watchful = deadline == inf and self.sole is not None
             before = self._stall() if watchful else None
-            yield ready, now() + RecvStall.TIMEOUT if watchful else deadline
-            if not ready() and (not watchful or (before and self._stall() == before)):
+            until = now() + RecvStall.TIMEOUT if watchful else deadline
+            yield ready, until
+            is_late = now() >= until and not ready()  # or else another thread took what came
+            if is_late and (not watchful or (before and self._stall() == before)):
                 why = f": {stall}" if (stall := self._stall()) else ""
                 raise Timeout(f"no {what()} came in time{why}")
+        return bool(self.sealed or self._end)
 
     def _why_none(self) -> Error:
-        return to_raise(self._end) if self._end else Closed("the completion queue is closed")
+        return to_raise(self._end) if self._end else Closed(_CLOSED)
 
     def _stall(self) -> RecvStall | None:
-        return next(filter(None, (each.stall() for each in self._attached)), None)
+        stalls = (each.stall(of_posted_work=True) for each in self.attached.values())
+        return next(filter(None, stalls), None)
 
     def end(self, error: Error) -> None:
         """Its connection has ended, so unless others use it too, there is nothing to wait for."""
         with self.waitq.lock:
-            if not self._attached:
+            if not self.attached:
                 self._end = error
                 self.waitq.notify()
 
     def fileno(self) -> int:
         with self.waitq.lock:
-            self._check_pollable()
+            self.check_pollable()
             if self.sealed:
-                raise ValueError("the completion queue is closed")
-            if not self._wakeup:
-                self._wakeup = WakeupFd()
-                if self.items:
-                    self._wakeup.set()
-            return self._wakeup.fileno()
+                raise ValueError(_CLOSED)
+            if not self.wakeup:
+                self.wakeup = WakeupFd()
+                self.completions.signal(self.wakeup)
+            return self.wakeup.fileno()
 
     def close(self) -> Steps[None]:
-        if self._wakeup:
-            self._wakeup.close()
-            self._wakeup = None
+        self.completions.close()
+        if self.wakeup:
+            self.completions.signal(None)
+            self.wakeup.close()
+            self.wakeup = None
         return (yield from self.seal(drain=False))
 
 
 class BaseCompletionQueue:
     """The methods of a completion queue that never wait."""
 
-    _completions: Completions
+    _channel: CompletionChannel
+    # The connection whose own queue this is. Its engine does not know it, so it can be dropped.
+    _owner: object = None
 
     @property
     def depth(self) -> int:
         """The most work requests that may be unfinished or have a completion waiting here."""
-        return self._completions.depth
+        return self._channel.completions.depth
 
     @property
     def closed(self) -> bool:
         """Whether `close` has been called."""
-        return self._completions.sealed
+        return self._channel.sealed
 
     def poll(self, limit: int | None = None) -> list[Completion]:
         """Takes the completions that are there now, oldest first, and at most `limit` of them.
 
         It never waits, and it still works after `close`.
         """
-        return self._completions.poll(limit)
+        channel, most = self._channel, at_most(limit, 0)
+        channel.check_pollable()
+        taken: list[Completion] = []
+        try:
+            self._look()
+            channel.completions.take(taken, most)
+            self._label(taken)
+            return taken
+        except BaseException:
+            channel.put_back(taken)
+            raise
+
+    def _look(self) -> None:
+        """Takes in what has come, if the front end's callers serve sockets."""
+
+    def _label(self, taken: list[Completion]) -> None:
+        if self._owner:
+            for completion in taken:
+                if completion.connection is None:
+                    completion.connection = self._owner
 
     def fileno(self) -> int:
         """Returns a descriptor for `selectors`, which is readable while there are completions."""
-        return self._completions.fileno()
+        return self._channel.fileno()
 
 
-def completions_of(cq: BaseCompletionQueue) -> Completions:
-    return cq._completions
+def channel_of(cq: BaseCompletionQueue) -> CompletionChannel:
+    return cq._channel
+
+
+def own_queue(kind: type[BaseCompletionQueue], channel: CompletionChannel, owner: object) -> Any:
+    cq = kind.__new__(kind)
+    cq._channel, cq._owner = channel, owner
+    return cq

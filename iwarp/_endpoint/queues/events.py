@@ -1,11 +1,14 @@
 """Connection management by events, for those who pass `on_event`."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
+from iwarp._endpoint.runtime.loop import EventLoop
 from iwarp._errors import Closed, Error, Rejected, Unreachable
 
 
@@ -38,19 +41,32 @@ class Event:
     error: Error | None = None
 
 
-class EventChannel(HandlerQueue[Event]):
+class EventChannel(HandlerQueue):
     """One connection's events. On the passive side it begins with the listener's REQUEST."""
 
-    on_request: Callable[[Event], object] | None = None
+    def __init__(self, loop: EventLoop, handler: Callable[[Event], object]) -> None:
+        super().__init__(loop)
+        self.handler = self.on_request = handler
+        self._events: deque[Event] = deque()
 
-    def _handler_for(self, item: Event) -> Callable[[Event], object] | None:
-        return self.on_request if item.kind is EventKind.REQUEST else self.handler
+    def put(self, event: Event) -> None:
+        with self.waitq.lock:
+            self._events.append(event)
+            self._dispatch()
+
+    def _take_call(self) -> Callable[[], object] | None:
+        if not self._events:
+            return None
+        event = self._events.popleft()
+        return partial(self.on_request if event.kind is EventKind.REQUEST else self.handler, event)
 
 
 def ending(connection: object, error: Error, *, established: bool) -> list[Event]:
     """A connection that was established always ends in DISCONNECTED, and no other does."""
     if established:
-        kinds = [EventKind.ERROR] * (not isinstance(error, Closed)) + [EventKind.DISCONNECTED]
+        kinds = [EventKind.DISCONNECTED]
+        if not isinstance(error, Closed):
+            kinds.insert(0, EventKind.ERROR)
         return [Event(kind=kind, connection=connection, error=error) for kind in kinds]
     if isinstance(error, Rejected):
         return [

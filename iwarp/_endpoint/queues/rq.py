@@ -1,43 +1,26 @@
 """Queues of posted receives: a connection's own, and one that connections share."""
 
-import threading
-from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from iwarp._arguments import Buffers, integer
-from iwarp._endpoint.queues.cq import (
-    MAX_DEPTH,
-    BaseCompletionQueue,
-    Completion,
-    Completions,
-    Op,
-    completions_of,
-)
-from iwarp._errors import Closed, Error, QueueFull
-from iwarp.accel._backend import FAST_PATH, native
+from iwarp._endpoint.engine.interface import why_full
+from iwarp._endpoint.engine.queues import Completions, Receives
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.queues.cq import MAX_DEPTH, BaseCompletionQueue, channel_of
+from iwarp._errors import Closed, Error
+from iwarp._pins import unpins
 from iwarp.ddp._sources import MAX_MESSAGE
-from iwarp.rdmap import Receive
-from iwarp.rdmap._entries import Entry, collector_entry, receive_entry, receive_of
-from iwarp.rdmap._work import complete
+from iwarp.rdmap._work import Receive, complete
 
 
-def posted_receive(buffer: Buffers, id: Any) -> Entry:
-    return receive_entry((id, Op.RECV, True), buffer)
-
-
-def completion_of(receive: Receive, connection: object, *, with_data: bool = False) -> Completion:
-    return Completion(
-        receive.context[0],
-        Op.RECV,
-        connection,
-        receive.length,
-        receive.error,
-        receive.solicited,
-        receive.invalidated,
-        receive.immediate,
-        data=receive.data if with_data else None,
-    )
+def posted_receive(buffer: Buffers, id: Any) -> Receive:
+    if buffer is None:
+        raise TypeError("expected bytes or another buffer, not NoneType")
+    receive = Receive(into=buffer)
+    receive.context = id
+    return receive
 
 
 class ReceiveQueue:
@@ -47,69 +30,35 @@ class ReceiveQueue:
     completion queue, since the ring's own depth bounds how many completions they can make.
     """
 
-    __slots__ = ("_slot", "depth", "is_ring", "posted")
+    __slots__ = ("closed", "completions", "depth", "is_ring", "receives")
 
-    def __init__(self, depth: int, size: int | None = None) -> None:
-        self.depth, self.is_ring = depth, size is not None
-        self.posted: native.FastPath | deque[Entry] = native.FastPath() if FAST_PATH else deque()
-        self._slot: tuple[Entry, ...] = ()
-        if size is not None:
-            self._slot = (collector_entry((None, Op.RECV, True), size),)
-            self.posted.extend(self._slot * depth)
+    def __init__(self, completions: Completions, depth: int, size: int | None) -> None:
+        self.completions, self.depth, self.is_ring = completions, depth, size is not None
+        ring = None if size is None else partial(Receive, limit=size)
+        self.receives = Receives(completions, depth, ring)
+        self.closed = False
 
-    def repost(self) -> None:
-        """One of a ring's completions has been taken."""
-        self.posted.extend(self._slot)
-
-    def post(self, receives: Sequence[Entry], cq: Completions) -> None:
-        """Posts all of them, or raises and posts none."""
+    def check_open(self) -> None:
+        if self.closed:
+            raise Closed("the shared receive queue is closed")
         if self.is_ring:
             raise ValueError("a ring of receives posts its own, so post_recv() is not needed")
-        if len(self.posted) + len(receives) > self.depth:
-            raise QueueFull(f"the receive queue is full: it is {self.depth} deep")
-        cq.reserve(len(receives))
-        self.posted.extend(receives)
 
-    def take(self) -> Receive | None:
-        try:
-            entry = self.posted.popleft()  # atomic, so the sharers of a queue need no lock for it
-        except IndexError:
-            return None
-        return receive_of(entry)
+    def post(self, receives: Sequence[Receive]) -> None:
+        """Posts all of them, or raises and posts none."""
+        self.check_open()
+        if full := self.receives.post(receives):
+            self.check_open()
+            raise why_full(full, self.depth, self.completions)
 
-    def flush(self, error: Error, connection: object) -> list[Completion]:
-        flushed, self._slot = [], ()
-        while receive := self.take():
+    def flush(self, error: Error, connection: object) -> bool:
+        """Returns whether there were any. The application has never seen those of a ring."""
+        flushed = False
+        while not self.is_ring and (receive := self.receives.take()):
             complete(receive, error)
-            if not self.is_ring:  # whose receives the application has never seen
-                flushed.append(completion_of(receive, connection))
+            self.completions.push(Completion(receive.context, receive.op, connection, 0, error))
+            flushed = True
         return flushed
-
-
-class SharedReceives(ReceiveQueue):
-    """It belongs to no connection, so it has a lock of its own, and its own completion queue."""
-
-    __slots__ = ("_lock", "closed", "completions")
-
-    def __init__(self, depth: int, size: int | None, completions: Completions) -> None:
-        super().__init__(depth, size)
-        self.completions = completions
-        self.closed = False
-        self._lock = threading.Lock()
-
-    def post_shared(self, receives: Sequence[Entry]) -> None:
-        with self._lock:
-            if self.closed:
-                raise Closed("the shared receive queue is closed")
-            self.post(receives, self.completions)
-
-    def close(self) -> None:
-        if self.completions.waitq.inherited:  # a forked child's exit leaves its parent's alone
-            return
-        with self._lock:
-            self.closed = True
-            flushed = self.flush(Closed("the shared receive queue was closed"), None)
-        self.completions.push(flushed, 0)
 
 
 class SharedReceiveQueue:
@@ -126,10 +75,9 @@ class SharedReceiveQueue:
         if not isinstance(cq, BaseCompletionQueue):
             raise TypeError(f"cq must be a CompletionQueue, not {type(cq).__name__}")
         size = None if size is None else integer("size", size, 0, MAX_MESSAGE)
-        self._cq = cq
-        self._queue = SharedReceives(
-            integer("depth", depth, 1, MAX_DEPTH), size, completions_of(cq)
-        )
+        depth = integer("depth", depth, 1, MAX_DEPTH)
+        self._cq, self._channel = cq, channel_of(cq)
+        self._queue = ReceiveQueue(self._channel.completions, depth, size)
 
     @property
     def cq(self) -> Any:
@@ -146,13 +94,20 @@ class SharedReceiveQueue:
         """Whether `close` has been called."""
         return self._queue.closed
 
+    @unpins
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
         """Offers a buffer, or a list of buffers to fill in turn, for one Send."""
-        self._queue.post_shared([posted_receive(buffer, id)])
+        self._channel.waitq.check_not_inherited()
+        self._queue.post([posted_receive(buffer, id)])
 
     def close(self) -> None:
         """Flushes the receives that no Send has begun to use."""
-        self._queue.close()
+        if self._channel.waitq.inherited:  # a forked child's exit leaves its parent's alone
+            return
+        self._queue.closed = True
+        self._queue.receives.close()
+        self._queue.flush(Closed("the shared receive queue was closed"), None)
+        self._channel.notify()
 
     def __enter__(self) -> Self:
         return self
@@ -161,5 +116,5 @@ class SharedReceiveQueue:
         self.close()
 
 
-def receives_of(srq: SharedReceiveQueue) -> SharedReceives:
+def receives_of(srq: SharedReceiveQueue) -> ReceiveQueue:
     return srq._queue

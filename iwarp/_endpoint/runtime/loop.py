@@ -28,6 +28,19 @@ def deadline_after(timeout: float | None) -> float:
     return inf if timeout is None else now() + seconds("timeout", timeout)
 
 
+class Ready:
+    """A condition for which a socket must be watched too. Whoever runs the steps does that."""
+
+    __slots__ = ("events", "is_met", "otherwise", "sock")
+
+    def __init__(self, sock: socket.socket, events: int, otherwise: Condition) -> None:
+        self.sock, self.events, self.otherwise = sock, events, otherwise
+        self.is_met = False
+
+    def __call__(self) -> object:
+        return self.is_met or self.otherwise()
+
+
 class Timer(Protocol):
     def cancel(self) -> None: ...
 
@@ -46,12 +59,15 @@ class EventLoop(Protocol):
         """Calls back whenever any of `events` is ready. With none, forgets the socket."""
 
     @property
-    def report_fd(self) -> int | None:
-        """Where the progress thread is to report. It is -1 if the loop itself watches the sockets
-        of the fast path, and None if the loop cannot work with the fast path."""
+    def is_running(self) -> bool: ...
+    @property
+    def is_closed(self) -> bool: ...
 
-    def delegate(self, fd: int, on_news: Callable[[], None] | None) -> None:
-        """Calls back whenever the progress thread reports that socket. With None, forgets it."""
+    def has_progress_thread(self) -> bool:
+        """Whether the C engine's own thread is there to serve this loop's connections."""
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Any thread may call this at any moment, even in a finalizer."""
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Timer: ...
 

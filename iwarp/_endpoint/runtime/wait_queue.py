@@ -1,13 +1,13 @@
 """The lock and the waiters of a connection, a listener or a queue."""
 
-import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from iwarp._endpoint.runtime.loop import Condition
 from iwarp._errors import Error
+from iwarp._forks import after_fork
 from iwarp._locks import RLock
 
 
@@ -27,7 +27,8 @@ class WaitQueue:
     def __init__(self) -> None:
         lock: Any = RLock()  # never entered twice; but only this kind knows its owner
         self.lock: AbstractContextManager[object] = lock
-        # True in a signal handler that has interrupted work on this very object.
+        # True in a signal handler that has interrupted work on this very object. A call that does
+        # not take the lock begins with this, which raises in a forked child, as the lock would.
         self.is_reentrant_call: Callable[[], bool] = lock._is_owned
         self.waiters: dict[Waker, Condition] = {}
         _waitqs.add(self)
@@ -37,9 +38,7 @@ class WaitQueue:
         return isinstance(self.lock, _Inherited)
 
     def check_not_inherited(self) -> None:
-        """For a call that does not take the lock, which would raise this."""
-        if type(self.lock) is _Inherited:
-            self.lock.__enter__()
+        self.is_reentrant_call()
 
     def notify(self) -> None:
         """Wakes the waiters whose conditions now hold. To be called under the lock."""
@@ -52,13 +51,15 @@ def interrupted() -> RuntimeError:
     return RuntimeError("a signal handler that interrupts a call may only close or disconnect")
 
 
+def _refuse_child() -> NoReturn:
+    raise Error("this belongs to the parent process: a forked child must connect or listen anew")
+
+
 class _Inherited:
     """Stands in for a lock after a fork, since the socket that it guards is the parent's."""
 
     def __enter__(self) -> None:
-        raise Error(
-            "this belongs to the parent process: a forked child must connect or listen anew"
-        )
+        _refuse_child()
 
     def __exit__(self, *exception: object) -> None:
         pass
@@ -67,10 +68,7 @@ class _Inherited:
 _waitqs: weakref.WeakSet[WaitQueue] = weakref.WeakSet()
 
 
+@after_fork
 def _disown() -> None:
     for waitq in _waitqs:
-        waitq.lock = _Inherited()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+        waitq.lock, waitq.is_reentrant_call = _Inherited(), _refuse_child

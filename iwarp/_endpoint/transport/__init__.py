@@ -1,1 +1,1 @@
-"""A connection's socket, joined to its state machine."""
+"""A connection's socket, from the handshake until it is closed."""

@@ -1,7 +1,7 @@
 """What may not have reached the peer, and what the application has been told."""
 
 from iwarp._errors import Closed, Error, Terminated
-from iwarp.rdmap._work import SendWork, wqe_of
+from iwarp.rdmap._work import SendWork
 
 
 class Delivery:
@@ -15,8 +15,7 @@ class Delivery:
         self.reported: Error | None = None
 
     def buffer(self, work: SendWork) -> None:
-        """Lets a Send or Write go on from a copy, so that its call can return."""
-        wqe_of(work).detach()
+        """Notes a Send or Write that goes on from a copy, so that its call could return."""
         self._buffered = work
 
     @property

@@ -1,103 +1,140 @@
-"""The end of a connection: when TCP sends its FIN, and how long we wait for a silent peer."""
+"""The end of a connection: when TCP sends its FIN, and how long we wait for a silent peer.
+
+A timer may end the wait of a `close`, which then reports that. It never throws away what a call
+has accepted: the socket stays open in the background, and goes on delivering.
+"""
 
 from math import inf
 
 import iwarp._sockets as sockets
-from iwarp._endpoint.runtime.loop import WRITABLE, Steps, Timer, now
+from iwarp._endpoint.runtime.loop import Steps, Timer, now
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Timeout
+from iwarp.rdmap._stream import Stream
 
 # How long a close waits, while nothing moves, for the peer:
 _DATA_TIMEOUT = 10.0  # to take our messages
 _ANSWER_TIMEOUT = 2.0  # then to answer our Reads
 _FIN_TIMEOUT = 1.0  # then to close too, or to refuse our last message with a Terminate
-_CHECK_INTERVAL = 0.05
+# Anything that the peer sends to a closed socket resets it, so only after this is TCP left alone.
+_LAST_TIMEOUT = 120.0
+_CHECK_INTERVAL, _BACKGROUND_INTERVAL = 0.05, 0.5
 
 HOLDING = "a responder may not send before the initiator has (see the option send_first)"
 
 
 class Linger:
-    """Every method needs the connection's lock, except the one that the event loop calls."""
+    """Every method needs the connection's lock, except `check`."""
 
-    __slots__ = ("_deadlines", "_progress", "_progressed", "_timer", "_transport")
+    __slots__ = ("_deadlines", "_progress", "_progressed", "_stream", "_timer", "_transport")
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, stream: Stream) -> None:
+        self._transport, self._stream = transport, stream
         self._deadlines: dict[object, float] = {}  # of the closes that are waiting, oldest first
         self._timer: Timer | None = None
-        self._progress, self._progressed = (0, 0), 0.0
+        self._progress, self._progressed = (0, 0), now()
+
+    def _is_over(self) -> bool:
+        return not self._transport.sock or self._transport.given_up
 
     def wait(self, timeout: float | None, deadline: float) -> Steps[None]:
         """A close that has a timeout of its own decides how long the peer has for our messages."""
-        transport, caller = self._transport, object()
+        caller = object()
         try:
             if timeout is not None:
                 self._deadlines[caller] = deadline
-            if transport.sock:
-                yield (lambda: not transport.sock), deadline
+            if not self._is_over():
+                yield self._is_over, deadline
             # An earlier close that is still waiting keeps the time that it was given.
-            if transport.sock and next(iter(self._deadlines.values())) <= deadline:
+            if not self._is_over() and next(iter(self._deadlines.values())) <= deadline:
                 self._give_up(f"the close timed out after {timeout:g} s")
         finally:
             self._deadlines.pop(caller, None)
 
-    def advance(self, writing: bool) -> None:
+    def advance(self) -> None:
         """To be called whenever anything has happened on a connection that is ending."""
-        transport, protocol = self._transport, self._transport.protocol
-        # Our Terminate could be lost to a reset, so after one we read until the peer closes too.
-        if protocol.ended and not writing and (transport.eof or not protocol.sent_terminate):
+        transport, stream, engine = self._transport, self._stream, self._transport.engine
+        if stream.broken and not transport.undelivered:  # only a reset can say that it failed
+            transport.release(sockets.reset)
+            return
+        # Our last octets could be lost to a reset, so we read until the peer closes too.
+        stays = (stream.terminating or stream.broken or transport.given_up) and not engine.eof
+        if stream.ended and not engine.writing and not stays:
             transport.release(sockets.close_quietly)
             return
-        if protocol.finished_sending and not writing:
+        if stream.finished_sending and not (engine.writing or stream.broken):
             transport.send_fin()
         if not self._timer:
-            self._progressed = now()
-            self._timer = transport.loop.call_later(_CHECK_INTERVAL, self._check)
+            interval = _BACKGROUND_INTERVAL if transport.given_up else _CHECK_INTERVAL
+            self._timer = transport.loop.call_later(interval, self.check)
 
     def stop(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._timer = None
 
-    def _check(self) -> None:
+    def check(self) -> None:
         transport = self._transport
         with transport.waitq.lock:
+            self.stop()
             if not transport.sock:
                 return
-            counters, unacknowledged = transport.counters, sockets.unacknowledged(transport.sock)
-            taken = counters.bytes_sent - unacknowledged >> 10  # KiB: wake-up Writes do not count
-            # Input that is only being dropped must not let a peer hold the socket open.
-            dropping = transport.sent_fin or transport.protocol.ended
-            progress = taken, 0 if dropping else counters.bytes_received
-            if progress != self._progress:
-                self._progress, self._progressed = progress, now()
-            if transport.sent_fin and not unacknowledged:
-                timeout = _FIN_TIMEOUT
-            elif self._deadlines:
-                timeout = inf
+            unacknowledged = sockets.unacknowledged(transport.sock)
+            self._note_progress(unacknowledged)
+            timeout = self._patience(unacknowledged)
+            if now() - self._progressed < timeout:
+                transport.advance()
+            elif transport.given_up:
+                self._leave_to_tcp()
             else:
-                timeout = _DATA_TIMEOUT if unacknowledged or self._stuck else _ANSWER_TIMEOUT
-            if now() - self._progressed >= timeout:
                 self._give_up(f"nothing has moved for {timeout:g} s")
-            else:
-                self._timer = transport.loop.call_later(_CHECK_INTERVAL, self._check)
+
+    def _note_progress(self, unacknowledged: int) -> None:
+        transport, counters = self._transport, self._transport.counters
+        taken = counters.bytes_sent - unacknowledged >> 10  # KiB: wake-up Writes do not count
+        # Input that is only being dropped must not let a peer hold the socket open.
+        dropping = transport.sent_fin or self._stream.ended
+        progress = taken, 0 if dropping else counters.bytes_received
+        if progress != self._progress:
+            self._progress, self._progressed = progress, now()
+
+    def _patience(self, unacknowledged: int) -> float:
+        transport = self._transport
+        if transport.sent_fin and not unacknowledged:
+            return _FIN_TIMEOUT
+        if transport.given_up:
+            return inf if transport.delivery.has_buffered_send else _LAST_TIMEOUT
+        if self._deadlines:
+            return inf
+        return _DATA_TIMEOUT if unacknowledged or self._is_stuck else _ANSWER_TIMEOUT
 
     @property
-    def _stuck(self) -> bool:
-        return bool(self._transport.interest & WRITABLE) or self._transport.protocol.holding
+    def _is_stuck(self) -> bool:
+        engine = self._transport.engine
+        return engine.writing or (engine.holding and not self._stream.finished_sending)
 
     def _give_up(self, why: str) -> None:
-        """Ends a close that the peer has not answered. Reads that it still owes are flushed."""
-        transport, protocol = self._transport, self._transport.protocol
-        assert transport.sock
-        assert protocol.error
-        if self._stuck:
-            cause = HOLDING if protocol.holding else "the peer is not reading"
+        """Ends the wait of a close. Work that no call has returned for is flushed."""
+        transport, stream, engine = self._transport, self._stream, self._transport.engine
+        assert stream.error
+        if self._is_stuck:
+            cause = HOLDING if engine.holding else "the peer is not reading"
             error = Timeout(f"messages were left unsent at the close: {cause}; {why}")
             transport.delivery.lose(error)
-            transport.abort(error)
-            return
-        if missing := transport.undelivered(transport.sock):  # TCP goes on trying to deliver them
-            text = f"the peer has not taken the last {missing} octets; {why}"
+            if transport.delivery.has_buffered_send:
+                transport.given_up = True
+                transport.advance()
+            elif engine.work_end:
+                transport.fail(error)
+            else:  # no call has returned for anything
+                transport.abort(error)
+        elif missing := transport.undelivered:
+            text = f"the peer has not yet taken the last {missing} octets; {why}"
             transport.delivery.lose(Timeout(text))
-        transport.release(sockets.close_quietly)
-        transport.abort(protocol.error)
+            transport.fail(stream.error)
+        else:
+            self._leave_to_tcp()
+
+    def _leave_to_tcp(self) -> None:
+        assert self._stream.error
+        self._transport.abort(self._stream.error, sockets.close_quietly)

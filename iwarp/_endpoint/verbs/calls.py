@@ -1,198 +1,188 @@
-"""The socket-like calls: each does one thing and waits for it."""
+"""The socket-like calls, from where the engine could not finish one at once."""
 
+from collections import deque
 from math import inf
-from typing import Literal, TypeVar
 
-from iwarp._endpoint.queues.inbox import Inbox, Message, RecvStall
+from iwarp._endpoint.engine.interface import OVERHEAD
+from iwarp._endpoint.engine.results import Message
+from iwarp._endpoint.queues.cq import RecvStall
 from iwarp._endpoint.runtime.endings import to_raise
-from iwarp._endpoint.runtime.loop import Steps, deadline_after, now
+from iwarp._endpoint.runtime.loop import Steps, now
 from iwarp._endpoint.transport.linger import HOLDING
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Error, Timeout
-from iwarp.rdmap._entries import Entry
-from iwarp.rdmap._work import ReadOrAtomic, SendWork, wqe_of
+from iwarp.rdmap._work import Atomic, ReadOrAtomic, SendWork
 
-W = TypeVar("W", bound=SendWork)
-
-# A responder that may not send yet keeps copies of this much, so that its caller need not wait.
-_MAX_HELD = 256 * 1024
+# A responder that may not send yet keeps copies of this much, since its peer may be the caller's
+# own thread, which could never speak while the call waited. It first waits a while for an RTR.
+_MAX_HELD, _RTR_WAIT = 256 * 1024, 1.0
 
 
 class Calls:
-    __slots__ = ("_held", "_inbox", "_protocol", "_transport", "has_inbox")
+    """Its steps need the connection's lock, and its other methods take it."""
 
-    def __init__(self, transport: Transport, inbox: Inbox | None) -> None:
-        self._transport, self._protocol, self._inbox = transport, transport.protocol, inbox
-        self._held, self.has_inbox = 0, inbox is not None
+    __slots__ = ("_held", "_transport", "returned")
 
-    def _failure(self, error: Error) -> Error:
-        self._transport.delivery.report(error)
-        return to_raise(error)
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._held = transport, 0
+        self.returned: deque[Message] | None = None  # taken by calls that did not return them
+
+    def failure(self, error: Error) -> Error:
+        """What to raise for work that was flushed."""
+        with self._transport.waitq.lock:  # after which the connection has its error too
+            ending = self._transport.error if self._transport.ended else None
+            self._transport.delivery.report(ending or error)
+            return to_raise(ending or error)
 
     # Sends, Writes, Reads and atomics
 
-    def perform(self, work: W, timeout: float | None) -> Steps[W]:
-        deadline = deadline_after(timeout)
-        self._protocol.check((work,))
-        try:
-            self._transport.post((work,), report=False)
-            if not (work.done or self._hold(work)):
-                yield from self._wait_for(work, deadline)
-        except BaseException:
-            self._cancel(work)
-            raise
-        if work.error:
-            raise self._failure(work.error)
-        return work
-
-    def resume(self, expected: list[SendWork], deadline: float) -> Steps[SendWork]:
-        """Waits for work that the fast path has taken, and will put in `expected`.
-
-        After any exception, even one that comes before this begins, call `abandon`.
-        """
-        self._transport.progress()
-        if not expected:
-            yield (lambda: expected), deadline
-        if not expected:
-            self._transport.reclaim()
-            self._transport.progress()
-        yield from self._wait_for(work := expected[0], deadline)
-        if work.error:
-            raise self._failure(work.error)
-        return work
-
-    def abandon(self, expected: list[SendWork]) -> None:
-        if not expected:
-            self._transport.reclaim()
-            self._transport.progress()
-        if expected:
-            self._cancel(expected[0])
-
-    def _cancel(self, work: SendWork) -> None:
-        """The message goes whole or not at all, and the buffers are given back."""
-        if not work.done:
-            self._transport.reclaim()
-            if not (work.done or self._protocol.withdraw(work)):
-                wqe_of(work).detach()
-            self._transport.progress()  # what waited behind it may now go
-
-    def _hold(self, work: SendWork) -> bool:
-        held = self._held + work.length + 512
-        if not self._protocol.holding or isinstance(work, ReadOrAtomic) or held > _MAX_HELD:
-            return False
-        self._held = held
-        self._transport.delivery.buffer(work)
-        return True
-
-    def _wait_for(self, work: SendWork, deadline: float) -> Steps[None]:
+    def finish(self, work: SendWork, deadline: float) -> Steps[None]:
+        """Waits for work that the engine has been given. After any exception, call `abandon`."""
         transport = self._transport
+        transport.attend()
+        if not (work.done or transport.established or self._held):
+            yield (lambda: transport.established or work.done), min(deadline, now() + _RTR_WAIT)
+        if work.done or self._hold(work):
+            return
         if deadline < inf:
             yield (lambda: work.done), deadline
-        while not work.done and deadline == inf:
-            if not transport.paused:
-                yield (lambda: work.done or transport.paused), inf
-                continue
-            before = transport.stall()
-            yield (lambda: work.done or not transport.paused), now() + RecvStall.TIMEOUT
-            if transport.stall() == before:
-                break
+        else:
+            yield from self._wait_unless_stalled(work)
+        if not work.done and deadline == inf and isinstance(work, Atomic):
+            yield from self._finish_stalled_atomic(work)
+        transport.attend()
         if not work.done:
-            transport.reclaim()
-            try:
-                if not work.done:
-                    self._time_out(work, stalled=deadline == inf)
-            finally:
-                transport.progress()
+            self._time_out(work, stalled=deadline == inf)
+
+    def abandon(self, work: SendWork) -> None:
+        """The message goes whole or not at all, and the buffers are given back."""
+        transport = self._transport
+        if not work.done:
+            with transport.waitq.lock:
+                if not transport.verbs.withdraw(work):
+                    transport.verbs.detach(work)
+                transport.attend()
+
+    def _hold(self, work: SendWork) -> bool:
+        held = self._held + work.length + OVERHEAD
+        if not self._transport.engine.holding or isinstance(work, ReadOrAtomic) or held > _MAX_HELD:
+            return False
+        self._held = held
+        self._go_on_from_a_copy(work)
+        return True
+
+    def _go_on_from_a_copy(self, work: SendWork) -> None:
+        """The call returns, so from now on a close or an exit waits for this work."""
+        self._transport.engine.detach(work)
+        self._transport.delivery.buffer(work)
+
+    def _wait_unless_stalled(self, work: SendWork) -> Steps[None]:
+        transport, engine = self._transport, self._transport.engine
+        while not work.done:
+            if not engine.paused:
+                yield (lambda: work.done or engine.paused), inf
+                continue
+            before, until = transport.stall(), now() + RecvStall.TIMEOUT
+            yield (lambda: work.done or not engine.paused), until
+            if before and now() >= until and transport.stall() == before:
+                return
+
+    def _finish_stalled_atomic(self, work: Atomic) -> Steps[None]:
+        """A `Timeout` would invite a second try, and this one may have been applied. So we read
+        on past `max_unread`, as far as a peer needs to finish a Send and then answer."""
+        transport, engine = self._transport, self._transport.engine
+        if engine.withdraw(work):
+            raise self._not_begun(work)
+        extra = transport.resources.max_message + max(transport.resources.max_unread, 16 << 20)
+        try:
+            engine.widen(extra)
+            transport.attend()
+            yield from self._wait_unless_stalled(work)
+        finally:
+            engine.widen(-extra)
+            transport.attend()
+        if not work.done:
+            name = type(work).__name__
+            raise Error(f"the {name} was sent, so do not repeat it, but {self._why_late(work)}")
+
+    def _why_late(self, work: SendWork) -> str:
+        if stall := self._transport.stall():
+            return str(stall)
+        if self._transport.engine.holding:
+            return HOLDING
+        answered = isinstance(work, ReadOrAtomic)
+        return "the peer has not answered" if answered else "the peer is not reading"
+
+    def _not_begun(self, work: SendWork) -> Timeout:
+        why = self._why_late(work)
+        return Timeout(f"the {type(work).__name__} timed out before it began: {why}")
 
     def _time_out(self, work: SendWork, *, stalled: bool) -> None:
-        name, answered = type(work).__name__, isinstance(work, ReadOrAtomic)
-        why = "the peer has not answered" if answered else "the peer is not reading"
-        if stall := self._transport.stall():
-            why = str(stall)
-        elif self._protocol.holding:
-            why = HOLDING
-        if self._protocol.withdraw(work):
-            raise Timeout(f"the {name} timed out before it began: {why}")
-        if answered:
-            wqe_of(work).detach()
+        engine, name, why = self._transport.engine, type(work).__name__, self._why_late(work)
+        if engine.withdraw(work):
+            raise self._not_begun(work)
+        if isinstance(work, ReadOrAtomic):
             raise Timeout(f"the {name} timed out: {why}")
-        if stalled or not wqe_of(work).half_sent:
+        if stalled or not engine.is_half_sent(work):
             # It cannot be taken back. What is left is at most a record, or else the caller set no
             # time limit, and would rather have it go on from a copy than lose the connection.
-            self._transport.delivery.buffer(work)
-            return
-        error = Timeout(f"the {name} timed out half sent, so the connection was aborted: {why}")
-        self._transport.abort(error)
+            self._go_on_from_a_copy(work)
+        else:
+            text = f"the {name} timed out half sent, so the connection was aborted: {why}"
+            self._transport.fail(Timeout(text))
 
-    # Receiving
+    # Receiving. A message goes to `taken`, from where `put_back` saves it if the call raises.
 
-    def recv(self, deadline: float) -> Steps[Message]:
-        inbox, fast, late = self._checked_inbox(), self._transport.fast, False
-        while not inbox.unread:
-            if entry := self.take():
-                return fast.message(entry)
-            late = yield from self._wait_for_send(deadline, late)
-        message = inbox.pop()
-        self._resume(inbox)
-        return message
-
-    def recv_into(self, view: memoryview, deadline: float) -> Steps[int]:
-        inbox, late = self._checked_inbox(), False
-        try:
-            while not inbox.unread:
-                if entry := self.take(view):
-                    return self._transport.fast.length(entry)
-                if entry is False:  # the inbox says what is wrong
-                    self._transport.reclaim()
-                    self._transport.progress()
-                    continue
-                inbox.lend(view)
-                late = yield from self._wait_for_send(deadline, late)
-            length = inbox.pop_into(view)
-        finally:
-            self.take_back(view)
-        self._resume(inbox)
-        return length
-
-    def _wait_for_send(self, deadline: float, late: bool) -> Steps[bool]:
-        if error := self._protocol.error:
-            raise self._failure(error)
-        if late:
-            raise Timeout("no Send came in time")
-        fast, lends = self._transport.fast, self._transport.fast.lends
-        try:
-            fast.wanted += 1
-            if fast.lent:
-                self._transport.progress()  # which tells it so
-            # A fast path that is lent anew must be given the caller's buffer again.
-            yield (lambda: self.has_news() or fast.lends != lends), deadline
-        finally:
-            fast.wanted -= 1
-        return now() >= deadline
-
-    def take(self, *into: memoryview) -> Entry | Literal[False] | None:
-        """The fast path's oldest unread Send, unless the inbox has an older one."""
-        fast = self._transport.fast
-        entry = fast.native.take(0, *into) if fast.lent else None
-        if entry is None:
-            fast.has_unread = False
-        return entry
-
-    def take_back(self, view: memoryview) -> None:
-        if self._inbox:
-            self._inbox.take_back(view)
-        self._transport.fast.end_loan(view)
-
-    def _checked_inbox(self) -> Inbox:
-        if self._inbox is None:
+    def receive(self, taken: list[Message], deadline: float, *view: memoryview) -> Steps[None]:
+        transport, is_late = self._transport, False
+        if not transport.resources.max_unread:
             raise ValueError("recv() needs a connection with receives='auto'")
-        return self._inbox
+        while True:
+            transport.attend()
+            if self.returned:
+                taken += [self.returned[0]]  # no call comes between these, and so no Ctrl-C
+                del self.returned[0]
+                return
+            transport.verbs.take(taken, 0, *view)
+            if taken:
+                return
+            if error := transport.error:
+                raise self.failure(error)
+            if is_late:
+                raise Timeout("no Send came in time")
+            try:
+                transport.receivers += 1
+                yield self.has_news, deadline
+            finally:
+                transport.receivers -= 1
+            is_late = now() >= deadline
 
     def has_news(self) -> object:
-        inbox = self._inbox
-        return self._transport.fast.has_unread or (inbox and inbox.unread) or self._protocol.error
+        return self._transport.verbs.has_message() or self.returned or self._transport.error
 
-    def _resume(self, inbox: Inbox) -> None:
-        """The fast path, too, must know how much the inbox holds."""
-        if self._transport.fast.lent or (self._transport.paused and not inbox.full):
-            self._transport.progress()
+    def fill(self, message: Message, view: memoryview) -> int:
+        """Puts a message into the buffer of `recv_into`, unless the engine has done that."""
+        length = len(message.data)
+        if message.immediate is not None:
+            raise ValueError("the next message is Immediate Data, which only recv() can return")
+        if length > len(view):
+            raise ValueError(
+                f"the next message has {length} octets, too many for a buffer of"
+                f" {len(view)}; it is still there to be received"
+            )
+        if type(message.data) is bytes:
+            self._transport.verbs.end_loan(view)  # or this message would overwrite a later one
+            view[:length] = message.data
+        return length
+
+    def put_back(self, taken: list[Message], view: memoryview | None = None) -> None:
+        if self._transport.waitq.inherited:
+            return
+        if view is not None:
+            self._transport.verbs.end_loan(view)
+        if taken:
+            with self._transport.waitq.lock:
+                self.returned = self.returned or deque()
+                self.returned.appendleft(taken[0]._replace(data=bytes(taken[0].data)))
+                taken.clear()
+                self._transport.waitq.notify()

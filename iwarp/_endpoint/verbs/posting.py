@@ -4,41 +4,35 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from iwarp._arguments import Buffer, Buffers
-from iwarp._endpoint.queues.cq import Op
 from iwarp._endpoint.queues.rq import posted_receive
-from iwarp._endpoint.transport.fast_path import FastPath
+from iwarp._pins import unpins
 from iwarp.ddp import RemoteBuffer
-from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
-from iwarp.rdmap._entries import FENCED, ORDERED, QUIET, Entry, read_entry, send_entry, write_entry
+from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
 from iwarp.rdmap._work import SendWork
 
-_SEND, _WRITE, _READ = Op.SEND, Op.WRITE, Op.READ  # an enum's members are slow to fetch
+_ONLY_INSIDE = "a batch takes work only inside its `with` block"
 
 
 class Posting:
     """None of these waits. A list of buffers is gathered from, or scattered to, as one."""
 
-    _fast: FastPath
-
-    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
+    def _post(self, work: SendWork, id: Any, signalled: bool, fence: bool) -> None:
         raise NotImplementedError
 
-    def _submit_entry(self, entry: Entry) -> None:
-        self._submit((entry,), ())
+    def _post_receive(self, receive: Receive) -> None:
+        raise NotImplementedError
 
-    def _post(self, work: SendWork, context: tuple[Any, Op, bool], fence: bool) -> None:
-        work.context, work.fence = context, fence
-        self._submit((work,), ())
-
+    @unpins
     def post_recv(self, buffer: Buffers, *, id: Any = None) -> None:
         """Offers a buffer, or a list of buffers to fill in turn, for one of the peer's Sends.
 
         The connection needs the option `receives="posted"`. The completion carries `id`, and its
         `length` says how much arrived.
         """
-        self._submit((), (posted_receive(buffer, id),))
+        self._post_receive(posted_receive(buffer, id))
 
+    @unpins
     def post_send(
         self,
         data: Buffers,
@@ -57,13 +51,9 @@ class Posting:
         With `fence=True`, the work starts only when all earlier Reads and atomics have been
         answered. A full queue raises `QueueFull`.
         """
-        context = id, _SEND, signalled
-        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
-        if self._fast.lent and (entry := send_entry(context, flags, data, solicited, invalidate)):
-            self._submit_entry(entry)
-        else:
-            self._post(Send(data, solicited=solicited, invalidate=invalidate), context, fence)
+        self._post(Send(data, solicited=solicited, invalidate=invalidate), id, signalled, fence)
 
+    @unpins
     def post_write(
         self,
         data: Buffers,
@@ -77,13 +67,9 @@ class Posting:
 
         It completes when TCP has taken the data. See `post_send` for the other arguments.
         """
-        context = id, _WRITE, signalled
-        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
-        if self._fast.lent and (entry := write_entry(context, flags, data, remote)):
-            self._submit_entry(entry)
-        else:
-            self._post(Write(data, remote), context, fence)
+        self._post(Write(data, remote), id, signalled, fence)
 
+    @unpins
     def post_read(
         self,
         remote: RemoteBuffer,
@@ -101,13 +87,9 @@ class Posting:
         """
         if into is None:
             raise TypeError("post_read() needs a buffer to read into")
-        context = id, _READ, signalled
-        flags = ORDERED + (FENCED if fence else 0) + (0 if signalled else QUIET)
-        if self._fast.reads and (entry := read_entry(context, flags, remote, into)):
-            self._submit_entry(entry)
-        else:
-            self._post(Read(remote, into=into), context, fence)
+        self._post(Read(remote, into=into), id, signalled, fence)
 
+    @unpins
     def post_immediate(
         self,
         data: Buffer,
@@ -122,7 +104,7 @@ class Posting:
         A Write followed by this is what the verbs call a Write with immediate. See `post_send` for
         the other arguments.
         """
-        self._post(Immediate(data, solicited=solicited), (id, Op.IMMEDIATE, signalled), fence)
+        self._post(Immediate(data, solicited=solicited), id, signalled, fence)
 
     def post_fetch_add(
         self,
@@ -138,7 +120,7 @@ class Posting:
 
         The completion's `original` is the old value. See `post_send` for the other arguments.
         """
-        self._post(FetchAdd(remote, value, mask=mask), (id, Op.FETCH_ADD, signalled), fence)
+        self._post(FetchAdd(remote, value, mask=mask), id, signalled, fence)
 
     def post_cmp_swap(
         self,
@@ -157,7 +139,7 @@ class Posting:
         The completion's `original` is the old value. See `post_send` for the other arguments.
         """
         work = CmpSwap(remote, compare, swap, compare_mask=compare_mask, swap_mask=swap_mask)
-        self._post(work, (id, Op.CMP_SWAP, signalled), fence)
+        self._post(work, id, signalled, fence)
 
 
 class Batch(Posting):
@@ -167,30 +149,30 @@ class Batch(Posting):
     the work, none of it is posted.
     """
 
-    def __init__(
-        self, submit: Callable[[Sequence[SendWork | Entry], Sequence[Entry]], None], fast: FastPath
-    ) -> None:
-        self._submit_all, self._fast = submit, fast
-        self._work: tuple[list[SendWork | Entry], list[Entry]] | None = None
+    def __init__(self, submit: Callable[[Sequence[SendWork], Sequence[Receive]], None]) -> None:
+        self._submit = submit
+        self._sends: list[SendWork] = []
+        self._receives: list[Receive] = []
+        self._is_open = False
 
-    def _submit(self, sends: Sequence[SendWork | Entry], receives: Sequence[Entry]) -> None:
-        if self._work is None:
-            raise ValueError("a batch takes work only inside its `with` block")
-        self._work[0].extend(sends)
-        if receives:
-            self._work[1].extend(receives)
+    def _post(self, work: SendWork, id: Any, signalled: bool, fence: bool) -> None:
+        if not self._is_open:
+            raise ValueError(_ONLY_INSIDE)
+        work.context, work.signalled, work.fence = id, signalled, fence
+        self._sends.append(work)
 
-    def _submit_entry(self, entry: Entry) -> None:
-        if self._work:
-            self._work[0].append(entry)
-        else:
-            self._submit((entry,), ())
+    def _post_receive(self, receive: Receive) -> None:
+        if not self._is_open:
+            raise ValueError(_ONLY_INSIDE)
+        self._receives.append(receive)
 
     def __enter__(self) -> Self:
-        self._work = self._work or ([], [])
+        self._is_open = True
         return self
 
+    @unpins
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        work, self._work = self._work, None
-        if work and kind is None:
-            self._submit_all(*work)
+        sends, receives = self._sends, self._receives
+        self._sends, self._receives, self._is_open = [], [], False
+        if kind is None:
+            self._submit(sends, receives)

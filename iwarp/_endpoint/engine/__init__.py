@@ -1,0 +1,1 @@
+"""The data path of an established connection. There are two, with one interface."""

@@ -1,0 +1,109 @@
+"""What a call returned for reaches its peer even if the program exits, or its event loop ends.
+
+The kernel would go on sending from a closed socket, but only until the peer sends anything.
+"""
+
+import atexit
+import sys
+import time
+from typing import Protocol
+
+from iwarp._addresses import show
+from iwarp._endpoint.options import Settings
+from iwarp._endpoint.runtime.loop import EventLoop, now
+from iwarp._endpoint.transport.transport import Transport
+from iwarp._forks import after_fork
+
+_INTERVAL = 0.002
+
+
+class Open(Protocol):
+    """An established connection whose socket is open. Its methods take its lock."""
+
+    transport: Transport
+    settings: Settings
+
+    def abandon(self) -> None:
+        """Begins an orderly close, with nobody to wait for it."""
+
+    def turn(self) -> None:
+        """Does what its event loop would, if that were running."""
+
+
+_open: dict[EventLoop, set[Open]] = {}
+after_fork(_open.clear)
+
+
+def add(connection: Open) -> None:
+    if not _open and (util := sys.modules.get("multiprocessing.util")):
+        util.Finalize(None, deliver_all, exitpriority=0)  # its processes end without `atexit`
+    _open.setdefault(connection.transport.loop, set()).add(connection)
+
+
+def remove(connection: Open) -> None:
+    _open.get(connection.transport.loop, set()).discard(connection)
+
+
+def owed(transport: Transport) -> str | None:
+    """What could be lost if the socket were closed now. This needs the connection's lock."""
+    if not (transport.sock and transport.stream):
+        return None
+    engine = transport.engine
+    is_stuck = engine.writing or engine.holding
+    if transport.delivery.has_buffered_send or (engine.posted and is_stuck):
+        return "some messages were not sent"
+    if missing := transport.undelivered:
+        return f"the peer has not taken the last {missing} octets"
+    if transport.stream.waking_peer and (engine.work_end or engine.posted):
+        return "the peer has not shown that it is reading"
+    return None
+
+
+def sweep() -> None:
+    """Closes the connections of event loops that have closed, once they have nothing to deliver."""
+    for loop, connections in list(_open.items()):
+        if loop.is_closed:
+            for connection in list(connections):
+                connection.abandon()
+                connection.turn()
+            if not connections:
+                _open.pop(loop, None)
+
+
+def _owed_by(connection: Open) -> str | None:
+    with connection.transport.waitq.lock:
+        return owed(connection.transport)
+
+
+@atexit.register
+def deliver_all() -> None:
+    """Waits, each for its own `timeout`, for the few that owe something. The rest just end."""
+    everyone = [each for connections in list(_open.values()) for each in list(connections)]
+    waiting, start = [each for each in everyone if _owed_by(each)], now()
+    for connection in waiting:
+        loop = connection.transport.loop
+        if loop.is_running:
+            loop.call_soon(connection.abandon)
+        else:
+            connection.abandon()
+    while waiting:
+        time.sleep(_INTERVAL)
+        waiting = [each for each in waiting if not _is_settled(each, now() - start)]
+
+
+def _is_settled(connection: Open, waited: float) -> bool:
+    transport, timeout = connection.transport, connection.settings.timeout
+    if not transport.loop.is_running:
+        connection.turn()
+    loss: object = _owed_by(connection)
+    if loss and waited < timeout:
+        return False
+    if loss:
+        loss = f"{loss} after {timeout:g} s"
+    else:
+        loss = transport.delivery.unreported_loss(transport.error, transport.delivery.reported)
+    if loss and sys.stderr:
+        peer = show(transport.peer) if transport.peer else "its peer"
+        print(f"iwarp: at exit, not all may have reached {peer}: {loss}", file=sys.stderr)
+    remove(connection)
+    return True
