@@ -1,5 +1,6 @@
 """Runs the two sides of a measurement in two fresh processes."""
 
+import math
 import multiprocessing
 import os
 import random
@@ -106,10 +107,8 @@ def measure(server: Callable[..., Any], client: Callable[..., float], **argument
     return both_sides(server, client, **arguments)[1]
 
 
-def compare(
-    ours: Trial, peers: dict[str, Trial], rounds: int
-) -> tuple[float, dict[str, tuple[float, float]]]:
-    """Our median; and for each peer, its median and that of our ratio to it in each round."""
+def compare(ours: Trial, peers: dict[str, Trial], rounds: int) -> tuple[float, dict[str, float]]:
+    """Our figure and each peer's, from the round whose ratio to the first peer is the median."""
     mine: list[float] = []
     theirs: dict[str, list[float]] = {name: [] for name in peers}
     turns = [(mine, ours), *((theirs[name], trial) for name, trial in peers.items())]
@@ -117,8 +116,17 @@ def compare(
         for figures, trial in turns:
             figures.append(trial())
         turns.reverse()  # what ran just before sways a figure, so nobody always goes first
-    median = statistics.median
-    return median(mine), {
-        name: (median(figures), median(a / b for a, b in zip(mine, figures, strict=True)))
-        for name, figures in theirs.items()
-    }
+    first = next(iter(theirs.values()), [1.0] * rounds)
+    at = sorted(range(rounds), key=lambda each: mine[each] / first[each])[rounds // 2]
+    return mine[at], {name: its[at] for name, its in theirs.items()}
+
+
+def digits(figure: float, count: int) -> str:
+    """The figure to so many significant digits, with no exponent."""
+    rounded = float(f"{figure:.{count - 1}e}")
+    return f"{rounded:,.{max(0, count - 1 - math.floor(math.log10(rounded)))}f}"
+
+
+def ratio_of(ours: str, theirs: str) -> str:
+    """The ratio of two figures as they are printed, so that it agrees with them."""
+    return digits(float(ours.replace(",", "")) / float(theirs.replace(",", "")), 2)

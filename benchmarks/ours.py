@@ -42,13 +42,15 @@ def target(announce: Announce, op: str, size: int, busy: bool = False, **options
     """Takes Sends until an empty one, which it answers. The rest is one-sided."""
     memory = _memory(op, size)
     with accepted(announce, **options) as conn, contextlib.suppress(iwarp.Closed):
-        conn.send(conn.register(memory, remote_read=True, remote_write=True).remote.pack())
+        rights = {"remote_read": True, "remote_write": True, "remote_atomic": True}
+        conn.send(conn.register(memory, **rights).remote.pack())
         while busy and not conn.error:
             sum(range(100))
         while True:
             if not conn.recv_into(memory):
                 conn.send(b"")
-    check(memory)
+    if op != "fetch_add":  # whose client checks the count
+        check(memory)
 
 
 def _posted_read(
@@ -81,12 +83,18 @@ def stream(address: Address, op: str, size: int, busy: bool = False, **options: 
 
 
 def one_at_a_time(address: Address, op: str, size: int, busy: bool = False) -> float:
-    """Microseconds until a Read has come back, or a Write is known to be placed."""
+    """Microseconds until a Read or an atomic has come back, or a Write is known to be placed."""
     data, sink = payload(size), bytearray(size)
     with iwarp.connect(*address) as conn:
         remote = iwarp.RemoteBuffer.unpack(conn.recv().data)
         if op == "write":
             return median_time(lambda: (conn.write(data, remote), conn.flush()))
+        if op == "fetch_add":
+            seen: list[int] = []
+            time = median_time(lambda: seen.append(conn.fetch_add(remote, 1)))
+            if seen != list(range(len(seen))):
+                raise AssertionError("the counter skipped or repeated a value")
+            return time
         time = median_time(lambda: conn.read(remote, sink))
     check(sink)
     return time

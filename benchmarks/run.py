@@ -11,7 +11,7 @@ from unittest import mock
 
 import iwarp
 from benchmarks import checksum, ours, plain, tools
-from benchmarks.harness import DEPTH, MIB, Trial, compare, measure
+from benchmarks.harness import DEPTH, MIB, Trial, compare, digits, measure, ratio_of
 
 OPS = "write", "read", "send"
 _SCALES = {"GB/s": 1e9, "MB/s": 1e6, "us": 1, "k/s": 1e3}
@@ -84,6 +84,12 @@ def _rows() -> list[Row]:
             partial(small, ours.one_at_a_time, op="read", busy=True),
             ping,
         ),
+        Row(
+            "FetchAdd, target busy",
+            "us",
+            partial(small, ours.one_at_a_time, op="fetch_add", busy=True),
+            ping,
+        ),
         Row("64-octet post_read and cq.wait", "us", partial(small, ours.posted, op="read"), ping),
         Row(
             "64-octet Send and answer, asyncio",
@@ -138,10 +144,12 @@ def main() -> None:
             continue
         mine, peers = compare(row.trial, row.peers, arguments.rounds)
         scale = _SCALES[row.unit]
-        cells = [f"{name} {its / scale:.3g}: {ratio:.2f}x" for name, (its, ratio) in peers.items()]
-        print(f"| {row.work} | {mine / scale:.4g} {row.unit} | {'; '.join(cells)} |", flush=True)
+        ours_shown = digits(mine / scale, 3)
+        shown = {name: digits(figure / scale, 3) for name, figure in peers.items()}
+        cells = [f"{name} {its}: {ratio_of(ours_shown, its)}x" for name, its in shown.items()]
+        print(f"| {row.work} | {ours_shown} {row.unit} | {'; '.join(cells)} |", flush=True)
         if "MiB" in row.work:
-            ratios[row.work] = next(iter(peers.values()))[1]
+            ratios[row.work] = mine / next(iter(peers.values()))
     if arguments.plot:
         _plot(ratios, arguments.plot)
 

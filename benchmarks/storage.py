@@ -19,7 +19,17 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from benchmarks.harness import MIB, SECONDS, Address, Announce, compare, measure, payload
+from benchmarks.harness import (
+    MIB,
+    SECONDS,
+    Address,
+    Announce,
+    compare,
+    digits,
+    measure,
+    payload,
+    ratio_of,
+)
 from benchmarks.plain import accept, tuned
 
 sys.path.append(str(Path(__file__).parents[1] / "examples" / "storage"))
@@ -123,9 +133,9 @@ def main() -> None:
         io = {"op": op, "size": size, "depth": depth}
         plain = partial(measure, plain_target, plain_host, **io)
         ours, peers = compare(partial(measure, our_target, our_host, **io), {"": plain}, rounds)
-        theirs, ratio = peers[""]
-        cells = f"{size >> 10} KiB {op}", depth, f"{ours / 1e3:.1f}", f"{theirs / 1e3:.1f}"
-        print(f"| {' | '.join(map(str, cells))} | {ratio:.2f} |", flush=True)
+        shown = digits(ours / 1e3, 3), digits(peers[""] / 1e3, 3)
+        cells = f"{size >> 10} KiB {op}", str(depth), *shown, ratio_of(*shown)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from iwarp.mpa import Negotiated, Rtr
 from iwarp.rdmap._counters import Counters
 from iwarp.rdmap._work import Op
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -129,7 +129,7 @@ import os, iwarp, warnings
 warnings.simplefilter("ignore", DeprecationWarning)
 server = iwarp.serve(lambda conn: [conn.send(message.data) for message in conn])
 conn, srq = iwarp.connect(*server.address), iwarp.SharedReceiveQueue(iwarp.CompletionQueue())
-for _ in range(50):  # by when the fast path has the connection
+for _ in range(50):  # by when the RTR has been answered
     conn.send(b""), conn.recv(20)
 if os.fork() == 0:
     for call in lambda: conn.recv_into(bytearray(8)), server.serve_forever:

@@ -183,7 +183,7 @@ def test_a_recv_outlasts_a_signal_handler_that_waits_too(rig):
 @pytest.mark.parametrize("api", ["blocking"], indirect=True)
 @pytest.mark.parametrize(("busy_poll", "sleeps"), [(0, True), (0.001, True), (60, False)])
 def test_busy_polling_lasts_only_as_long_as_was_asked(rig, monkeypatch, busy_poll, sleeps):
-    monkeypatch.setattr(transport, "USES_C", False)  # test_fast_path.py has its counterpart
+    monkeypatch.setattr(transport, "USES_C", False)  # tests/engine has its counterpart
     conn, peer = rig.against_model(busy_poll=busy_poll)
     real, waits = iwarp._blocking.waker.select.poll, []
 

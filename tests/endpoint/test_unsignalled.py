@@ -20,7 +20,7 @@ def post_one(conn, remote, buffer, kind, **how):
             conn.post_write(buffer, remote, **how)
         case "read":
             conn.post_read(remote[: len(buffer)], buffer, **how)
-        case "list":  # this and the next take the state back from the fast path
+        case "list":
             conn.post_write([buffer], remote, **how)
         case "atomic":
             conn.post_fetch_add(remote, 1, **how)

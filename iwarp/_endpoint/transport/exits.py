@@ -54,7 +54,7 @@ def owed(transport: Transport) -> str | None:
         return "some messages were not sent"
     if missing := transport.undelivered:
         return f"the peer has not taken the last {missing} octets"
-    if transport.stream.waking_peer and (engine.work_end or engine.posted):
+    if transport.stream.waking_peer and engine.spoken:  # siw must read even the RTR
         return "the peer has not shown that it is reading"
     return None
 
@@ -98,7 +98,10 @@ def _is_settled(connection: Open, waited: float) -> bool:
     loss: object = _owed_by(connection)
     if loss and waited < timeout:
         return False
-    if loss:
+    engine = transport.engine
+    if loss and not (engine.work_end or engine.posted or transport.delivery.has_buffered_send):
+        loss = None  # it is only the RTR
+    elif loss:
         loss = f"{loss} after {timeout:g} s"
     else:
         loss = transport.delivery.unreported_loss(transport.error, transport.delivery.reported)
