@@ -77,7 +77,7 @@ def our_target(announce: Announce, **unused: Any) -> None:
     with _disk() as disk, (server := target.Target(disk, NQN)).listen("127.0.0.1", 0) as listener:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         forget, gone = server.forget, threading.Event()
-        server.forget = lambda conn: (forget(conn), gone.set())
+        server.forget = lambda conn: (forget(conn), server.queues or gone.set())
         announce(listener.address)
         gone.wait(60)
 

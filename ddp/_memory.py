@@ -22,11 +22,6 @@ def rights_of(read: bool, write: bool, atomic: bool) -> int:
     )
 
 
-def identity(domain: object, stream: Grants | None) -> tuple[int, int]:
-    """How the C engine knows a domain and a stream. Whatever uses the numbers keeps both alive."""
-    return id(domain), 0 if stream is None else id(stream)
-
-
 class StagEntry:
     """What one STag opens to peers. `view` is None once that is revoked.
 
@@ -66,12 +61,19 @@ class StagEntry:
         self.lock = RLock()  # a signal handler may close it in the middle of a copy
         self.parent: StagEntry | None = None
         self.windows: set[StagEntry] = set()
-        self.stag = stag or STAGS.allocate(domain)
+        self.stag = stag = stag or STAGS.allocate(domain)
         self._installed: object = None
-        if HAS_ENGINE:
-            owner, user = identity(domain, stream)
-            granted = rights & REMOTE_READ, rights & REMOTE_WRITE, rights & REMOTE_ATOMIC
-            self._installed = native.register(owner, user, self.stag, *granted, offset, view)
+        if HAS_ENGINE:  # which knows a domain and a stream by their ids
+            self._installed = native.register(
+                id(domain),
+                id(stream) if stream else 0,
+                stag,
+                rights & REMOTE_READ,
+                rights & REMOTE_WRITE,
+                rights & REMOTE_ATOMIC,
+                offset,
+                view,
+            )
         domain[self.stag] = self
         if stream:
             stream.entries.add(self)

@@ -13,7 +13,6 @@ from iwarp.ddp._memory import (
     ProtectionDomain,
     StagEntry,
     entries_of,
-    identity,
 )
 from iwarp.ddp._remote import MAX_OFFSET
 from iwarp.ddp._stags import STAGS, Grants
@@ -72,12 +71,18 @@ class TaggedBuffers(Grants):
 
     @property
     def identity(self) -> tuple[int, int]:
-        return identity(self._entries, self)
+        """How the C engine knows the domain and the stream."""
+        return id(self._entries), id(self)
 
     def find(self, stag: int) -> StagEntry | None:
         """The domain's entry, if it is valid."""
         entry: StagEntry | None = self._entries.get(stag)
         return entry if entry and entry.is_valid() else None
+
+    def invalidated(self, stag: int) -> None:
+        """Lets go of a region that the peer has invalidated through the C engine."""
+        if (entry := self._entries.get(stag)) and not entry.is_open:
+            entry.revoke()
 
     def check(self, access: Access, stag: int, offset: int, length: int) -> StagEntry:
         entry: StagEntry | None = self._entries.get(stag)

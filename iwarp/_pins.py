@@ -19,6 +19,8 @@ def unpin(error: BaseException) -> None:
 
 
 def unpins(call: Callable[P, T]) -> Callable[P, T]:
+    """The calls that are made most often do this for themselves, which is quicker."""
+
     @functools.wraps(call)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         try:

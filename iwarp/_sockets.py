@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from iwarp._addresses import Address, show
@@ -33,6 +34,7 @@ _ROUTE_MTU = {
     socket.AF_INET6: (socket.IPPROTO_IPV6, 24, 60),
 }
 _LARGEST_CLAMP = 32767
+_LOOPBACK = "127.0.0.1", "::1"  # whose MSS is larger than that
 _PROBES = 5
 MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this
 _NOT_HERE = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT
@@ -120,13 +122,18 @@ def reason(error: OSError) -> str:
     return text[:1].lower() + text[1:]
 
 
-def numeric(host: str, port: int) -> Sequence[AddressInfo] | None:
-    """Resolves an address that needs no name server."""
+@lru_cache(64)
+def _numeric(host: str, port: int) -> Sequence[AddressInfo] | None:
     try:
         flags = socket.AI_NUMERICHOST | socket.AI_PASSIVE
         return socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=flags)
     except socket.gaierror:
         return None
+
+
+def numeric(host: str, port: int) -> Sequence[AddressInfo] | None:
+    """Resolves an address that needs no name server. Only a scope's number can change."""
+    return _numeric.__wrapped__(host, port) if "%" in host else _numeric(host, port)
 
 
 def look_up(host: str, port: int) -> Resolution:
@@ -201,7 +208,7 @@ def _set(sock: socket.socket, level: int, name: str, value: int) -> None:
 
 def round_mss(sock: socket.socket, address: Any) -> None:
     """Before connecting, makes the MSS a multiple of 4, so that FPDUs can go in large records."""
-    if not LINUX or sock.family not in _ROUTE_MTU:
+    if not LINUX or address[0] in _LOOPBACK or sock.family not in _ROUTE_MTU:
         return
     level, option, headers = _ROUTE_MTU[sock.family]
     try:

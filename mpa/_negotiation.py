@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._causes import Cause, Violation
 from iwarp._errors import ProtocolError, Rejected
-from iwarp.mpa._startup import UNNEGOTIATED, Enhanced, Rtr, StartupFrame, shared
+from iwarp.mpa._startup import REMEMBERED, UNNEGOTIATED, Enhanced, Rtr, StartupFrame, shared
 
 # A Read is answered, which shows the initiator that its first FPDU was taken in.
 _RTR_PREFERENCE = (Rtr.READ, Rtr.WRITE, Rtr.SEND)
@@ -105,6 +106,7 @@ def _agreed(ours: StartupFrame, theirs: StartupFrame, offer: Offer) -> Negotiate
 # The initiator
 
 
+@lru_cache(REMEMBERED)
 def make_request(offer: Offer) -> StartupFrame:
     enhanced = Enhanced(ird=offer.ird, ord=offer.ord, peer_to_peer=bool(offer.rtr), rtr=offer.rtr)
     return StartupFrame(
@@ -117,6 +119,7 @@ def make_request(offer: Offer) -> StartupFrame:
     )
 
 
+@lru_cache(REMEMBERED)
 def read_reply(request: StartupFrame, reply: StartupFrame, offer: Offer) -> Negotiated:
     """Raises where the Reply leaves no stream on which to send even a Terminate."""
     if reply.rejected:
@@ -180,6 +183,7 @@ def _answer(theirs: Enhanced, ird: int, ord: int, rtr: Rtr | None) -> Enhanced:
     )
 
 
+@lru_cache(REMEMBERED)
 def make_reply(request: StartupFrame, offer: Offer) -> tuple[StartupFrame, Negotiated]:
     if offer.revision == 1 < request.revision:
         raise ValueError("a revision 2 request needs a revision 2 reply (RFC 6581 section 10)")

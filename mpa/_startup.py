@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Self
 
 from iwarp._arguments import Octets
@@ -13,6 +13,7 @@ REQUEST_KEY = b"MPA ID Req Frame"
 REPLY_KEY = b"MPA ID Rep Frame"
 MAX_PD_LENGTH = 512
 UNNEGOTIATED = 0x3FFF  # an IRD or ORD that is left to the applications (RFC 6581 section 9.1)
+REMEMBERED = 8  # most connections exchange the same few frames, so the results are kept
 
 _HEADER = struct.Struct(">16sBBH")
 _M, _C, _R, _S = 0x80, 0x40, 0x20, 0x10
@@ -115,8 +116,13 @@ class StartupFrame:
         size = _HEADER.size + pd_length
         if len(data) < size:
             return None
-        private_data = bytes(data[_HEADER.size : size])
-        frame = cls(
+        return cls._read(reply, revision, flags, bytes(data[_HEADER.size : size])), size
+
+    @classmethod
+    @lru_cache(REMEMBERED)
+    def _read(cls, reply: bool, revision: int, flags: int, private_data: bytes) -> Self:
+        enhanced = revision == 2 and flags & _S
+        return cls(
             reply=reply,
             revision=revision,
             markers=bool(flags & _M),
@@ -125,7 +131,6 @@ class StartupFrame:
             enhanced=Enhanced.unpack(private_data) if enhanced else None,
             private_data=private_data[4:] if enhanced else private_data,
         )
-        return frame, size
 
 
 def _wrong_key(data: bytes, expected: str) -> str:

@@ -29,6 +29,8 @@ from iwarp.rdmap._wqe import Wqe
 # An empty message's STag is not checked, except that Chelsio adapters refuse STag 0.
 NULL_REMOTE = RemoteBuffer(1, 0, 0)
 
+_SEND_INV, _SEND_SE_INV = Opcode.SEND_INV, Opcode.SEND_SE_INV  # an enum's members are slow to fetch
+
 
 class Op(StrEnum):
     """The kind of work that a completion reports."""
@@ -135,7 +137,7 @@ class Send(SendWork):
         if invalidate is not None:
             stag = invalidate.stag if isinstance(invalidate, RemoteBuffer) else invalidate
             self.stag = integer("invalidate", stag, 0, MAX_STAG)
-            self.opcode = Opcode.SEND_SE_INV if solicited else Opcode.SEND_INV
+            self.opcode = _SEND_SE_INV if solicited else _SEND_INV
         elif solicited:
             self.opcode = Opcode.SEND_SE
         self.buffers, self.length = (data, len(data)) if type(data) is bytes else views_of(data)

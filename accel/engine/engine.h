@@ -197,7 +197,7 @@ enum state {
     AT_EOF = 1 << 10, FAILED = 1 << 11, SERVED = 1 << 12, TOLD = 1 << 13, RETURNED = 1 << 14,
     STOPPED = 1 << 15,
 };
-enum news { OF_STATE = 1, OF_WORK = 2 };
+enum news { OF_STATE = 1, OF_WORK = 2, OF_FIRST_FPDU = 4 };
 
 struct qp {
     pthread_mutex_t lock; /* its holder alone may use the descriptor, and what is not atomic */
@@ -310,6 +310,7 @@ void qp_free(struct qp *qp);
 void post(struct qp *qp, struct work *work);
 void post_empty(struct qp *qp, enum opcode opcode);
 struct work *startable(const struct qp *qp);
+bool reads_can_wait(const struct qp *qp);
 struct work *start_work(struct qp *qp);
 void finish(struct qp *qp, struct work *work, unsigned error);
 void finish_all(struct qp *qp, struct list *list, unsigned error);

@@ -83,7 +83,7 @@ PyThreadState *enter(Engine *self);
 PyThreadState *drop_gil(PyThreadState *gil);
 void leave(Engine *self, PyThreadState *gil);
 void leave_and_report(Engine *self, PyThreadState *gil);
-bool tell(Engine *self);
+PyObject *tell(Engine *self, bool sound);
 
 /* py_verbs.c */
 PyObject *py_perform(Engine *self, PyObject *args);

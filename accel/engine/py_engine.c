@@ -28,13 +28,17 @@ void leave(Engine *self, PyThreadState *gil)
         PyEval_RestoreThread(gil);
 }
 
-/* With no progress thread to report news, the caller passes it on itself. */
-bool tell(Engine *self)
+/* Ends a call that has `sound` results, or else an error. The caller passes any news on itself,
+ * which is quicker than waking the service thread; but after an error, that thread must. */
+PyObject *tell(Engine *self, bool sound)
 {
-    if (self->qp.state & SERVED || !self->qp.news)
-        return true;
-    PyObject *result = PyObject_CallMethodObjArgs((PyObject *)self, names.on_news, NULL);
-    Py_XDECREF(result);
+    PyObject *result = sound ? Py_NewRef(Py_None) : NULL;
+    if (sound && self->qp.news) {
+        Py_DECREF(result);
+        result = PyObject_CallMethodObjArgs((PyObject *)self, names.on_news, NULL);
+    }
+    if (!result && self->qp.news)
+        leave_and_report(self, enter(self));
     return result;
 }
 
@@ -149,14 +153,16 @@ static struct iovec octets_of(PyObject *bytes)
 static PyObject *py_start(Engine *self, PyObject *args)
 {
     PyObject *unsent, *early;
-    int served;
-    if (!PyArg_ParseTuple(args, "SSp", &unsent, &early, &served))
+    int served, awaited;
+    if (!PyArg_ParseTuple(args, "SSpp", &unsent, &early, &served, &awaited))
         return NULL;
     const struct iovec out = octets_of(unsent), in = octets_of(early);
     if (served && !atomic_exchange(&self->rooted, true))
         Py_INCREF((PyObject *)self);
     PyThreadState *gil = enter(self);
     self->qp.served = served;
+    self->qp.parked = awaited;
+    thread_lease(&self->qp);
     qp_start(&self->qp, out, in);
     return proceed(self, gil);
 }

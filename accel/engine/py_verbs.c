@@ -58,15 +58,14 @@ PyObject *py_perform(Engine *self, PyObject *args)
     if (!work->finished && deadline > 0)
         qp_wait_briefly(qp, is_finished, work, deadline);
     qp->direct = NULL;
-    if (!work->finished) {
-        leave(self, gil);
-        return Py_NewRef(Py_None);
-    }
-    leave_and_report(self, gil);
     struct list finished = {0};
-    list_push(&finished, work);
+    if (work->finished)
+        list_push(&finished, work);
+    leave(self, gil);
+    if (!finished.head)
+        return Py_NewRef(Py_None);
     forget_spent(self->send_cq);
-    return return_all(self, &finished) && tell(self) ? Py_NewRef(Py_None) : NULL;
+    return tell(self, return_all(self, &finished));
 }
 
 PyObject *py_take_news(Engine *self, PyObject *unused)
@@ -81,7 +80,7 @@ PyObject *py_take_news(Engine *self, PyObject *unused)
         if (!return_all(self, &returned))
             return NULL;
     }
-    return PyBool_FromLong(news & OF_STATE);
+    return PyBool_FromLong(news & (OF_STATE | OF_FIRST_FPDU));
 }
 
 PyObject *py_withdraw(Engine *self, PyObject *request)
@@ -169,15 +168,13 @@ PyObject *py_post(Engine *self, PyObject *args)
     PyThreadState *gil = enter(self);
     while (sends.head)
         post(qp, list_pop(&sends));
-    if (has_output(qp)) {
+    if (has_output(qp) && !reads_can_wait(qp)) {
         gil = drop_gil(gil);
         qp_progress(qp, false);
     }
-    leave_and_report(self, gil);
+    leave(self, gil);
     forget_spent(self->send_cq);
-    if (qp->state & STOPPED && !unpin_finished(self->send_cq, qp))
-        return NULL;
-    return tell(self) ? Py_NewRef(Py_None) : NULL;
+    return tell(self, !(qp->state & STOPPED) || unpin_finished(self->send_cq, qp));
 }
 
 static bool has_completion(const void *cq)
@@ -196,8 +193,8 @@ PyObject *py_poll(Engine *self, PyObject *args)
         qp_wait_briefly(&self->qp, has_completion, &completions->cq, deadline);
     else
         qp_poll(&self->qp);
-    leave_and_report(self, gil);
-    return tell(self) ? Py_NewRef(Py_None) : NULL;
+    leave(self, gil);
+    return tell(self, true);
 }
 
 /* ---- Sends for `recv` ---- */
@@ -246,7 +243,7 @@ static bool hand_over(Engine *self, struct work *work, PyObject *taken, PyObject
     PyThreadState *gil = enter(self);
     inbox_put_back(&self->qp, work);
     self->qp.news |= OF_WORK;
-    leave_and_report(self, gil);
+    leave(self, gil);
     return false;
 }
 
@@ -284,14 +281,11 @@ PyObject *py_take(Engine *self, PyObject *args)
         ended = take_loan_back(self);
     if (work && is_nearly_full(qp))
         qp->used = true; /* which keeps the progress thread from reading further ahead */
-    if (work)
-        leave_and_report(self, gil);
-    else
-        leave(self, gil);
-    const bool sound = !work || (hand_over(self, work, taken, view, room) && tell(self));
+    leave(self, gil);
+    const bool sound = !work || hand_over(self, work, taken, view, room);
     Py_XDECREF(pinned);
     Py_XDECREF(ended);
-    return sound ? Py_NewRef(Py_None) : NULL;
+    return work ? tell(self, sound) : Py_NewRef(Py_None);
 }
 
 PyObject *py_end_loan(Engine *self, PyObject *view)

@@ -2,7 +2,7 @@
  * It follows rdmap/_send_queue.py. */
 #include "engine.h"
 
-enum { FRAMING = 64, NULL_STAG = 1 };
+enum { FRAMING = 64, NULL_STAG = 1, MOST_DEFERRED = 16, LARGEST_DEFERRED = 16 * 1024 };
 
 static bool asks(const struct work *work)
 {
@@ -57,6 +57,20 @@ struct work *startable(const struct qp *qp)
         return work;
     const bool at_ord = asks(work) && qp->outstanding.count >= qp->ord;
     return at_ord || work->fence || exceeds_first_flight(qp, work) ? NULL : work;
+}
+
+/* A caller that has completions still to take is likely to post a Read for each. So small Reads wait
+ * to share a system call, until they are as many as those completions or the caller's lease ends. */
+bool reads_can_wait(const struct qp *qp)
+{
+    if (!qp->leased || !qp->parked || qp->sleeping || qp->owed || qp->unsent.iov_len ||
+        qp->out.active || qp->internal.head || (long)qp->waiting.count >= qp->send_cq->count)
+        return false;
+    const struct work *work = qp->waiting.head;
+    for (size_t count = 0; work && count < MOST_DEFERRED; count++, work = work->next)
+        if (work->opcode != READ_REQUEST || work->length > LARGEST_DEFERRED)
+            return false;
+    return !work;
 }
 
 struct work *start_work(struct qp *qp)

@@ -35,7 +35,7 @@ void qp_publish(struct qp *qp)
         flag(qp->eof, AT_EOF) | flag(qp->failure, FAILED) | flag(qp->served, SERVED) |
         flag(qp->told, TOLD) | flag(qp->returned.head, RETURNED) |
         flag(qp->stopped, STOPPED);
-    unsigned watched = HALTED | HEARD | READING | PAUSED | STARVED | AT_EOF | FAILED | SERVED;
+    unsigned watched = HALTED | READING | PAUSED | STARVED | AT_EOF | FAILED | SERVED;
     if (qp->refusing) /* it is closing */
         watched |= IDLE | WRITING;
     if (!qp->served)
@@ -45,6 +45,8 @@ void qp_publish(struct qp *qp)
         qp->state = state;
     if (changed & watched)
         qp->news |= OF_STATE;
+    if (changed & HEARD)
+        qp->news |= OF_FIRST_FPDU;
     if (changed & state & RETURNED)
         qp->news |= OF_WORK;
 }

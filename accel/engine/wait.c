@@ -68,11 +68,11 @@ static enum outcome sleep_on(struct qp *qp, int wake_fd, double seconds)
     return SERVED_SOCKET;
 }
 
-/* Takes the socket from the progress thread. Returns false if there is news to be attended to. */
-static bool claim(struct qp *qp)
+/* Takes the socket from the progress thread. Returns false if there is news that cannot wait. */
+static bool claim(struct qp *qp, unsigned urgent)
 {
     qp_publish(qp);
-    if (qp->news)
+    if (qp->news & urgent)
         return false;
     qp->used = qp->parked = true;
     thread_watch(qp);
@@ -101,7 +101,7 @@ void qp_wait_briefly(struct qp *qp, goal *is_met, const void *subject, double de
         qp->shared--;
         return;
     }
-    while (!is_met(subject) && qp_events(qp) && claim(qp)) {
+    while (!is_met(subject) && qp_events(qp) && claim(qp, OF_STATE | OF_WORK)) {
         const bool spins = time < qp->spin_until;
         const double left = spins ? 0 : deadline - time;
         const enum outcome outcome = qp_events(qp) == POLLIN && (spins || left > TICKS)
@@ -129,7 +129,7 @@ void qp_poll(struct qp *qp)
 void qp_wait(struct qp *qp, int wake_fd, double deadline)
 {
     double time = now();
-    while (claim(qp)) {
+    while (claim(qp, OF_STATE | OF_WORK | OF_FIRST_FPDU)) {
         const double left = time < qp->spin_until ? 0 : deadline - time;
         const enum outcome outcome = sleep_on(qp, wake_fd, left < LONGEST ? left : LONGEST);
         time = now();

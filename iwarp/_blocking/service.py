@@ -54,6 +54,7 @@ class Service:
         self._fresh: set[int] = set()
         self._sequence = itertools.count()
         self._asleep_until = -inf
+        self._shortest = inf  # of the delays that have been asked for in this turn
         self._handlers = HandlerPool()
         self._soon: deque[Callable[[], None]] = deque()
         self._has_progress_thread = False
@@ -99,6 +100,7 @@ class Service:
         timer, when = _Timer(callback), now() + delay
         with self._lock:
             heapq.heappush(self._timers, (when, next(self._sequence), timer))
+            self._shortest = min(self._shortest, delay)
             if when < self._asleep_until:
                 self._wakeup.set()
                 self._asleep_until = -inf
@@ -133,7 +135,9 @@ class Service:
                 self._weed_at = _FEW_TIMERS + 2 * len(timers)
             while timers and timers[0][2].callback is None:
                 heapq.heappop(timers)
-            self._asleep_until = timers[0][0] if timers else inf
+            # Most timers are cancelled and set again. Waking as if they were not saves being woken.
+            soonest, self._shortest = now() + self._shortest, inf
+            self._asleep_until = min(timers[0][0], soonest) if timers else soonest
             timeout = 0 if self._soon else min(self._asleep_until - now(), _LONGEST_SLEEP)
         try:
             ready = self._selector.select(timeout)

@@ -18,7 +18,7 @@ from iwarp._endpoint.runtime.loop import EventLoop, Steps
 from iwarp._endpoint.runtime.wait_queue import interrupted
 from iwarp._endpoint.verbs.posting import Batch, Posting
 from iwarp._errors import Error, ProtocolError
-from iwarp._pins import unpins
+from iwarp._pins import unpin
 from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, open_window, register, rights_of
 from iwarp.ddp._remote import MAX_STAG
 from iwarp.mpa import Negotiated
@@ -90,7 +90,6 @@ class BaseConnection(Posting):
         with self._waitq.lock:
             return self._transport.counters
 
-    @unpins
     def register(
         self,
         buffer: Buffer,
@@ -110,10 +109,16 @@ class BaseConnection(Posting):
 
         To open memory to several connections, use `ProtectionDomain.register`.
         """
-        self._waitq.check_not_inherited()
-        rights = rights_of(remote_read, remote_write, remote_atomic)
-        stream = self._transport.resources.buffers
-        return register(self._qp.pd, buffer, rights, offset, stag, stream)
+        try:
+            self._waitq.check_not_inherited()
+            rights = rights_of(remote_read, remote_write, remote_atomic)
+            return register(
+                self._qp.pd, buffer, rights, offset, stag, self._transport.resources.buffers
+            )
+        except BaseException as error:
+            del buffer
+            unpin(error)
+            raise
 
     def window(
         self,

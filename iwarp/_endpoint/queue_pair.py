@@ -164,7 +164,7 @@ class QueuePair:
         stream = transport.open(agreed.negotiated, None)
         stream.initiate(now(), echoed=agreed.echoed, lost_rtr=lost_rtr)
         exits.add(self)
-        transport.start(b"", agreed.early)
+        transport.start(b"", agreed.early, awaited=not self._owner)
 
     def _until_established(self, handshake: Steps[None] | None) -> Steps[None]:
         transport = self.transport
@@ -190,7 +190,8 @@ class QueuePair:
         stream.respond(now(), settings.handshake_timeout, settings.send_first)
         budget.join(transport)
         exits.add(self)
-        transport.start(accepted.reply, accepted.received[accepted.request_size :])
+        early = accepted.received[accepted.request_size :]
+        transport.start(accepted.reply, early, awaited=not self._owner)
 
     # What the transport tells
 

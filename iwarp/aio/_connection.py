@@ -11,12 +11,13 @@ from iwarp._endpoint.connection import BaseConnection, discarded_on_failure
 from iwarp._endpoint.engine.results import Message
 from iwarp._endpoint.options import Options, Settings, SetupOptions
 from iwarp._endpoint.runtime.loop import deadline_after
+from iwarp._endpoint.runtime.wait_queue import interrupted
 from iwarp._endpoint.transport import exits
 from iwarp._errors import Closed, Error
 from iwarp._pins import unpin, unpins_async
 from iwarp.aio._completion_queue import CompletionQueue
 from iwarp.aio._loop import AsyncioLoop
-from iwarp.aio._wait import Opening, must_yield, run
+from iwarp.aio._wait import Opening, must_yield, run, wait
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
@@ -75,7 +76,8 @@ class Connection(BaseConnection):
 
     async def _perform(self, work: W, timeout: float | None) -> W:
         deadline = inf if timeout is None else deadline_after(timeout)
-        self._waitq.check_not_inherited()
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
         if must_yield():
             await asyncio.sleep(0)
         try:
@@ -114,7 +116,17 @@ class Connection(BaseConnection):
         deadline = inf if timeout is None else deadline_after(timeout)
         if must_yield():
             await asyncio.sleep(0)
-        await run(self._waitq, self._calls.receive(taken, deadline, *view))
+        transport, calls = self._transport, self._calls
+        if not (view or calls.returned or self._waitq.is_reentrant_call()) and calls.has_inbox:
+            try:  # the usual case, in fewer steps
+                transport.receivers += 1
+                await wait(self._waitq, calls.has_news, deadline)
+            finally:
+                transport.receivers -= 1
+            if not calls.returned:
+                transport.verbs.take(taken, 0)
+        if not taken:
+            await run(self._waitq, calls.receive(taken, deadline, *view))
 
     async def recv(self, timeout: float | None = None) -> Message:
         """Waits for the peer's next message, and returns it."""

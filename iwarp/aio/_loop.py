@@ -13,6 +13,7 @@ from typing import Any
 import iwarp._log as log
 from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, HandlerSource, Timer
 from iwarp._sockets import Resolution
+from iwarp.aio._waker import on_socket
 
 _tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 _handling: contextvars.ContextVar[HandlerSource] = contextvars.ContextVar("iwarp_handler")
@@ -48,11 +49,11 @@ class AsyncioLoop:
         if self.is_closed:
             return
         if events & READABLE:
-            loop.add_reader(fd, callback, READABLE)
+            loop.add_reader(fd, on_socket, callback, READABLE)
         else:
             loop.remove_reader(fd)
         if events & WRITABLE:
-            loop.add_writer(fd, callback, WRITABLE)
+            loop.add_writer(fd, on_socket, callback, WRITABLE)
         else:
             loop.remove_writer(fd)
 

@@ -8,24 +8,13 @@ from typing import Any, Generic, TypeVar
 
 from iwarp._endpoint.runtime.loop import Condition, Steps, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
+from iwarp.aio._waker import Waker
 
 T = TypeVar("T")
 M = TypeVar("M", bound=AbstractAsyncContextManager[Any, None])
 
 _CALLS_IN_A_TURN = 64
 _unbroken = 0  # calls that have been made since one let the loop run
-
-
-class _Waker:
-    __slots__ = ("armed", "future")
-
-    def __init__(self, future: asyncio.Future[None]) -> None:
-        self.armed, self.future = True, future
-
-    def wake(self) -> None:
-        self.armed = False
-        if not (self.future.done() or self.future.get_loop().is_closed()):
-            self.future.set_result(None)
 
 
 async def run(waitq: WaitQueue, steps: Steps[T]) -> T:
@@ -59,19 +48,18 @@ async def run_fairly(waitq: WaitQueue, steps: Steps[T]) -> T:
 
 async def wait(waitq: WaitQueue, condition: Condition, deadline: float) -> None:
     global _unbroken
-    loop = asyncio.get_running_loop()
     while not condition():
-        _unbroken = 0
-        waker = _Waker(loop.create_future())
-        timer = loop.call_later(deadline - now(), waker.wake) if deadline < inf else None
+        _unbroken, waker, timer = 0, Waker(), None
+        if deadline < inf:
+            timer = waker.get_loop().call_later(deadline - now(), waker.wake)
         waitq.waiters[waker] = condition
         try:
-            await waker.future
+            await waker
         finally:
             del waitq.waiters[waker]
             if timer:
                 timer.cancel()
-        if now() >= deadline:
+        if timer and now() >= deadline:
             return
 
 

@@ -162,10 +162,11 @@ class Engine(Verbs, Path, Protocol):
 
     def counters(self, *, sent: bool) -> DirectionCounters: ...
 
-    def start(self, unsent: bytes, early: bytes, served: bool, /) -> None:
+    def start(self, unsent: bytes, early: bytes, served: bool, awaited: bool, /) -> None:
         """`unsent` goes before all FPDUs, and `early` is what came behind the peer's MPA frame.
 
-        With `served`, the progress thread is there to serve it.
+        With `served`, the progress thread is there to serve it. With `awaited`, a caller is likely
+        to wait on it at once, so that thread leaves it alone at first.
         """
 
     def release(self) -> None:

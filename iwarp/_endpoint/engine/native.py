@@ -19,7 +19,7 @@ _Base: Any = getattr(native, "Engine", object)
 
 
 class NativeEngine(_Base):  # type: ignore[misc]
-    __slots__ = ("_resources", "connection", "on_news")
+    __slots__ = ("_resources", "connection", "invalidated", "on_news")
 
     message = Message
 
@@ -57,6 +57,7 @@ class NativeEngine(_Base):  # type: ignore[misc]
             busy_poll=resources.busy_poll,
         )
         self._resources, self.connection, self.on_news = resources, resources.connection, on_news
+        self.invalidated = resources.buffers.invalidated
         return self
 
     @property
@@ -73,6 +74,3 @@ class NativeEngine(_Base):  # type: ignore[misc]
 
     def refuse(self, reason: str) -> None:
         self._resources.refuse(reason)
-
-    def invalidated(self, stag: int) -> None:
-        self._resources.buffers.find(stag)  # which completes the invalidation

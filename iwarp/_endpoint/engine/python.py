@@ -121,7 +121,7 @@ class PythonEngine(DataPath):
         has_news, self._has_news = self._has_news, False
         return has_news
 
-    def start(self, unsent: bytes, early: bytes, served: bool, /) -> None:
+    def start(self, unsent: bytes, early: bytes, served: bool, awaited: bool, /) -> None:
         with self._working():
             self._running = True
             self.send_first(unsent)

@@ -22,7 +22,7 @@ class Waker(Protocol):
 class WaitQueue:
     """Guards one object, and knows who is waiting on it."""
 
-    __slots__ = ("__weakref__", "is_reentrant_call", "lock", "waiters")
+    __slots__ = ("__weakref__", "check_not_inherited", "is_reentrant_call", "lock", "waiters")
 
     def __init__(self) -> None:
         lock: Any = RLock()  # never entered twice; but only this kind knows its owner
@@ -30,15 +30,13 @@ class WaitQueue:
         # True in a signal handler that has interrupted work on this very object. A call that does
         # not take the lock begins with this, which raises in a forked child, as the lock would.
         self.is_reentrant_call: Callable[[], bool] = lock._is_owned
+        self.check_not_inherited: Callable[[], object] = self.is_reentrant_call
         self.waiters: dict[Waker, Condition] = {}
         _waitqs.add(self)
 
     @property
     def inherited(self) -> bool:
         return isinstance(self.lock, _Inherited)
-
-    def check_not_inherited(self) -> None:
-        self.is_reentrant_call()
 
     def notify(self) -> None:
         """Wakes the waiters whose conditions now hold. To be called under the lock."""
@@ -71,4 +69,5 @@ _waitqs: weakref.WeakSet[WaitQueue] = weakref.WeakSet()
 @after_fork
 def _disown() -> None:
     for waitq in _waitqs:
-        waitq.lock, waitq.is_reentrant_call = _Inherited(), _refuse_child
+        waitq.lock = _Inherited()
+        waitq.is_reentrant_call = waitq.check_not_inherited = _refuse_child

@@ -115,41 +115,35 @@ class Transport:
         self.verbs = self.engine
         return self.stream
 
-    def start(self, unsent: bytes, early: bytes) -> None:
-        self.engine.start(unsent, early, self.loop.has_progress_thread())
+    def start(self, unsent: bytes, early: bytes, *, awaited: bool) -> None:
+        self.engine.start(unsent, early, self.loop.has_progress_thread(), awaited)
         self.advance()
 
     # News
 
-    def attend(self) -> None:
+    def attend(self, *, advance: bool = False) -> None:
         """Acts on the engine's news, and wakes those whom it concerns."""
         try:
-            self._attend()
+            with self.waitq.lock:
+                while self.verbs.take_news() or advance:
+                    self._advance()
+                    advance = False
+                self.waitq.notify()
+                for channel in self.channels:
+                    channel.notify()
         except BaseException:  # such as Ctrl-C. Each step can be taken again.
             if not self.waitq.inherited:
                 self.loop.call_soon(self._recover)
             raise
 
-    def _attend(self) -> None:
-        with self.waitq.lock:
-            while self.verbs.take_news():
-                self._advance()
-            self.waitq.notify()
-            for channel in self.channels:
-                channel.notify()
+    def advance(self) -> None:
+        """To be called after the stream has been told to do something."""
+        self.attend(advance=True)
 
     def _recover(self) -> None:
         with self.waitq.lock:
-            self._advance()
-            self._attend()
-
-    def advance(self) -> None:
-        """To be called after the stream has been told to do something."""
-        try:
-            self._recover()
-        except BaseException:
-            self.loop.call_soon(self._recover)
-            raise
+            self._advance()  # which raises here, and not in `attend`, if it always will
+        self.attend()
 
     def _advance(self) -> None:
         if stream := self.stream:

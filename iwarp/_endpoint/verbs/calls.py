@@ -21,10 +21,11 @@ _MAX_HELD, _RTR_WAIT = 256 * 1024, 1.0
 class Calls:
     """Its steps need the connection's lock, and its other methods take it."""
 
-    __slots__ = ("_held", "_transport", "returned")
+    __slots__ = ("_held", "_transport", "has_inbox", "returned")
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._held = transport, 0
+        self.has_inbox = transport.resources.max_unread > 0
         self.returned: deque[Message] | None = None  # taken by calls that did not return them
 
     def failure(self, error: Error) -> Error:
@@ -135,7 +136,7 @@ class Calls:
 
     def receive(self, taken: list[Message], deadline: float, *view: memoryview) -> Steps[None]:
         transport, is_late = self._transport, False
-        if not transport.resources.max_unread:
+        if not self.has_inbox:
             raise ValueError("recv() needs a connection with receives='auto'")
         while True:
             transport.attend()
@@ -158,7 +159,8 @@ class Calls:
             is_late = now() >= deadline
 
     def has_news(self) -> object:
-        return self._transport.verbs.has_message() or self.returned or self._transport.error
+        transport = self._transport
+        return transport.verbs.has_message() or self.returned or transport.error
 
     def fill(self, message: Message, view: memoryview) -> int:
         """Puts a message into the buffer of `recv_into`, unless the engine has done that."""

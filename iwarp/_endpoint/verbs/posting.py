@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from iwarp._arguments import Buffer, Buffers
 from iwarp._endpoint.queues.rq import posted_receive
-from iwarp._pins import unpins
+from iwarp._pins import unpin, unpins
 from iwarp.ddp import RemoteBuffer
 from iwarp.rdmap import CmpSwap, FetchAdd, Immediate, Read, Receive, Send, Write
 from iwarp.rdmap._headers import ALL_ONES
@@ -32,7 +32,6 @@ class Posting:
         """
         self._post_receive(posted_receive(buffer, id))
 
-    @unpins
     def post_send(
         self,
         data: Buffers,
@@ -51,9 +50,13 @@ class Posting:
         With `fence=True`, the work starts only when all earlier Reads and atomics have been
         answered. A full queue raises `QueueFull`.
         """
-        self._post(Send(data, solicited=solicited, invalidate=invalidate), id, signalled, fence)
+        try:
+            self._post(Send(data, solicited=solicited, invalidate=invalidate), id, signalled, fence)
+        except BaseException as error:
+            del data
+            unpin(error)
+            raise
 
-    @unpins
     def post_write(
         self,
         data: Buffers,
@@ -67,9 +70,13 @@ class Posting:
 
         It completes when TCP has taken the data. See `post_send` for the other arguments.
         """
-        self._post(Write(data, remote), id, signalled, fence)
+        try:
+            self._post(Write(data, remote), id, signalled, fence)
+        except BaseException as error:
+            del data
+            unpin(error)
+            raise
 
-    @unpins
     def post_read(
         self,
         remote: RemoteBuffer,
@@ -87,7 +94,12 @@ class Posting:
         """
         if into is None:
             raise TypeError("post_read() needs a buffer to read into")
-        self._post(Read(remote, into=into), id, signalled, fence)
+        try:
+            self._post(Read(remote, into=into), id, signalled, fence)
+        except BaseException as error:
+            del into
+            unpin(error)
+            raise
 
     @unpins
     def post_immediate(
