@@ -2,6 +2,7 @@
 
 import errno
 import os
+import selectors
 import socket
 import struct
 import sys
@@ -233,6 +234,14 @@ def unacknowledged(sock: socket.socket) -> int:
     if not LINUX or sock.family not in _ROUTE_MTU:
         return 0
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def has_input(sock: socket.socket) -> bool:
+    """It leaves the socket's error for its next reader, as a peek would not."""
+    # Unlike the default kind, these need no descriptor of their own.
+    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+        selector.register(sock, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def reset(sock: socket.socket) -> None:

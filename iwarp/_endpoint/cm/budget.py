@@ -7,6 +7,7 @@ its message is whole; and peers that have stopped inside a message are ended, to
 
 import threading
 
+import iwarp._sockets as sockets
 from iwarp._endpoint.engine.queues import Budget
 from iwarp._endpoint.runtime.loop import EventLoop, now
 from iwarp._endpoint.transport.transport import Transport
@@ -21,11 +22,12 @@ _INTERVAL, _SEARCH_INTERVAL = 0.01, 0.5
 class SharedBudget:
     def __init__(self, loop: EventLoop, limit: int) -> None:
         self.budget, self._loop, self._limit = Budget(limit), loop, limit
-        self._lock = threading.Lock()  # for the next three; the rest is the event loop's alone
+        self._lock = threading.Lock()  # for the next five; the rest is the event loop's alone
         self._members: set[Transport] = set()
         self._starved: set[Transport] = set()
         self._is_checking = False
-        self._overdrawn: tuple[Transport, int, float] | None = None  # who, in which Send, and when
+        self._overdrawn: tuple[Transport, int] | None = None  # who, and in which Send
+        self._waiting_since = 0.0  # when others began to wait for that one
         self._last_heard: dict[Transport, tuple[int, float]] = {}
         self._next_search = 0.0
 
@@ -36,21 +38,25 @@ class SharedBudget:
     def leave(self, member: Transport) -> None:
         with self._lock:
             self._members.discard(member)
+            if self._overdrawn and self._overdrawn[0] is member:
+                self._overdrawn = None
 
     def on_starved(self, member: Transport) -> None:
         with self._lock:
             self._starved.add(member)
             if not self._is_checking:
                 self._loop.call_later(_INTERVAL, self._check)
-                self._is_checking = True
+                self._is_checking, self._waiting_since = True, now()
 
     def _check(self) -> None:
         with self._lock:
-            self._starved = {each for each in self._starved & self._members if each.engine.starved}
+            waiting = self._starved & self._members
+            self._starved = {each for each in waiting if each.engine.starved}
             starved, self._is_checking = list(self._starved), bool(self._starved)
+        for member in waiting.difference(starved):
+            member.attend()  # any call on its engine may have seen the room, and told nobody
         if not starved:
             self._last_heard.clear()
-            self._overdrawn = None
             return
         self._loop.call_later(_INTERVAL, self._check)
         if self.budget.left > 0:
@@ -63,13 +69,12 @@ class SharedBudget:
             self._end_the_stopped()
 
     def _lend(self, starved: list[Transport]) -> None:
-        if self._overdrawn:
-            member, sends, since = self._overdrawn
+        if overdrawn := self._overdrawn:
+            member, sends = overdrawn
             if member.engine.arriving and _sends_received(member) == sends:
-                if now() - since > LONGEST_OVERDRAFT:
+                if now() - self._waiting_since > LONGEST_OVERDRAFT:
                     self._end(member, f"has kept others waiting for {LONGEST_OVERDRAFT:g} s")
                 return
-            self._overdrawn = None
         # A Send that is then left unread adds to the debt, so past a point, only those go on
         # that a `recv` is waiting for.
         debt = -self.budget.left
@@ -77,7 +82,9 @@ class SharedBudget:
         wanted = [each for each in stuck if each.receivers]
         if able := wanted or [each for each in stuck if debt < each.resources.max_message]:
             member = max(able, key=lambda each: each.engine.arriving)
-            self._overdrawn = member, _sends_received(member), now()
+            loan = member, _sends_received(member)
+            with self._lock:
+                self._overdrawn, self._waiting_since = loan, now()
             member.engine.overdraw()
             member.attend()
 
@@ -86,7 +93,7 @@ class SharedBudget:
             inside = [each for each in self._members if each.engine.arriving]
         before, self._last_heard = self._last_heard, {}
         for member in sorted(inside, key=lambda each: each.engine.arriving, reverse=True):
-            if member.engine.paused:  # the silence is our own doing
+            if member.engine.paused and _has_input(member):  # the silence is our own doing
                 continue
             octets = member.engine.counters(sent=False).octets
             heard, since = before.get(member, (None, 0.0))
@@ -103,6 +110,11 @@ class SharedBudget:
         )
         with member.waitq.lock:
             member.fail(ConnectionLost(text))
+
+
+def _has_input(member: Transport) -> bool:
+    with member.waitq.lock:
+        return bool(member.sock and sockets.has_input(member.sock))
 
 
 def _sends_received(member: Transport) -> int:
