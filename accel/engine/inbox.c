@@ -235,6 +235,6 @@ void update_pause(struct qp *qp)
         qp->unread_count = (long)qp->unread.count;
     }
     const bool is_open = !qp->refusing;
-    qp->starved = is_open && is_over_budget(qp) && (qp->held || unfinished > qp->free_octets);
+    qp->starved = is_open && is_over_budget(qp) && qp->held + unfinished > qp->free_octets;
     qp->paused = qp->starved || (is_open && qp->held && qp->held >= qp->max_unread);
 }

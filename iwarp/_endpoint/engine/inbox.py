@@ -64,7 +64,7 @@ class Inbox:
 
     @property
     def starved(self) -> bool:
-        return self.is_over_budget and (self._held > 0 or self.arriving > FREE_OCTETS)
+        return self.is_over_budget and self._held + self.arriving > FREE_OCTETS
 
     @property
     def full(self) -> bool:

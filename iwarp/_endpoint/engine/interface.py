@@ -26,7 +26,7 @@ from iwarp.rdmap._stream import Path
 from iwarp.rdmap._work import Receive, SendWork
 
 OVERHEAD = 512  # about what holding an unread Send costs, beyond its octets
-FREE_OCTETS = 16 * 1024  # so much of an unfinished Send is read even when the budget is spent
+FREE_OCTETS = 16 * 1024  # a connection may hold so much even when the budget is spent
 
 
 def why_full(queue: str, depth: int, completions: Completions) -> Error:
