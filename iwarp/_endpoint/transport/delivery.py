@@ -7,11 +7,12 @@ from iwarp.rdmap._work import SendWork
 class Delivery:
     """`close` raises only for a loss that no call, completion or event has reported."""
 
-    __slots__ = ("_buffered", "_lost", "reported")
+    __slots__ = ("_buffered", "_late", "_lost", "reported")
 
     def __init__(self) -> None:
         self._buffered: SendWork | None = None  # the last whose call returned before it was sent
         self._lost: Error | None = None  # why the peer may lack something that we sent
+        self._late: Error | None = None  # the same, though it is still being delivered
         self.reported: Error | None = None
 
     def buffer(self, work: SendWork) -> None:
@@ -25,6 +26,10 @@ class Delivery:
     def lose(self, error: Error) -> None:
         self._lost = error
 
+    def be_late(self, error: Error | None) -> None:
+        """With None, says that it has caught up."""
+        self._late = error
+
     def report(self, error: Error) -> None:
         self.reported = error
 
@@ -33,6 +38,7 @@ class Delivery:
         if not (ending or self._buffered):
             return None
         refusal = ending if isinstance(ending, Terminated) and ending.sender == "peer" else None
-        loss = refusal or self._lost or (self._buffered.error if self._buffered else None)
+        loss = refusal or self._lost or self._late
+        loss = loss or (self._buffered.error if self._buffered else None)
         told = reported is loss or (reported and not isinstance(reported, Closed))
         return None if told else loss

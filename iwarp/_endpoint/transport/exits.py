@@ -104,6 +104,7 @@ def _is_settled(connection: Open, waited: float) -> bool:
     elif loss:
         loss = f"{loss} after {timeout:g} s"
     else:
+        transport.delivery.be_late(None)
         loss = transport.delivery.unreported_loss(transport.error, transport.delivery.reported)
     if loss and sys.stderr:
         peer = show(transport.peer) if transport.peer else "its peer"

@@ -120,17 +120,19 @@ class Linger:
         if self._is_stuck:
             cause = HOLDING if engine.holding else "the peer is not reading"
             error = Timeout(f"messages were left unsent at the close: {cause}; {why}")
-            transport.delivery.lose(error)
             if transport.delivery.has_buffered_send:
+                transport.delivery.be_late(error)
                 transport.given_up = True
                 transport.advance()
-            elif engine.work_end:
+                return
+            transport.delivery.lose(error)
+            if engine.work_end:
                 transport.fail(error)
             else:  # no call has returned for anything
                 transport.abort(error)
         elif missing := transport.undelivered:
             text = f"the peer has not yet taken the last {missing} octets; {why}"
-            transport.delivery.lose(Timeout(text))
+            transport.delivery.be_late(Timeout(text))
             transport.fail(stream.error)
         else:
             self._leave_to_tcp()
