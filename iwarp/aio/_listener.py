@@ -1,7 +1,8 @@
 """The asyncio Listener and its requests. Each method is documented in the blocking ones."""
 
 import socket
-from typing import Self, Unpack
+from collections.abc import Coroutine
+from typing import Any, Self, Unpack
 
 import iwarp._sockets as sockets
 from iwarp._arguments import Buffer
@@ -32,16 +33,21 @@ class Request(BaseRequest):
 
         return Opening(accepting())
 
-    async def reject(
+    def reject(
         self,
         private_data: Buffer = b"",
         *,
         ird: int | None = None,
         ord: int | None = None,
         large_reply: bool = False,
-    ) -> None:
-        """Refuses the request. The client gets `private_data`, which can say why."""
-        self._pending.reject(private_data, ird, ord, large_reply)
+    ) -> Coroutine[Any, Any, None]:
+        """Refuses the request. The client gets `private_data`, which can say why. Await it."""
+
+        async def rejecting() -> None:
+            self._pending.reject(private_data, ird, ord, large_reply)
+
+        self._pending.is_unwanted = True  # a server must not accept it for want of an `await`
+        return rejecting()
 
 
 class Listener(BaseListener[Request]):

@@ -57,6 +57,7 @@ class Server:
         self._serving: set[asyncio.Task[None]] = set()
         self._closers: set[object] = set()  # the handlers that are themselves in `close`
         self._closed, self._warnings = asyncio.Event(), log.RateLimiter()
+        self._stopped = False  # the handlers' time is over
         self._accepting = None if gate else asyncio.create_task(self._accept())
         if gate:
             gate.start = self._start
@@ -83,7 +84,7 @@ class Server:
         self._serving.add(task := asyncio.create_task(self._serve(conn)))
         task.add_done_callback(self._serving.discard)
         task.add_done_callback(lambda task: conn.disconnect())  # if it is cancelled before it runs
-        if self._closed.is_set():
+        if self._stopped:
             task.cancel()
 
     async def _serve(self, conn: Connection) -> None:
@@ -122,6 +123,7 @@ class Server:
                 if timeout != 0 and (others := self._serving - self._closers):
                     await asyncio.wait(others, timeout=timeout)
             finally:
+                self._stopped = True
                 for task in (others := self._serving - self._closers):
                     if not task.cancelling():
                         task.cancel()

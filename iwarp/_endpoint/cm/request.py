@@ -1,7 +1,6 @@
 """A client's MPA Request, from its arrival until it is answered."""
 
 import socket
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -72,8 +71,8 @@ class PendingRequest:
         self.channel = EventChannel(loop, settings.on_event) if settings.on_event else None
         self._answer: Error | str | None = None
         self._timer: Timer | None = None
-        self.failed = False
-        self.accepted_by: Callable[[], Any] = lambda: None
+        self.failed = self.is_unwanted = False
+        self.accepted_by: Any = None  # for a server, whose `on_event` handler may drop it
         self._expire_in(timeout := settings.handshake_timeout, f"within {timeout:g} s")
 
     def _expire_in(self, delay: float, when: str) -> None:
@@ -102,7 +101,7 @@ class PendingRequest:
     @property
     def is_open(self) -> bool:
         """Nobody has answered it, or tried to."""
-        return self._answer is None and not self.failed
+        return self._answer is None and not (self.failed or self.is_unwanted)
 
     def _pack(self, reply: StartupFrame, large_reply: bool) -> bytes:
         if not large_reply:
@@ -138,7 +137,7 @@ class PendingRequest:
         reply = self._pack(frame, settings.large_reply)
         with self._waitq.lock:
             self._claim("accepted")
-        self.accepted_by = weakref.ref(connection)
+        self.accepted_by = connection if self.channel else None
         arrival = self._sock, self.peer, negotiated, reply, self._received, self._size
         return Accepted(*arrival, self.channel, self._shared, self._leave)
 
@@ -208,7 +207,7 @@ def let_in(request: BaseRequest) -> bool:
 
 def accepted_by(request: BaseRequest) -> Any:
     """The connection that has accepted it, or None."""
-    return request._pending.accepted_by()
+    return request._pending.accepted_by
 
 
 def pending_of(request: BaseRequest) -> PendingRequest:
