@@ -102,7 +102,7 @@ def listen(
     """
     check_handler(options.get("on_event"))
     settings = ListenerSettings(backlog, max_connections, max_buffered, options)
-    target = sockets.listen_target(host, port, sock)
+    target, loop = sockets.listen_target(host, port, sock), service()
     if isinstance(target, tuple):
         target = sockets.listening(target, sockets.numeric(*target) or sockets.look_up(*target))
-    return Listener(service(), settings, target)
+    return Listener(loop, settings, target)

@@ -161,7 +161,10 @@ class Requests(Generic[R]):
         """Nobody holds the listener any more. Returns whether that closes it."""
         if self.closed or self._end or self._settings.on_event or self.waitq.inherited:
             return False
-        self._loop.call_soon(self._close_in_background)
+        if self._loop.is_closed:
+            self._close_in_background()
+        else:
+            self._loop.call_soon(self._close_in_background)
         return True
 
     def _close_in_background(self) -> None:
