@@ -75,8 +75,9 @@ class RemoteBuffer:
     def unpack(cls, data: Buffer) -> Self:
         """Reads the 20 octets that `pack` made."""
         view = octets(data)
-        if len(view) != _PACKED.size:
-            raise ValueError(f"a packed RemoteBuffer is {_PACKED.size} octets, not {len(view)}")
+        if (size := len(view)) != _PACKED.size:
+            del data, view  # or the traceback would pin the buffer
+            raise ValueError(f"a packed RemoteBuffer is {_PACKED.size} octets, not {size}")
         return cls(*_PACKED.unpack(view))
 
 
