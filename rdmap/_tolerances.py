@@ -60,9 +60,13 @@ def may_be_siw(negotiated: Negotiated) -> bool:
     return not (negotiated.markers_in or negotiated.markers_out or negotiated.rtr is Rtr.SEND)
 
 
-def check_reply_size(request: StartupFrame, reply: StartupFrame) -> None:
+def safe_reply_size(*, enhanced: bool) -> int:
     """`large-reply`: a PD_Length over 256 crashes the kernel of a siw initiator."""
-    most = 252 if reply.enhanced else 256
+    return 252 if enhanced else 256
+
+
+def check_reply_size(request: StartupFrame, reply: StartupFrame) -> None:
+    most = safe_reply_size(enhanced=bool(reply.enhanced))
     offers_send = request.enhanced and Rtr.SEND in request.enhanced.rtr
     not_siw = request.markers or offers_send or len(request.private_data) > 256
     if len(reply.private_data) > most and not not_siw:

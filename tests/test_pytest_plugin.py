@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from iwarp._pytest import fixtures
 from iwarp.capture import Connection, dissect
 from tests.test_examples import ROOT
 
@@ -132,3 +133,9 @@ def test_a_recording_replaces_no_file_of_another_kind(project):
     printed, _ = project(source)
     assert f"cannot record to {kept}: it exists already" in printed
     assert kept.read_text() == "my notes"
+
+
+def test_a_pair_may_have_private_data_that_would_be_too_long_for_siw(tmp_path):
+    options = {"private_data": bytes(254), "rtr": None}
+    pairs = fixtures.pair(options, tmp_path / "pair.pcap")
+    assert [len(client.negotiated.private_data) for client, _ in pairs] == [254]

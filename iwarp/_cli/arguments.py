@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 from iwarp._cli.output import complain
 from iwarp._endpoint.options import Options, Settings
+from iwarp.rdmap._tolerances import safe_reply_size
 
 
 class Parser(argparse.ArgumentParser):
@@ -109,6 +110,11 @@ def add_roles(parser: argparse.ArgumentParser, port: int) -> None:
     )
 
 
+def add_large_reply(parser: argparse.ArgumentParser) -> None:
+    text = "with --listen, allow --private-data so long that it crashes a siw client's kernel"
+    parser.add_argument("--large-reply", action="store_true", help=text)
+
+
 @contextmanager
 def until_interrupted() -> Iterator[None]:
     """Ctrl-C and SIGTERM end the block quietly, even in a shell's background job."""
@@ -141,3 +147,15 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
 def connection_options(arguments: argparse.Namespace) -> Options:
     given = {name: getattr(arguments, name) for name in _NEGOTIATION}
     return cast(Options, {name: value for name, value in given.items() if value is not None})
+
+
+def listening_options(arguments: argparse.Namespace) -> Options:
+    """The library refuses a large Reply only when a client comes, which may be hours later."""
+    size = len(arguments.private_data or b"")
+    most = safe_reply_size(enhanced=arguments.revision != 1)
+    if size > most and not arguments.large_reply:
+        raise ValueError(
+            f"a Reply with {size} octets of private data crashes the kernel of a Linux siw client:"
+            f" give at most {most}, or pass --large-reply"
+        )
+    return {**connection_options(arguments), "large_reply": arguments.large_reply}

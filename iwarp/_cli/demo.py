@@ -51,6 +51,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _play(options: Options) -> _Story:
+    options = {**options, "large_reply": True}  # the client is our own, and no siw
     memory, timeout = bytearray(4096), Settings(options).handshake_timeout
     with iwarp.listen(**options) as listener, ThreadPoolExecutor() as pool:
         accepting = pool.submit(lambda: listener.next_request(timeout).accept())

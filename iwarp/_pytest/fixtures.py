@@ -17,7 +17,7 @@ _CLOSE_TIMEOUT = 1.0
 
 
 def pair(options: dict[str, Any], pcap: Path) -> Iterator[tuple[Connection, Connection]]:
-    options = {"pcap": pcap, **options}
+    options = {"pcap": pcap, "large_reply": True, **options}  # neither end is siw
     with ExitStack() as stack:
         # The listener closes first, which ends the wait for a client that has failed.
         with ThreadPoolExecutor(1) as pool, listen(**options) as listener:

@@ -1,11 +1,14 @@
 """What holds for the arguments of every command."""
 
+import contextlib
 import socket
 
 import pytest
 
+from tests import wire
 from tests.capture.packets import earlier_capture
-from tests.cli.commands import complaint, iwarp
+from tests.cli.commands import complaint, iwarp, listening
+from tests.peer import Peer
 
 
 @pytest.mark.parametrize(
@@ -43,3 +46,25 @@ def test_a_wrong_argument_leaves_the_recording(command, tmp_path):
     (path := tmp_path / "link.pcap").write_bytes(earlier := earlier_capture())
     complaint(iwarp(*command.split(), "--pcap", path), 2)
     assert path.read_bytes() == earlier
+
+
+@pytest.mark.parametrize("command", ["ping", "perf"])
+@pytest.mark.parametrize(("revision", "most"), [(2, 252), (1, 256)])
+def test_a_listener_refuses_a_large_reply_at_once(command, revision, most):
+    given = "--listen", 0, "--revision", revision, "--private-data", "00" * (most + 1)
+    assert f"at most {most}, or pass --large-reply" in complaint(iwarp(command, *given), 2)
+
+
+@pytest.mark.parametrize(("command", "size"), [("ping", 252), ("ping", 300), ("perf", 300)])
+def test_a_listener_can_insist_on_a_large_reply(command, size):
+    given = "--private-data", "ab" * size, *["--large-reply"] * (size > 252)
+    with listening(command, "--listen", "0", *given) as server:
+        host, port = server.where.split(":")
+        with contextlib.closing(Peer.connect((host, int(port)))) as model:
+            model.raw(wire.request())
+            assert model.startup().endswith(b"\xab" * size)
+
+
+def test_the_demo_has_no_siw_to_spare():
+    done = iwarp("demo", "--json", "--rtr", "none", "--private-data", "00" * 254)
+    assert (done.returncode, done.stderr) == (0, "")

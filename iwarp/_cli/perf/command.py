@@ -36,6 +36,7 @@ def add_to(commands: common.Commands) -> None:
     count = common.whole_number(1, MAX_COUNT)
     add("--count", type=count, metavar="N", help="default: 1000, or 5000 for Write bandwidth")
     add("--busy-poll", action="store_true", help="spin, not sleep, while waiting for the peer")
+    common.add_large_reply(parser)
     common.add_connection_options(parser)
     parser.set_defaults(run=_run)
 
@@ -88,7 +89,7 @@ def _listen(arguments: argparse.Namespace, plan: Plan) -> None:
     output, where = Output(arguments.json), common.listen_address(arguments.listen, PORT)
     with (
         common.until_interrupted(),
-        iwarp.listen(*where, **common.connection_options(arguments)) as listener,
+        iwarp.listen(*where, **common.listening_options(arguments)) as listener,
     ):
         output.listening(listener)
         for id in itertools.count(1):

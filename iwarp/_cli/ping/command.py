@@ -34,6 +34,7 @@ def add_to(commands: common.Commands) -> None:
         metavar="OCTETS",
         help="at most a stock server's own -S (default: 64)",
     )
+    common.add_large_reply(parser)
     common.add_connection_options(parser)
     parser.set_defaults(run=_run)
 
@@ -48,7 +49,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _options(arguments: argparse.Namespace) -> Options:
-    options = common.connection_options(arguments)
+    is_client = arguments.listen is None
+    options = (common.connection_options if is_client else common.listening_options)(arguments)
     options.update({"max_message": rping.MAX_SEND, "max_unread": 4 * rping.MAX_SEND})
     return options
 
