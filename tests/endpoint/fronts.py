@@ -11,6 +11,7 @@ _ON_THE_LOOP = (
     iwarp.aio.Connection,
     iwarp.aio.Listener,
     iwarp.aio.Request,
+    iwarp.aio.Server,
     iwarp.aio.CompletionQueue,
     iwarp.SharedReceiveQueue,
     iwarp.Batch,
