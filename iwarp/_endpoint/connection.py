@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import iwarp._log as log
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer, integer
@@ -265,7 +266,16 @@ def mark_served(connection: BaseConnection) -> None:
     connection._is_served = True
 
 
-def is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:
+def log_failure(error: Exception, connection: BaseConnection, limited: log.RateLimiter) -> None:
+    """For what a server's handler, or the close after it, has raised."""
+    peer = connection.peer and show(connection.peer)
+    if isinstance(error, Error) and connection._qp.close_failed:  # any client can cause this
+        limited.warning("%s: %s", peer, error)
+    elif not _is_the_clients_doing(error, connection):
+        log.faults.exception("the handler for %s failed", peer)
+
+
+def _is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:
     """Whether a server's handler has only passed on how its connection ended, which is logged."""
     transport = connection._transport
     reported = transport.delivery.reported or (transport.stream and transport.engine.told)

@@ -75,6 +75,7 @@ class QueuePair:
         self._accepted: Accepted | None = None
         self._linger: Linger | None = None  # made when the end begins
         self._cancel_handshake: Callable[[], object] | None = None
+        self.close_failed = False
         self._disconnected = self._dropped = self._flushed = self.closed = False
 
     # Queues
@@ -293,6 +294,7 @@ class QueuePair:
                 self._release_memory()
         refusal = transport.error if transport.established else None
         if first and (loss := transport.delivery.unreported_loss(refusal, reported)):
+            self.close_failed = True
             raise to_raise(loss)
 
     def _release_memory(self) -> None:

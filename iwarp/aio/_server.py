@@ -18,7 +18,7 @@ from iwarp._endpoint.cm.listener import (
     is_inherited,
 )
 from iwarp._endpoint.cm.request import accepted_by, let_in
-from iwarp._endpoint.connection import is_the_clients_doing, mark_served
+from iwarp._endpoint.connection import log_failure, mark_served
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.queues.events import Event, EventKind
 from iwarp._errors import Error
@@ -92,8 +92,7 @@ class Server:
             async with conn:
                 await self._handler(conn)
         except Exception as error:
-            if not is_the_clients_doing(error, conn):
-                log.faults.exception("the handler for %s failed", conn.peer and show(conn.peer))
+            log_failure(error, conn, self._warnings)
 
     async def serve_forever(self) -> None:
         """Waits until the server is closed. If the wait is cancelled, it closes the server."""

@@ -10,7 +10,7 @@ from iwarp import aio
 from iwarp._endpoint.cm import listener, request
 from tests import wire
 from tests.endpoint import fronts
-from tests.endpoint.delivering import HUGE, MESSAGES, narrow_model, narrow_port, whole
+from tests.endpoint.delivering import HUGE, MESSAGES, linux_only, narrow_model, narrow_port, whole
 from tests.endpoint.test_aio import in_a_loop
 from tests.peer import wait_until
 
@@ -113,6 +113,24 @@ def test_a_handlers_own_timeout_is_an_error_for_the_client(rig, serve, faults):
     with pytest.raises(iwarp.Terminated):
         conn.recv(20)
     assert logged(faults) == [iwarp.Timeout]
+
+
+@linux_only
+def test_a_client_that_resets_during_the_close_is_a_warning_and_no_fault(rig, serve, caplog):
+    served = []
+
+    def handler(conn):
+        conn.recv(20)
+        conn.send(b"".join(MESSAGES))
+        served.append(conn)
+
+    peer = narrow_model(rig, serve(handler, sock=narrow_port()).address)
+    peer.startup()
+    peer.send(wire.send(1))
+    wait_until(lambda: served and served[0].closed)
+    peer.reset()
+    wait_until(lambda: any("before the peer took" in line for line in caplog.messages))
+    assert {record.levelname for record in caplog.records} == {"WARNING"}
 
 
 def test_a_handler_that_returns_closes_in_order(rig, serve):
