@@ -101,10 +101,16 @@ def stays(child):
 
 
 def received(peer):
-    """With a Send first, which would reset a socket that had been closed."""
+    """With a Send first, which would reset a socket that had been closed.
+
+    Once our TCP has it all, the program may exit with that Send unread, which is a reset too.
+    """
+    segments = []
     peer.send(wire.send(3))
-    with contextlib.closing(peer):
-        return whole(peer.until_end())
+    with contextlib.suppress(EOFError, ConnectionResetError):
+        while True:
+            segments.append(peer.next())
+    return whole(segments)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
