@@ -142,6 +142,7 @@ def test_an_exit_waits_for_a_late_rtr(start, ending):
 @pytest.mark.parametrize("ending", USUAL)
 def test_an_exit_finishes_a_stalled_send(start, ending):
     child, peer = start(INITIATOR, ending, more=f"await conn.send(bytes({HUGE}))")
+    assert stays(child)
     assert received(peer) == [*MESSAGES, bytes(HUGE)]
     assert child.result() == (0, "", "")
 
@@ -192,5 +193,6 @@ def test_a_forked_childs_exit_leaves_its_parents_delivery_alone(start):
     more = "import os; os.fork() or sys.exit(); os.wait()"
     quiet = "import warnings; warnings.simplefilter('ignore', DeprecationWarning)\n"
     child, peer = start(INITIATOR, "blocking, kept", more=more, before=quiet)
+    assert stays(child)
     assert received(peer) == MESSAGES
     assert child.result() == (0, "", "")
