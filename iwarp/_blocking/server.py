@@ -3,6 +3,7 @@
 import inspect
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
@@ -21,7 +22,14 @@ from iwarp._endpoint.cm.listener import (
     is_inherited,
 )
 from iwarp._endpoint.cm.request import accepted_by, let_in
-from iwarp._endpoint.connection import log_failure, mark_served
+from iwarp._endpoint.connection import (
+    SETTLING,
+    SETTLING_POLL,
+    is_answering,
+    log_failure,
+    mark_cut,
+    mark_served,
+)
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.queues.events import Event, EventKind
 from iwarp._endpoint.runtime.loop import deadline_after, now
@@ -30,6 +38,15 @@ from iwarp._locks import RLock
 
 Handler = Callable[[Connection], object]
 OnEvent = Callable[[Event], object]
+
+
+def _disconnect_when_settled(connections: Iterable[Connection]) -> None:
+    deadline = now() + SETTLING
+    for conn in connections:
+        while (answering := is_answering(conn)) and now() < deadline:
+            time.sleep(SETTLING_POLL)
+        if not answering:
+            conn.disconnect()
 
 
 class Server:
@@ -115,7 +132,8 @@ class Server:
         """Stops listening, and gives the running handlers `timeout` seconds to finish.
 
         It then disconnects the remaining clients, and waits for their handlers to return. A handler
-        learns of this when a call on its connection raises `Closed`. None is no limit.
+        learns of this when a call on its connection raises `Closed`. None is no limit. A client
+        whose handler was in the middle of answering gets all that was sent, and then an error.
         """
         deadline = deadline_after(timeout)
         if is_inherited(self._listener):
@@ -130,8 +148,10 @@ class Server:
                 others = {t: conn for t, conn in self._serving.items() if t not in self._closers}
             try:
                 self._join(others, deadline)
+                _disconnect_when_settled(others.values())
             finally:
                 for conn in others.values():
+                    mark_cut(conn)
                     conn.disconnect()
             self._join(others, inf)
         finally:

@@ -29,6 +29,10 @@ from iwarp.rdmap._work import Receive, SendWork
 
 C = TypeVar("C", bound="BaseConnection")
 
+# A handler that has just answered needs a moment to return, or to wait again. A server that closes
+# gives it so long, and looks so often.
+SETTLING, SETTLING_POLL = 0.25, 0.002
+
 
 class BaseConnection(Posting):
     _is_served = False  # a server runs a handler for it
@@ -266,6 +270,22 @@ def mark_served(connection: BaseConnection) -> None:
     connection._is_served = True
 
 
+def is_answering(connection: BaseConnection) -> bool:
+    """Whether its handler has sent something, and is not now waiting for the client."""
+    transport = connection._transport
+    if transport.error or transport.receivers or not transport.stream:
+        return False
+    if any(channel.waitq.waiters for channel in transport.channels):
+        return False
+    return bool(transport.engine.work_end or transport.engine.writing)
+
+
+def mark_cut(connection: BaseConnection) -> None:
+    """A server is about to close it. The client must not take part of an answer for the whole."""
+    if is_answering(connection):
+        connection._qp.failure = "the server closed before its handler had finished"
+
+
 def log_failure(error: Exception, connection: BaseConnection, limited: log.RateLimiter) -> None:
     """For what a server's handler, or the close after it, has raised."""
     peer = connection.peer and show(connection.peer)
@@ -278,5 +298,9 @@ def log_failure(error: Exception, connection: BaseConnection, limited: log.RateL
 def _is_the_clients_doing(error: Exception, connection: BaseConnection) -> bool:
     """Whether a server's handler has only passed on how its connection ended, which is logged."""
     transport = connection._transport
-    reported = transport.delivery.reported or (transport.stream and transport.engine.told)
+    reported = (
+        transport.delivery.reported
+        or (transport.stream and transport.engine.told)
+        or any(channel.has_raised_end for channel in transport.channels)
+    )
     return isinstance(error, Error) and connection.error is not None and bool(reported)

@@ -18,9 +18,17 @@ from iwarp._endpoint.cm.listener import (
     is_inherited,
 )
 from iwarp._endpoint.cm.request import accepted_by, let_in
-from iwarp._endpoint.connection import log_failure, mark_served
+from iwarp._endpoint.connection import (
+    SETTLING,
+    SETTLING_POLL,
+    is_answering,
+    log_failure,
+    mark_cut,
+    mark_served,
+)
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.runtime.loop import now
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
 from iwarp.aio._listener import Listener, Request, listen
@@ -54,7 +62,7 @@ class Server:
 
     def __init__(self, listener: Listener, handler: Handler, gate: _Gate | None) -> None:
         self._listener, self._handler = listener, handler
-        self._serving: set[asyncio.Task[None]] = set()
+        self._serving: dict[asyncio.Task[None], Connection] = {}
         self._closers: set[object] = set()  # the handlers that are themselves in `close`
         self._closed, self._warnings = asyncio.Event(), log.RateLimiter()
         self._stopped = False  # the handlers' time is over
@@ -81,8 +89,9 @@ class Server:
         except (Error, OSError, ValueError) as error:
             self._warnings.warning("%s: not served: %s", show(request.peer), error)
             return
-        self._serving.add(task := asyncio.create_task(self._serve(conn)))
-        task.add_done_callback(self._serving.discard)
+        task = asyncio.create_task(self._serve(conn))
+        self._serving[task] = conn
+        task.add_done_callback(self._serving.pop)
         task.add_done_callback(lambda task: conn.disconnect())  # if it is cancelled before it runs
         if self._stopped:
             task.cancel()
@@ -106,7 +115,8 @@ class Server:
     async def close(self, timeout: float | None = 0) -> None:
         """Stops listening, and gives the running handlers `timeout` seconds to finish.
 
-        It then cancels the others, and closes their connections. None is no limit.
+        It then cancels the others, and closes their connections. None is no limit. A client whose
+        handler was in the middle of answering gets all that was sent, and then an error.
         """
         timeout = None if timeout is None else seconds("timeout", timeout)
         if is_inherited(self._listener):
@@ -119,18 +129,32 @@ class Server:
             if self._accepting:
                 await asyncio.wait([self._accepting])
             try:
-                if timeout != 0 and (others := self._serving - self._closers):
+                if timeout != 0 and (others := self._serving.keys() - self._closers):
                     await asyncio.wait(others, timeout=timeout)
+                self._stopped = True
+                await self._cancel_when_settled()
             finally:
                 self._stopped = True
-                for task in (others := self._serving - self._closers):
+                for task in (others := self._serving.keys() - self._closers):
                     if not task.cancelling():
+                        mark_cut(self._serving[task])
                         task.cancel()
             if others:
                 await asyncio.wait(others)
         finally:
             self._closers.discard(caller)
             self._closed.set()
+
+    async def _cancel_when_settled(self) -> None:
+        deadline = now() + SETTLING
+        while now() < deadline:
+            running = [t for t in self._serving.keys() - self._closers if not t.cancelling()]
+            settled = [task for task in running if not is_answering(self._serving[task])]
+            for task in settled:
+                task.cancel()
+            if len(settled) == len(running):
+                return
+            await asyncio.sleep(SETTLING_POLL)
 
     async def __aenter__(self) -> Self:
         return self

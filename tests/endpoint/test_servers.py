@@ -318,6 +318,31 @@ def test_a_close_ends_the_handlers_that_take_longer(rig, serve, timeout):
     assert isinstance(conn.error, iwarp.Closed)
 
 
+def test_a_client_that_is_cut_inside_an_answer_gets_an_error(rig, serve):
+    def handler(conn):
+        conn.send(b"first of two")
+        wait_until(lambda: conn.error)
+
+    server = serve(handler)
+    conn = connect(rig, server)
+    assert conn.recv(20).data == b"first of two"
+    server.close()
+    with pytest.raises(iwarp.Terminated):
+        list(conn)
+
+
+def test_a_handler_that_waits_for_a_completion_is_closed_in_order(rig, serve):
+    def handler(conn):
+        conn.send(b"ready")
+        conn.cq.wait()
+
+    server = serve(handler, recv_size=64)
+    conn = connect(rig, server)
+    conn.recv(20)
+    server.close()
+    assert list(conn) == []
+
+
 def test_a_second_close_cuts_a_drain_short(rig, serve):
     server = serve(answer)
     conn, address = connect(rig, server), server.address

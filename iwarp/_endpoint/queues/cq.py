@@ -81,6 +81,7 @@ class CompletionChannel(HandlerQueue):
         self.sole: Attached | None = None  # if just one connection reports here
         self.wakeup: WakeupFd | None = None
         self._end: Error | None = None  # of the connection whose own queue this is
+        self.has_raised_end = False
         if handler:
             completions.arm()
 
@@ -173,6 +174,7 @@ class CompletionChannel(HandlerQueue):
         return bool(self.sealed or self._end)
 
     def _why_none(self) -> Error:
+        self.has_raised_end = self._end is not None
         return to_raise(self._end) if self._end else Closed(_CLOSED)
 
     def _stall(self) -> RecvStall | None:
