@@ -102,7 +102,6 @@ class Framer:
         last_size = fpdu_size(header_size + left - full * room, None)
         if self._size + full * full_size + last_size <= last_limit or (alone and not full):
             self._limit = last_limit
-            self.fpdus += full + 1
             return left
         count = min(full, max((limit - self._size) // full_size, alone))
         if count <= 0:
@@ -113,14 +112,14 @@ class Framer:
             count = min(full, count * (_LARGEST_RECORD // self._stride))
             self._strided = count * full_size
             if count == full:  # and the last FPDU, for a record of its own
-                self.fpdus += full + 1
                 return left
-        self.fpdus += count
         return count * room
 
     def add(self, header: bytes, payload: Octets) -> None:
         """Frames what `fit` allowed. `header` is the first segment's, with the last one's L."""
-        fpdus = frame(header, payload, self.mulpdu - len(header), self.phase, self.crc)
+        room = self.mulpdu - len(header)
+        fpdus = frame(header, payload, room, self.phase, self.crc)
+        self.fpdus += -(-len(payload) // room) or 1
         self._pieces.append(fpdus)
         self._size += len(fpdus)
         if self.phase is not None:
