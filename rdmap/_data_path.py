@@ -66,6 +66,9 @@ class DataPath:
                 if not self.heard:
                     self._first_fpdu_came()
         except (Violation, PeerTerminated) as halt:
+            counts = self.received_counts
+            if not self.heard and counts.fpdus > counts.messages[Opcode.TERMINATE]:
+                self._first_fpdu_came()  # it was in the run that failed
             self.halt = halt.with_traceback(None)
 
     def _first_fpdu_came(self) -> None:
