@@ -185,7 +185,8 @@ class Handshake:
         deadline = now() + timeout
         try:
             try:
-                yield from self._send(sock, self._startup.unsent, deadline)
+                if not (yield from self._send(sock, self._startup.unsent, deadline)):
+                    raise self._startup.timed_out(timeout)
             except ConnectionError:  # a Reply may have come all the same
                 how = "reset"
             while True:
@@ -204,17 +205,18 @@ class Handshake:
                 raise _HungUp("reset") from None
             raise ConnectionLost(f"TCP failed: {sockets.reason(error)}") from None
 
-    def _send(self, sock: socket.socket, data: bytes, deadline: float) -> Steps[None]:
-        """Gives up in silence at the deadline, which the wait for an answer then meets too."""
+    def _send(self, sock: socket.socket, data: bytes, deadline: float) -> Steps[bool]:
+        """Returns whether all of it went by the deadline."""
         while data:
             try:
                 count = sock.send(data, SEND_FLAGS)
             except BlockingIOError:
                 if not (yield from self._until(sock, WRITABLE, deadline)):
-                    return
+                    return False
             else:
                 data = data[count:]
                 self._transport.set_up_sent.octets += count
+        return True
 
     def _refuse(self, sock: socket.socket, pieces: list[tuple[float, bytes]]) -> Steps[None]:
         """Sends a Terminate. A reset could lose it, so we read until the peer closes too."""
