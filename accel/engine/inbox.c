@@ -35,6 +35,8 @@ static void pass_loan_on(struct qp *qp)
 
 void begin_loan(struct qp *qp, struct iovec loan)
 {
+    if (qp->rq) /* a ring's receives go to a completion queue, which would outlast the loan */
+        return;
     qp->loan = loan;
     pass_loan_on(qp);
 }

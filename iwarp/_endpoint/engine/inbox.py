@@ -98,7 +98,7 @@ class Inbox:
         self._held, self.discards = 0, True
 
     def lend(self, view: memoryview) -> None:
-        if self._loan is None:
+        if self._loan is None and not self._receives:
             self._loan = view
             self._pass_loan_on()
 
