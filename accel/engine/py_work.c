@@ -187,8 +187,9 @@ bool as_works(PyObject *requests, PyObject *held, Engine *engine, struct list *w
 
 void unpin(PyObject *holder)
 {
-    while (PyList_Size(holder) > 1) /* one at a time, which needs no memory */
-        PySequence_DelItem(holder, -1);
+    /* The list keeps its size, so this needs no memory, and two threads may do it at once. */
+    for (Py_ssize_t index = 1; index < PyList_Size(holder); index++)
+        PyList_SetItem(holder, index, Py_NewRef(Py_None));
 }
 
 /* Frees work, and lets go of all that was held for it. This cannot fail. */
