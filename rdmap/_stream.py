@@ -172,13 +172,15 @@ class Stream:
 
     def abort(self, error: Error) -> None:
         """Ends at once. Nothing more is sent, and all work fails with `error`."""
-        self._path.stop(error, None)
+        if self.ended:
+            self._path.stop(error, None)
         self._end(error)
 
     def _end(self, error: Error, terminate: Terminate | None = None) -> None:
         if self.ended:
             return
         header = terminate.pack() if terminate and not self.finished_sending else None
+        self.error = error  # before a Terminate or a flushed completion can tell anyone
         self._path.stop(error, header)
-        self.error, self.terminating, self._rtr_phase = error, header is not None, None
+        self.terminating, self._rtr_phase = header is not None, None
         self.ended = self.finished_sending = True
