@@ -1,3 +1,3 @@
 """The fuzzers (docs/fuzzing.md). Each target is a module with `check(data)` and `seeds()`."""
 
-TARGETS = "framing", "connection", "fast_path", "capture", "inputs"
+TARGETS = "framing", "connection", "engines", "capture", "inputs"

@@ -10,14 +10,12 @@ from tests.fuzz import builds
 
 LEAST = 95
 LAYERS = "accel", "mpa", "ddp", "rdmap"
-# What crc32c.c can reach depends on the CPU. The others have many a branch for a failure of the
-# kernel or of the allocator, and some that only a race takes.
-LOWER = {"crc32c.c": 0, "progress.c": 85, "thread.c": 75, "py_qp.c": 85, "py_regions.c": 75}
+UNJUDGED = "crc32c.c"  # what it can reach depends on the CPU
 TESTS = """
 import sys, pytest
 from tests.fuzz import builds
 builds.load(sys.argv[1])
-sys.exit(pytest.main(["-q", "tests/accel", "tests/fast_path", "-k", "not python and not armv8"]))
+sys.exit(pytest.main(["-q", "tests/accel", "tests/engine", "-k", "not python and not armv8"]))
 """
 
 
@@ -56,11 +54,11 @@ def of_c():
 def main():
     short = []
     for name, taken, branches in [*of_python(), *of_c()]:
-        print(f"{name:<12} {taken:>3} of {branches:>3} branches, {taken / branches:.1%}")
-        if 100 * taken < (least := LOWER.get(name, LEAST)) * branches:
-            short.append(f"under {least}% in {name}")
+        print(f"{name:<16} {taken:>3} of {branches:>3} branches, {taken / branches:.1%}")
+        if name != UNJUDGED and 100 * taken < LEAST * branches:
+            short.append(name)
     if short:
-        sys.exit(f"branch coverage is {', '.join(short)}")
+        sys.exit(f"branch coverage is under {LEAST}% in {', '.join(short)}")
 
 
 main()

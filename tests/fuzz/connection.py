@@ -1,33 +1,31 @@
-"""A whole connection, in either role: a `Transport` on a fake socket, against a hostile peer.
+"""A whole connection, in either role, on a fake socket, against a hostile model.
 
 The input is a script, and it is played twice. The first time, the peer's octets arrive in whole
-bursts. The second time they are cut, and all the memory that the
-peer has no right to read holds something else. The two must come out the same.
+bursts. The second time they are cut, and all the memory that the peer has no right to read holds
+something else. The two must come out the same.
 """
 
+import contextlib
+import dataclasses
 import errno
 import itertools
 
 import iwarp
 from iwarp import rdmap
-from iwarp._endpoint.queues.inbox import Inbox
-from iwarp._endpoint.runtime.loop import READABLE
-from iwarp._endpoint.transport.fast_path import FastPath
-from iwarp._endpoint.transport.linger import Linger
-from iwarp._endpoint.transport.transport import Transport
-from iwarp.mpa import Offer
-from iwarp.rdmap._stream import Stream
-from iwarp.rdmap._work import wqe_of
+from iwarp._endpoint.engine.wire import Wire
 from tests import wire
 from tests.fuzz import fakes, hostile
 from tests.fuzz.choices import Choices, stretched
-from tests.rdmap.harness import Posted
 
 MAX_LENGTH = 400
 REMOTE = iwarp.RemoteBuffer(0x77, 0x1000, 1 << 20)
 ALL = {"remote_read": True, "remote_write": True, "remote_atomic": True}
 SIZES = 0, 1, 8, 61, 300, 1500, 17000
 GUARD = 16
+
+
+def _send_later(wire):
+    wire.writing = True
 
 
 class Play:
@@ -40,25 +38,21 @@ class Play:
         self.eager, self.comparable = eager and cutting, not eager
         self.secret = b"\x99" if cutting else b"\xee"
         self.trace, self.blocks, self.frozen, self.works, self.reported = [], [], [], [], []
-        self.pending, self.ends, self.requested = b"", 0, False
+        self.pending, self.ends, self.requests = b"", 0, None
         self.send_first, self.loan = send_first, None
 
         self.runtime, self.sock = fakes.Runtime(), fakes.Socket(choices.pick([1460, 537, 65483]))
         self.sock.room = 10 if cuts[0] % 8 == 7 else None  # not even the startup frame goes whole
-        self.inbox = None if posted else Inbox(choices.pick([4000, 100]), 1 << 30)
-        self.receives = Posted() if posted else self.inbox
-        mulpdu = choices.pick([None, 128, 131])
-        self.machine = Stream(receives=self.receives, mulpdu=mulpdu)
-        fast = FastPath(self.machine, self.runtime, self.inbox, None, 0)
-        self.transport = Transport(self.machine, self.runtime, self.inbox, self, fast)
-        self.linger = Linger(self.transport)
-        self.on_ending, self.on_release = self.linger.advance, self.linger.stop
-        self.transport.attach(self.sock)
+        self.posted = posted
+        self.options = (
+            {"receives": "posted"} if posted else {"max_message": choices.pick([4000, 100])}
+        )
+        self.options["mulpdu"] = choices.pick([None, 128, 131])
 
         depths = {"ird": choices.pick(hostile.DEPTHS), "ord": choices.pick(hostile.DEPTHS)}
         rtr = (choices.pick(hostile.RTRS) or "").split()
         revision = 1 if old and initiator else None
-        self.offer = Offer(revision=revision, crc=crc, markers=markers, rtr=rtr, **depths)
+        self.offer = {"revision": revision, "crc": crc, "markers": markers, "rtr": rtr, **depths}
         self.rejects = old and send_first
         self.initiator, self.early = initiator, early
         frame = hostile.startup_frame(choices, wire.REPLY_KEY if initiator else wire.REQUEST_KEY)
@@ -66,15 +60,24 @@ class Play:
         self.crc, self.position = crc or frame[16] & wire.C, 0 if markers else None
 
     def run(self):
-        with fakes.repeatable(self.runtime):
-            self.register()
+        with fakes.repeatable(self.runtime), contextlib.ExitStack() as stack:
+            stack.enter_context(self.sock)
+            self.conn = iwarp.Connection(timeout=5.0, **self.options)
+            self.transport, on_ended = self.conn._transport, self.conn._qp.on_ended
+            self.conn._qp.on_ended = lambda error: self.ended(error) or on_ended(error)
+            stack.callback(self.conn.disconnect, abrupt=True)
+            stack.enter_context(self.conn.pd)
+            self.register(stack)
             self.talker = hostile.Talker([(1, 0, 0), *map(_numbers, self.regions)][::-1])
             if self.initiator:
-                self.machine.initiate(self.offer, 0.0, timeout=5.0, may_retry=True)
-                self.transport.progress()
+                self.conn.connect(sock=self.sock, wait=False, **self.offer)
+            else:
+                self.requests = iwarp.listen(sock=self.sock, timeout=5.0)
+                stack.callback(self.requests.close)
+                stack.callback(self.runtime.advance, 1)  # so that no rejection lingers
             if not self.early:
                 self.deliver()
-            while self.choices and self.transport.sock:
+            while self.choices and not self.sock.closed:
                 if (step := self.choices.number() % 24) < 8:
                     self.frame(hostile.Talker.KINDS[step](self.talker, self.choices))
                 else:
@@ -83,10 +86,9 @@ class Play:
                     self.settle()
             self.sock.room = None
             self.deliver()
-            self.transport.abort(iwarp.Closed("the script is over"))
+            self.conn.disconnect(abrupt=True)
             self.settle()
         assert self.ends == 1
-        assert all(work.done for work in self.works), "work is left hanging"
         assert self.reported == self.works, "work was not reported once, and in order"
         return self.trace
 
@@ -99,20 +101,20 @@ class Play:
         (self.frozen if frozen else self.blocks).append((block, bytes(block), readable))
         return memoryview(block)[GUARD:-GUARD]
 
-    def register(self):
-        machine, self.other_domain = self.machine, iwarp.ProtectionDomain()
-        self.other = rdmap.Connection(pd=machine.pd)
-        stale = machine.register(self.guarded(64, frozen=True), **ALL)
+    def register(self, stack):
+        conn, self.other_domain = self.conn, stack.enter_context(iwarp.ProtectionDomain())
+        self.other = rdmap.Connection(pd=conn.pd)
+        stale = conn.register(self.guarded(64, frozen=True), **ALL)
         stale.close()
-        own = machine.register(self.guarded(2000, readable=True), offset=0x1000, **ALL)
+        own = conn.register(self.guarded(2000, readable=True), offset=0x1000, **ALL)
         self.regions = [
             stale,
             self.other_domain.register(self.guarded(64, frozen=True), **ALL),
             self.other.register(self.guarded(64, frozen=True), **ALL),
-            machine.register(self.guarded(64), remote_write=True),
-            machine.register(self.guarded(64, readable=True, frozen=True), remote_read=True),
-            machine.pd.register(self.guarded(64, readable=True), offset=2**64 - 65, **ALL),
-            machine.window(own, 8, 40, **ALL),
+            conn.register(self.guarded(64), remote_write=True),
+            conn.register(self.guarded(64, readable=True, frozen=True), remote_read=True),
+            conn.pd.register(self.guarded(64, readable=True), offset=2**64 - 65, **ALL),
+            conn.window(own, 8, 40, **ALL),
             own,
         ]
 
@@ -133,89 +135,79 @@ class Play:
             self.position += len(octets) & ~3
 
     def pieces(self, held=0):
-        """Cuts up what is pending. Says of each piece whether it goes straight to the machine."""
+        """Cuts up what is pending."""
         stop = max(0, len(self.pending) - held)
         burst, self.pending, count = self.pending[:stop], self.pending[stop:], 0
         while burst:
-            cut = next(self.cuts) if self.cuts else 0x80
-            size = (cut & 0x7F or len(burst)) << count // 12
-            yield burst[:size], cut & 0x80
+            size = ((next(self.cuts) & 0x7F if self.cuts else 0) or len(burst)) << count // 12
+            yield burst[:size]
             burst, count = burst[size:], count + 1
 
     def deliver(self, held=0):
-        for piece, straight in self.pieces(held):
-            if self.sock.end or not self.transport.sock:
-                break
-            if straight:
-                self.machine.receive_data(piece, self.runtime.time)
-            else:
-                self.sock.incoming.append(piece)
-                self.transport.progress(READABLE) if self.eager else self.transport._read(self.sock)
-            self.on_events()
-        if self.requested and not self.machine.error:
-            self.requested = False
-            if self.rejects:
-                self.machine.reject(self.offer)
-            else:
-                time = self.runtime.time
-                self.machine.accept(self.offer, time, timeout=5.0, send_first=self.send_first)
+        if not self.sock.end:
+            self.sock.incoming += self.pieces(held)
+        with fakes.changed(*[] if self.eager else [(Wire, "transmit", _send_later)]):
+            left = None
+            while left != (left := sum(map(len, self.sock.incoming))):
+                self.runtime.turn()
+                self.runtime.turn()
+                self.answer_request()
+                self.runtime.turn()
         self.settle()
+
+    def answer_request(self):
+        if not self.requests or self.transport.peer or self.conn.error:
+            return
+        try:
+            request = self.requests.next_request(0)
+        except iwarp.Error:
+            return
+        if self.rejects:
+            request.reject()
+        else:
+            self.conn.accept(request, send_first=self.send_first, **self.offer)
 
     # What comes out
 
-    def on_events(self):
-        while self.machine.events:
-            event = self.machine.events.popleft()
-            if isinstance(event, rdmap.Requested):
-                self.requested = True
-            elif isinstance(event, rdmap.FallBack):
-                self.transport.release(fakes.Socket.close)
-            elif isinstance(event, rdmap.Ended):
-                assert isinstance(event.error, iwarp.Error)
-                self.ends += 1
-            elif isinstance(event, rdmap.Receive) and self.inbox:
-                self.inbox.add(event)
-            elif not isinstance(event, rdmap.Established):
-                self.finished(event)
+    def ended(self, error):
+        assert isinstance(error, iwarp.Error)
+        self.ends += 1
 
-    def finished(self, work):
+    def finished(self, done):
+        work, buffers = done.id
         if not isinstance(work, rdmap.Receive):
             self.reported.append(work)
         received = None
-        if not work.error and isinstance(work, rdmap.Read | rdmap.Receive):
-            immediate = getattr(work, "immediate", None)
-            received = immediate, work.data, b"".join(work.context)[: work.length]
-        self.note(type(work), type(work.error), received, getattr(work, "original", None))
+        if not done.error and isinstance(work, rdmap.Read | rdmap.Receive):
+            received = done.immediate, work.data, b"".join(buffers)[: done.length]
+        self.note(done.op, type(done.error), received, done.original)
 
     def settle(self):
-        self.transport.progress()
+        self.runtime.turn()
+        for done in self.conn.cq.poll():
+            self.finished(done)
         for segment in self.listener.segments(self.sock.sent):
             if segment.opcode in (wire.READ_REQUEST, wire.ATOMIC_REQUEST):
                 self.talker.asked.append(segment)
                 if segment.opcode == wire.READ_REQUEST:
                     self.talker.targets.append(segment.read[:3])  # its sink
             self.note(segment.ulpdu)
-        while self.inbox and self.inbox.unread:
+        while self.transport.verbs.has_message():
             self.note(self.take_message())
         self.check_memory()
-        error, tallies = self.machine.error, (self.machine._sent, self.machine._received)
-        # Once it has failed, it may leave the rest of a burst unread.
-        counters = [(not error and each.octets, each.fpdus, *each.messages) for each in tallies]
+        error, counters = self.conn.error, self.conn.counters
+        if error:  # once it has failed, it may leave the rest of a burst unread
+            counters = dataclasses.replace(counters, bytes_received=0)
         # That one quotes as much of the wrong key as has come.
         text = None if isinstance(error, iwarp.ProtocolError) else str(error)
         self.note(type(error), text, counters, self.sock.shut, self.sock.closed)
         self.note([bytes(block[GUARD:-GUARD]) for block, _, readable in self.blocks if readable])
 
     def take_message(self):
-        if (loan := self.loan) is not None:
-            self.loan = None
-            try:
-                return bytes(loan[: self.inbox.pop_into(loan)])
-            except ValueError as error:
-                return str(error)
-            finally:
-                self.inbox.take_back(loan)
-        return self.inbox.pop()
+        taken, lent = [], [] if self.loan is None else [self.loan]
+        self.transport.verbs.take(taken, 0, *lent)
+        self.loan = None
+        return taken[0]._replace(data=bytes(taken[0].data))
 
     def note(self, *facts):
         if self.comparable:
@@ -227,12 +219,12 @@ class Play:
         pass
 
     def post(self, work, buffers=()):
-        work.context, work.fence = buffers, self.choices.number() == 255
+        work.context, work.fence = (work, list(buffers)), self.choices.number() == 255
         try:
-            self.machine.post(work)
+            self.transport.verbs.post([work])
         except ValueError:
-            negotiated = self.machine.negotiated
-            assert not (negotiated and negotiated.ord), "work was refused for no reason"
+            is_able = self.transport.stream and self.conn.negotiated.ord
+            assert not is_able, "work was refused for no reason"
         else:
             self.works.append(work)
 
@@ -268,19 +260,19 @@ class Play:
 
     def receive(self):
         size = self.choices.pick(SIZES[:-1])
-        if not self.inbox:
+        if self.posted:
             receive = rdmap.Receive(into=(into := self.buffers(size)))
-            receive.context = into
-            self.receives.append(receive)
+            receive.context = receive, into
+            self.conn._qp.post([], [receive])
         elif self.loan is None:
             self.loan = self.guarded(size)
-            self.inbox.lend(self.loan)
+            self.transport.verbs.take([], 0, self.loan)
 
     def detach(self):
-        if waiting := [work for work in self.works if not work.done]:
+        if waiting := [work for work in self.works if work not in self.reported]:
             work = self.choices.pick(waiting)
-            wqe_of(work).detach()
-            work.context = ()
+            self.transport.verbs.detach(work)
+            work.context[1].clear()
 
     def revoke(self):
         region = self.choices.pick(self.regions[::-1])
@@ -294,19 +286,20 @@ class Play:
 
     def close(self):
         self.comparable = False
-        self.machine.close()
+        self.conn.disconnect()
 
     def hang_up(self):
-        if self.sock.end or not self.transport.sock:
+        if self.sock.end or self.sock.closed:
             return
         self.sock.end = self.choices.pick(["fin", "reset"])
         if self.sock.end == "reset" and (unread := self.choices.number() % 4):
             for _ in range(unread):
                 self.frame(self.talker.message(self.choices))
-            self.sock.incoming += [piece for piece, _ in self.pieces()]
-            self.transport._drain(self.sock, ConnectionResetError(errno.ECONNRESET, "reset"))
-        else:
-            self.transport.progress(READABLE)
+            self.sock.incoming += self.pieces()
+            if self.transport.stream:  # a send is the first to learn of it
+                self.transport.engine.fail(errno.ECONNRESET)
+                self.transport.attend()
+        self.deliver()
 
     def garble(self):
         """Octets that no CRC has been fixed up for."""

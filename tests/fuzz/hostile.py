@@ -1,4 +1,4 @@
-"""The connection fuzzer's peer: it checks all that it is sent, and says what the input chooses."""
+"""The fuzzers' model of a peer: it checks all that it is sent, and says what the input chooses."""
 
 import struct
 from collections import deque
@@ -108,6 +108,17 @@ class Talker:
 
     def _terminate(self, choices):
         return self._untagged(choices, wire.TERMINATE, 2, choices.take(choices.number() % 56))
+
+    def long_send(self, choices):
+        """It is more than an engine reads of one whose listener's budget is spent."""
+        self._msns[0] += 1
+        piece, starts = stretched(b"long", 9000), range(0, 36_000, 9000)
+        return [wire.send(self._msns[0], piece, mo=at, last=at == starts[-1]) for at in starts]
+
+    def write_on(self, choices):
+        """One segment of a Write to the first target, so that anything may come before the next."""
+        stag, offset, _ = self.targets[0]
+        return [wire.write(stag, offset + 24, b"goes on", last=bool(choices.number() & 1))]
 
     def _anything(self, choices):
         return [choices.take(choices.number() % 80)]

@@ -9,7 +9,7 @@ from tests.fuzz import TARGETS
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_seeds(name):
-    if name in ("framing", "fast_path"):
+    if name in ("framing", "engines"):
         pytest.importorskip("iwarp.accel._native")
     target = importlib.import_module(f"tests.fuzz.{name}")
     seeds = list(target.seeds())

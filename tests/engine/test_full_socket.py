@@ -1,9 +1,8 @@
-"""Work that is under way on a full socket survives changing hands at any point."""
+"""Work that is under way on a full socket, and how it is packed into records."""
 
 import contextlib
 import random
 import socket
-import threading
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +10,8 @@ from hypothesis import strategies as st
 
 import iwarp
 import iwarp._sockets
-from iwarp._endpoint.transport import fast_path
+from iwarp import rdmap
+from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.endpoint import fronts
 from tests.endpoint.rig import Rig
@@ -21,22 +21,14 @@ SIZES = 0, 1, 100, 9001, 70_000, 700_003
 DATA = random.Random(1).randbytes(2 * SIZES[-1])
 
 
-@contextlib.contextmanager
-def changing_hands(rig, conns, rng):
-    done = threading.Event()
+class OnlyOnce:
+    """It is true only the first time that it is asked."""
 
-    def reclaim():
-        while not done.wait(rng.random() / 2000):
-            with (transport := rng.choice(conns)._transport).waitq.lock:
-                transport.reclaim()
-                transport.progress()
+    def __init__(self):
+        self._answers = iter([True])
 
-    reclaiming = rig.later(reclaim)
-    try:
-        yield
-    finally:
-        done.set()
-    reclaiming.result()
+    def __bool__(self):
+        return next(self._answers, False)
 
 
 def talk(conn, source, sink, plan):
@@ -78,43 +70,48 @@ def listen_to(conn, plan, rng):
 
 @pytest.mark.parametrize("api", ["blocking"], indirect=True)
 @pytest.mark.parametrize("seed", range(8))
-def test_two_ends_that_keep_changing_hands(rig, monkeypatch, seed):
-    monkeypatch.setattr(fast_path, "_MOST_SKIPPED", 0)
+def test_two_ends_that_do_everything_at_once(c_engine, rig, monkeypatch, seed):
     rng, ops = random.Random(seed), ["read", "write", "send"]
     options = {"markers": seed % 4 == 3, "ord": 1 + seed % 4, "mulpdu": [None, 1442][seed // 4]}
     options["crc"] = seed != 2
-    conns, jobs, sinks = rig.pair(options, **options), [], []
-    with changing_hands(rig, conns, rng):
-        for ours, theirs in (conns, conns[::-1]):
-            ours._transport.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 40_000)
-            plan = [
-                (
-                    rng.choice(["", "post_", "post_"]) + rng.choice(ops),
-                    rng.randrange(SIZES[-1]),
-                    rng.choice(SIZES),
-                    rng.random() < 0.1,
-                )
-                for _ in range(60)
-            ]
-            expected, sink = bytearray(len(DATA)), bytearray(len(DATA))
-            for _, start, size, _ in (step for step in plan if step[0].endswith("write")):
-                expected[start : start + size] = DATA[start : start + size]
-            sinks.append((sink, expected))
-            readable = theirs.register(DATA, remote_read=True).remote
-            writable = theirs.register(sink, remote_write=True).remote
-            jobs.append(rig.later(talk, ours, readable, writable, plan))
-            jobs.append(rig.later(listen_to, theirs, plan, random.Random(seed)))
-        for job in jobs:
-            job.result()
+    with iwarp.listen() as listener:
+        client = rig.later(iwarp.connect, *listener.address, **options)
+        request = listener.next_request(20)
+        with monkeypatch.context() as patch:
+            if seed % 2:  # the server has the C engine, and the client Python's
+                patch.setattr(transport, "USES_C", OnlyOnce())
+            conns = rig.keep(request.accept(**options)), rig.keep(client.result())
+    assert len({type(conn._transport.engine) for conn in conns}) == 1 + seed % 2
+    jobs, sinks = [], []
+    for ours, theirs in (conns, conns[::-1]):
+        ours._transport.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 40_000)
+        plan = [
+            (
+                rng.choice(["", "post_", "post_"]) + rng.choice(ops),
+                rng.randrange(SIZES[-1]),
+                rng.choice(SIZES),
+                rng.random() < 0.1,
+            )
+            for _ in range(60)
+        ]
+        expected, sink = bytearray(len(DATA)), bytearray(len(DATA))
+        for _, start, size, _ in (step for step in plan if step[0].endswith("write")):
+            expected[start : start + size] = DATA[start : start + size]
+        sinks.append((sink, expected))
+        readable = theirs.register(DATA, remote_read=True).remote
+        writable = theirs.register(sink, remote_write=True).remote
+        jobs.append(rig.later(talk, ours, readable, writable, plan))
+        jobs.append(rig.later(listen_to, theirs, plan, random.Random(seed)))
+    for job in jobs:
+        job.result()
     assert all(sink == expected for sink, expected in sinks)
     one, other = (conn.counters for conn in conns)
     assert (one.fpdus_sent, one.bytes_sent) == (other.fpdus_received, other.bytes_received)
     assert one.messages_sent == other.messages_received
-    assert all(conn._fast.fpdus for conn in conns)
 
 
 @pytest.mark.parametrize("begun", [False, True])
-def test_a_region_that_goes_while_its_response_waits_gets_the_usual_terminate(rig, begun):
+def test_a_region_that_goes_while_its_response_waits_gets_the_usual_terminate(in_c, rig, begun):
     conn, peer = rig.against_model()
     first, second = (conn.register(bytes(32 << 20), remote_read=True) for _ in range(2))
     peer.send(
@@ -125,15 +122,39 @@ def test_a_region_that_goes_while_its_response_waits_gets_the_usual_terminate(ri
     )
     peer.sock.recv(1, socket.MSG_PEEK)
     (gone := first if begun else second).close()
+    conn.register(b"\xee" * (32 << 20), remote_read=True, stag=gone.stag)
     octets = bytearray()
     while more := peer.sock.recv(1 << 20):
         octets += more
+    assert b"\xee" * 16 not in octets, "the Read went on in another region with its STag"
     terminate = wire.segments(octets[-76:])[0]
     assert terminate.code == (0, 1, 0)
     assert terminate.payload[6:24] == wire.read_request(2 - begun, 0, 0, 0)[:18]
     left = int.from_bytes(terminate.payload[36:40])
     assert terminate.payload[40:44] == gone.stag.to_bytes(4)
     assert (0 < left < 32 << 20) if begun else left == 32 << 20
+
+
+@pytest.mark.parametrize("api", ["blocking"], indirect=True)
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_a_call_that_is_given_up_half_sent_goes_on_from_a_copy(in_c, rig, pieces):
+    (conn, peer), size = rig.against_model(), 700_003
+    conn._transport.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    buffers = [bytearray(DATA[n : n + size]) for n in range(pieces)]
+    expected, engine = b"".join(buffers), conn._transport.engine
+    works = rdmap.Send(buffers), rdmap.Send(b"never begun")
+    for work in works:
+        engine.perform(work, 0)
+    assert [engine.is_half_sent(work) for work in works] == [True, False]
+    for work in works:
+        conn._calls.abandon(work)
+    for buffer in buffers:
+        buffer[:] = b"the caller's again"
+    conn.post_send(b"next")
+    received = [peer.next()]
+    while received[-1].msn == 1:
+        received.append(peer.next())
+    assert b"".join(each.payload for each in received) == expected + b"next"
 
 
 def records_of(post, emss, **options):
@@ -155,10 +176,10 @@ def records_of(post, emss, **options):
         records = [theirs.recv(1 << 20)]
         while records[-1][-8:-4] != b"last":
             records.append(theirs.recv(1 << 20))
-        assert conn._fast.lent
         return records
 
 
+@pytest.mark.usefixtures("c_engine")
 @given(
     st.lists(st.integers(0, 60) | st.integers(0, 9000) | st.integers(200_000, 400_000), max_size=6),
     st.sampled_from([88, 536, 1398, 1448, 1461, 8949, 32768, 64776, 65464, 65483]),
@@ -183,13 +204,13 @@ def test_tcp_cannot_cut_a_trailer(sizes, emss, mulpdu):
     assert b"".join(payloads) == b"".join(DATA[:n] for n in sizes) + b"last"
 
 
-def test_a_request_is_never_cut():
+def test_a_request_is_never_cut(in_c):
     """The tolerance `uncut-request`"""
     remote = iwarp.RemoteBuffer(1, 0, 1)
     records = records_of(lambda to: [to.post_read(remote, bytearray(1)) for _ in range(100)], 1448)
     assert [len(record) // 52 for record in records] == [27, 27, 27, 19]
 
 
-def test_full_fpdus_go_in_large_records():
+def test_full_fpdus_go_in_large_records(c_engine):
     records = records_of(lambda to: to.post_send(bytes(300_001)), 1448)
     assert [len(list(trailers(record))) for record in records] == [183, 27, 2]

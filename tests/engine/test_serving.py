@@ -16,8 +16,7 @@ import pytest
 import iwarp
 from iwarp._blocking import wait
 from iwarp._blocking.waker import Waker
-from iwarp._endpoint.transport import fast_path
-from iwarp._endpoint.verbs.calls import Calls
+from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.endpoint.fronts import plain
 from tests.peer import Peer, wait_until
@@ -43,9 +42,9 @@ def answered_while_we_hold_the_gil(peer, octets, patience):
 
 @blocking
 @pytest.mark.parametrize("caller", ["none", "has just waited", "is waiting", "is polling"])
-def test_a_peer_is_served_without_the_gil(rig, caller):
+def test_a_peer_is_served_without_the_gil(c_engine, rig, caller):
     conn, peer = rig.against_model()
-    stag = conn.register(bytearray(8), **ALL).stag
+    stag = conn.register(bytearray(8), remote_atomic=True, **ALL).stag
     if caller == "has just waited":
         with pytest.raises(iwarp.Timeout):
             conn.recv(0.001)
@@ -57,12 +56,16 @@ def test_a_peer_is_served_without_the_gil(rig, caller):
     traffic = wire.send(1), wire.write(stag, 0, b"no locks"), wire.read_request(1, stag, 0, 8)
     assert answered_while_we_hold_the_gil(peer, wire.stream(traffic), 20)
     assert peer.next().payload == b"no locks"
+    assert answered_while_we_hold_the_gil(
+        peer, wire.fpdu(wire.atomic_request(2, 0, stag, 0, 1)), 20
+    )
+    assert peer.next().payload[4:] == int.from_bytes(b"no locks", sys.byteorder).to_bytes(8)
 
 
 @blocking
 def test_python_alone_needs_the_gil(rig, monkeypatch):
     """So the test above can fail."""
-    monkeypatch.setattr(fast_path, "ENABLED", False)
+    monkeypatch.setattr(transport, "USES_C", False)
     _, peer = rig.against_model()
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         pytest.skip("there is no GIL")
@@ -70,7 +73,7 @@ def test_python_alone_needs_the_gil(rig, monkeypatch):
 
 
 @blocking
-def test_a_caller_that_only_sends_does_not_starve_the_peers_reads(rig):
+def test_a_caller_that_only_sends_does_not_starve_the_peers_reads(in_c, rig):
     client, server = rig.pair()
     sink = server.register(bytearray(1 << 20), **ALL).remote
     source, done = client.register(bytearray(b"answered"), **ALL).remote, threading.Event()
@@ -87,14 +90,10 @@ def test_a_caller_that_only_sends_does_not_starve_the_peers_reads(rig):
     writing.result()
 
 
-def test_the_log_says_how_much_the_fast_path_carried(rig, caplog):
+def test_the_log_names_the_engine(in_c, rig, caplog):
     caplog.set_level(logging.DEBUG, "iwarp")
-    conn, peer = rig.against_model()
-    conn.send(b"one")
-    peer.send(wire.send(1, b"two"))
-    conn.recv(20)
-    conn.disconnect(abrupt=True)
-    assert "the fast path carried 2 of 3 FPDUs" in caplog.text
+    rig.against_model()
+    assert f"its engine is {'Native' if in_c else 'Python'}Engine" in caplog.text
 
 
 def test_a_recording_misses_nothing(rig, tmp_path):
@@ -106,18 +105,7 @@ def test_a_recording_misses_nothing(rig, tmp_path):
     assert (tmp_path / "it.pcap").read_bytes().count(b"recorded") == 20
 
 
-def test_the_state_returns_to_the_fast_path_after_unusual_work(rig):
-    client, server = rig.pair()
-    remote = server.register(bytearray(8), remote_atomic=True, **ALL).remote
-    for _ in range(300):
-        client.fetch_add(remote, 1)
-    for _ in range(200):
-        assert client.read(remote) == (300).to_bytes(8, sys.byteorder)
-    assert client._fast.lent
-    assert server._fast.lent
-
-
-def test_a_socket_that_its_giver_closes_keeps_its_descriptor(rig):
+def test_a_socket_that_its_giver_closes_keeps_its_descriptor(in_c, rig):
     listener = rig.scripted_listener()
     with socket.create_connection(listener.address) as sock:
         conn, peer = rig.keep(rig.api.connect(sock=sock, wait=False, rtr=None)), listener.accept()
@@ -135,7 +123,7 @@ def test_a_socket_that_its_giver_closes_keeps_its_descriptor(rig):
 
 @blocking
 @pytest.mark.parametrize("pause", [0, 0.001, 0.02])
-def test_a_descriptor_that_is_closed_under_a_waiter_and_reused_is_not_read(rig, pause):
+def test_a_descriptor_that_is_closed_under_a_waiter_and_reused_is_not_read(in_c, rig, pause):
     for _ in range(15):
         conn, peer = rig.against_model()
         fd, waiting = conn._transport.sock.fileno(), rig.later(conn.recv)
@@ -153,7 +141,7 @@ def test_a_descriptor_that_is_closed_under_a_waiter_and_reused_is_not_read(rig, 
 @blocking
 @pytest.mark.parametrize(("make", "free"), KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("op", ["write", "read"])
-def test_memory_is_the_applications_once_a_region_is_closed(rig, make, free, op):
+def test_memory_is_the_applications_once_a_region_is_closed(in_c, rig, make, free, op):
     size = 1 << 20
     for _ in range(5):
         (client, server), buffer, seen = rig.pair(), make(size), bytearray(size)
@@ -164,7 +152,7 @@ def test_memory_is_the_applications_once_a_region_is_closed(rig, make, free, op)
                 client.write(bytes(size), remote) if op == "write" else client.read(remote, seen)
 
         using = rig.later(use)
-        wait_until(lambda server=server: server.counters.fpdus_received > 8 and server._fast.lent)
+        wait_until(lambda server=server: server.counters.fpdus_received > 8)
         region.close()
         buffer[:] = secret = b"a secret" * (size // 8)
         assert isinstance(using.exception(), iwarp.Terminated | iwarp.ConnectionLost)
@@ -174,7 +162,7 @@ def test_memory_is_the_applications_once_a_region_is_closed(rig, make, free, op)
         free(buffer)
 
 
-def test_a_region_that_the_peer_invalidates_is_dead_before_its_send_is_taken(rig):
+def test_a_region_that_the_peer_invalidates_is_dead_before_its_send_is_taken(in_c, rig):
     conn, peer = rig.against_model()
     region = conn.register(buffer := bytearray(4), **ALL)
     peer.send(wire.send(1, b"", wire.SEND_INV, stag=region.stag))
@@ -186,7 +174,7 @@ def test_a_region_that_the_peer_invalidates_is_dead_before_its_send_is_taken(rig
 
 
 @pytest.mark.parametrize("timeout", [0, 0.001, 0.05])
-def test_a_read_that_times_out_half_answered_leaves_its_buffer_alone(rig, timeout):
+def test_a_read_that_times_out_half_answered_leaves_its_buffer_alone(in_c, rig, timeout):
     (conn, peer), buffer = rig.against_model(), bytearray(8)
     reading = rig.later(conn.read, REMOTE, buffer, timeout=timeout)
     stag = peer.next().read[0]
@@ -201,7 +189,7 @@ def test_a_read_that_times_out_half_answered_leaves_its_buffer_alone(rig, timeou
 @blocking
 @pytest.mark.parametrize("call", ["recv", "recv_into", "read", "cq.wait", "busy recv"])
 @pytest.mark.parametrize("target", ["this thread", "another thread"])
-def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(rig, call, target):
+def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(in_c, rig, call, target):
     conn, peer = rig.against_model(busy_poll=3600 if call == "busy recv" else 0)
     burst, done = wire.fpdu(wire.write(1, 0)) * 100, threading.Event()
 
@@ -228,11 +216,11 @@ def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(rig, call, target):
     finally:
         done.set()
         signal.signal(signal.SIGUSR1, previous)
-    assert conn.error or pestering.result() is None
+    assert not in_c or (conn.error, pestering.result()) == (None, None)
 
 
 @blocking
-def test_ctrl_c_ends_a_busy_poll_of_a_silent_peer(rig):
+def test_ctrl_c_ends_a_busy_poll_of_a_silent_peer(in_c, rig):
     conn, _ = rig.against_model(busy_poll=3600)
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
@@ -246,20 +234,20 @@ def test_ctrl_c_ends_a_busy_poll_of_a_silent_peer(rig):
 
 
 @blocking
-def test_a_waiting_recv_wakes_after_another_thread_has_taken_a_send(rig, monkeypatch):
+def test_a_waiting_recv_wakes_after_another_thread_has_taken_a_send(c_engine, rig, monkeypatch):
     conn, peer = rig.against_model()
     monkeypatch.setattr(wait, "take_waker", Waker)  # so nothing but the news can wake it
-    waiting = rig.later(conn.recv)
+    waiting, taken = rig.later(conn.recv), []
     wait_until(lambda: conn._poller._followers)
     with conn._waitq.lock:  # which keeps the service thread from passing the first Send on
         peer.send(wire.send(1))
-        wait_until(lambda: conn._fast.native.take(0))
+        wait_until(lambda: conn._transport.engine.take(taken, 0) or taken)
     peer.send(wire.send(2, b"second"))
     assert waiting.result(20).data == b"second"
 
 
 @blocking
-def test_a_shared_queues_waiter_polls_a_busy_connection_and_hands_it_back(rig):
+def test_a_shared_queues_waiter_polls_a_busy_connection_and_hands_it_back(in_c, rig):
     cq = rig.keep(iwarp.CompletionQueue())
     (busy, its_peer), (other, other_peer) = (
         rig.against_model(cq=cq, recv_size=1) for _ in range(2)
@@ -272,14 +260,14 @@ def test_a_shared_queues_waiter_polls_a_busy_connection_and_hands_it_back(rig):
     other_peer.send(wire.send(1))
     assert waiting.result(20).connection is other
     waiting = rig.later(cq.wait)
-    wait_until(lambda: cq._polled is None)
+    wait_until(lambda: cq._channel.waitq.waiters)
     its_peer.send(wire.send(9))
     assert waiting.result(20).connection is busy
 
 
 @blocking
 @pytest.mark.parametrize("into", [[], [bytearray(4)]], ids=["recv", "recv_into"])
-def test_ctrl_c_in_a_busy_wait_loses_no_send(rig, into):
+def test_ctrl_c_in_a_busy_wait_loses_no_send(c_engine, rig, into):
     """The signal goes to another thread, so the wait learns of it only when it ends."""
     conn, peer = rig.against_model(busy_poll=3600)
 
@@ -297,12 +285,12 @@ def test_ctrl_c_in_a_busy_wait_loses_no_send(rig, into):
             (conn.recv_into if into else conn.recv)(*into)
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert conn.error or conn.recv(20).data == b"kept"
+    assert (conn.recv(20).data, conn.error) == (b"kept", None)
 
 
 @blocking
 @pytest.mark.parametrize(("busy_poll", "sleeps"), [(0, True), (0.001, True), (60, False)])
-def test_busy_polling_lasts_only_as_long_as_was_asked(rig, busy_poll, sleeps):
+def test_busy_polling_lasts_only_as_long_as_was_asked(in_c, rig, busy_poll, sleeps):
     conn, peer = rig.against_model(busy_poll=busy_poll)
     waiter = threading.Thread(target=conn.recv)
     waiter.start()
@@ -319,9 +307,10 @@ def test_busy_polling_lasts_only_as_long_as_was_asked(rig, busy_poll, sleeps):
 
 
 @blocking
+@pytest.mark.forked_child
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
+def test_a_forked_child_has_a_progress_thread_of_its_own(c_engine, rig):
     conn, peer = rig.against_model()
     peer.send(wire.send(1, b"the parent's"))
     wait_until(lambda: conn.counters.messages_received["send"])
@@ -334,7 +323,7 @@ def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
                 own = Peer.connect(listener.address)
                 own.raw(wire.request() + wire.fpdu(wire.write(1, 0)))
                 served = listener.next_request(20).accept()
-            wait_until(lambda: served._fast.lent)
+            assert served._transport.engine.served
             own.startup()
             request = wire.fpdu(wire.read_request(1, 1, 0, 0))
             os._exit(not answered_while_we_hold_the_gil(own, request, 20))
@@ -346,41 +335,33 @@ def test_a_forked_child_has_a_fast_path_of_its_own_and_not_its_parents(rig):
     assert peer.next().ulpdu == wire.send(1, b"first")
 
 
-def test_the_callers_buffer_is_still_used_after_a_miss(rig, monkeypatch):
-    def take(calls, *into, take=Calls.take):
-        entry = take(calls, *into)
-        offered.append(fast.lent and fast.lends)
-        return entry
+def is_receiving(conn):
+    with plain(conn)._waitq.lock:
+        return plain(conn)._transport.receivers
 
-    offered = []
-    monkeypatch.setattr(Calls, "take", take)
+
+def test_a_send_arrives_straight_into_the_waiting_callers_buffer(in_c, rig):
     (conn, peer), buffer = rig.against_model(), bytearray(8)
-    fast, stag = plain(conn)._fast, conn.register(bytearray(8), remote_atomic=True).stag
+    stag = conn.register(bytearray(8), remote_atomic=True).stag
     receiving = rig.later(conn.recv_into, buffer, 20)
-    wait_until(lambda: fast.lent and fast.wanted)
-    peer.send(*[wire.write(1, 0)] * 20, wire.atomic_request(1, 0, stag, 0, 1))
-    assert (peer.next().opcode, fast.fpdus) == (wire.ATOMIC_RESPONSE, 20)
-    wait_until(lambda: 2 in offered)
-    peer.send(wire.send(1, b"half", last=False))
-    wait_until(lambda: conn.counters.fpdus_received == 23)
+    wait_until(lambda: is_receiving(conn))
+    peer.send(wire.atomic_request(1, 0, stag, 0, 1), wire.send(1, b"half", last=False))
+    wait_until(lambda: conn.counters.fpdus_received == 3)
     assert buffer.startswith(b"half")
     peer.send(wire.send(1, b"more", mo=4))
     assert (receiving.result(), buffer) == (8, b"halfmore")
 
 
-def test_a_send_in_the_callers_buffer_does_not_count_as_unread(rig):
-    """Or it would be a miss, and be copied out of that buffer and back."""
-    conn, peer = rig.against_model(max_unread=4096)
-    buffer, fast = bytearray(60_000), plain(conn)._fast
+def test_a_send_that_is_larger_than_max_unread_reaches_the_callers_buffer(in_c, rig):
+    (conn, peer), buffer = rig.against_model(max_unread=4096), bytearray(60_000)
     receiving = rig.later(conn.recv_into, buffer, 20)
-    wait_until(lambda: fast.lent and fast.wanted)
+    wait_until(lambda: is_receiving(conn))
     peer.send(wire.send(1, b"x" * len(buffer)))
     assert (receiving.result(), buffer) == (len(buffer), b"x" * len(buffer))
-    assert (fast.lent, fast.fpdus) == (True, 0)  # it has never been reclaimed
 
 
 @blocking
-def test_a_nearly_full_connection_still_serves_its_peer(rig):
+def test_a_nearly_full_connection_still_serves_its_peer(in_c, rig):
     """The progress thread pauses for a caller to catch up, and goes on if none does."""
     conn, peer = rig.against_model(max_unread=100_000)
     stag = conn.register(b"served", remote_read=True).stag
@@ -390,4 +371,3 @@ def test_a_nearly_full_connection_still_serves_its_peer(rig):
     assert peer.next().payload == b"served"
     wait_until(lambda: conn.counters.messages_received["send"] == 4)
     assert [len(conn.recv(20).data) for _ in range(4)] == [100, 40_000, 40_000, 15_000]
-    assert (conn._fast.lent, conn._fast.fpdus) == (True, 0)  # it has never been reclaimed
