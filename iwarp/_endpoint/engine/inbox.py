@@ -77,11 +77,13 @@ class Inbox:
         data: Any
         if view is None or first.length > len(view) or first.immediate is not None:
             data = first.data
-        else:
-            if first is not self._borrower:
-                self.end_loan(view)  # or this message would overwrite a later one
+        elif first is self._borrower and view is self._loan:
             _collector(first).lend(view)
             data = view[: first.length]
+        else:  # it is copied, so that Ctrl-C cannot leave it in a buffer that nobody has lent
+            self.end_loan(view)  # or this message would overwrite a later one
+            data = view[: first.length]
+            data[:] = first.data
         message = Message(data, first.solicited, first.invalidated, first.immediate)
         taken += [message]  # no call comes between these, and so no Ctrl-C
         del self.unread[0]
