@@ -2,12 +2,15 @@
 
 import heapq
 import itertools
+import os
+import select
 import selectors
 import socket
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 
 import iwarp._log as log
@@ -63,16 +66,29 @@ class Service:
     def watch(self, sock: socket.socket, events: int, callback: Callable[[int], None]) -> None:
         with self._lock:
             fd, selector = sock.fileno(), self._selector
-            if fd not in selector.get_map():
-                if events:
-                    self._fresh.add(fd)
-                    selector.register(fd, events, callback)
-            elif events:
-                selector.modify(fd, events, callback)
-            else:
-                selector.unregister(fd)
+            try:
+                if fd not in selector.get_map():
+                    if events:
+                        self._fresh.add(fd)
+                        selector.register(fd, events, callback)
+                elif events:
+                    selector.modify(fd, events, callback)
+                else:
+                    selector.unregister(fd)
+            except BaseException:
+                self._forget(fd)
+                raise
         if not self._sees_changes:
             self._wakeup.set()
+
+    def _forget(self, fd: int) -> None:
+        """After Ctrl-C, epoll may have a descriptor that its selector has lost track of."""
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(fd)
+        if sys.platform == "linux" and isinstance(self._selector, selectors.EpollSelector):
+            ours = self._selector.fileno()
+            with suppress(OSError, ValueError), select.epoll.fromfd(os.dup(ours)) as epoll:
+                epoll.unregister(fd)
 
     def has_progress_thread(self) -> bool:
         """Starts it if need be. For want of a descriptor, this thread does its work for now."""
