@@ -46,7 +46,9 @@ static struct atomic_request as_atomic(const uint8_t *body)
 static bool check_depth(struct qp *qp, bool is_empty)
 {
     const size_t free_reads = least(qp->owed_empty + is_empty, FREE_EMPTY_READS);
-    return qp->owed < qp->inbound_limit + free_reads || qp_halt(qp, "IRD", 0, qp->ird);
+    if (qp->owed >= qp->inbound_limit + free_reads)
+        return qp_halt(qp, "IRD", 0, qp->ird);
+    return true;
 }
 
 static bool check_read(struct qp *qp, struct read_request read, struct region **region)
