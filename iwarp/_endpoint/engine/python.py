@@ -5,8 +5,8 @@ octet, as the one for `pcap=` does. `Engine` says what each method does.
 """
 
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import iwarp._sockets as sockets
 from iwarp._endpoint.engine.inbox import Inbox
@@ -23,6 +23,8 @@ from iwarp.rdmap._data_path import DataPath
 from iwarp.rdmap._halts import LocalFault
 from iwarp.rdmap._headers import Opcode
 from iwarp.rdmap._work import Atomic, ReadOrAtomic, Receive, SendWork, Work, prepare, wqe_of
+
+T = TypeVar("T")
 
 
 class PythonEngine(DataPath):
@@ -84,15 +86,18 @@ class PythonEngine(DataPath):
 
     # Progress
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Afterwards, sends what can be sent. An exception, such as Ctrl-C, ends the connection."""
+    def _work(self, step: Callable[..., T], *arguments: object) -> T:
+        """Afterwards, sends what can be sent. An exception, such as Ctrl-C, ends the connection.
+
+        It is no context manager, since Ctrl-C could leave one of those holding the lock.
+        """
         with self._waitq.lock:
             try:
-                yield
+                result = step(*arguments)
                 if self._running:
                     self._wire.transmit()
                 self._publish()
+                return result
             except BaseException as cause:
                 # A MemoryError comes between FPDUs. After any other, their state is unknown.
                 fault = LocalFault(type(cause).__name__, intact=isinstance(cause, MemoryError))
@@ -122,10 +127,9 @@ class PythonEngine(DataPath):
         return has_news
 
     def start(self, unsent: bytes, early: bytes, served: bool, awaited: bool, /) -> None:
-        with self._working():
-            self._running = True
-            self.send_first(unsent)
-            self.receive_data(early)
+        self._running = True
+        self.send_first(unsent)
+        self._work(self.receive_data, early)
 
     def release(self) -> None:
         self._running = False
@@ -133,10 +137,12 @@ class PythonEngine(DataPath):
             self._sleeper.wake()
 
     def progress(self, readable: bool, /) -> None:
-        with self._working():
-            self._publish()
-            if readable and self.reading:
-                self._wire.receive(FREE_OCTETS if self._inbox.is_over_budget else READ_SIZE)
+        self._work(self._receive, readable)
+
+    def _receive(self, readable: bool) -> None:
+        self._publish()
+        if readable and self.reading:
+            self._wire.receive(FREE_OCTETS if self._inbox.is_over_budget else READ_SIZE)
 
     def wait(self, sleeper: Sleeper, deadline: float, /) -> None:
         try:
@@ -160,8 +166,7 @@ class PythonEngine(DataPath):
         pass  # the event loop has the socket whenever no caller is waiting
 
     def fail(self, code: int, /) -> None:
-        with self._working():
-            self._wire.fail(code)
+        self._work(self._wire.fail, code)
 
     # Work
 
@@ -173,8 +178,7 @@ class PythonEngine(DataPath):
 
     def perform(self, work: SendWork, deadline: float, /) -> None:
         self._check([work])
-        with self._working():
-            self.queue(work, report=False)
+        self._work(lambda: self.queue(work, report=False))
         self._on_news()
 
     def post(self, sends: Sequence[SendWork], receives: Sequence[Receive] = (), /) -> None:
@@ -188,15 +192,16 @@ class PythonEngine(DataPath):
             if receives and resources.receives and (full := resources.receives.post(receives)):
                 resources.send_cq.unreserve(len(sends))
                 resources.refuse(full)
-            with self._working():
-                self.posted += len(sends)
-                for work in sends:
-                    self.queue(work, report=True)
+            self._work(self._post, sends)
         self._on_news()
 
+    def _post(self, sends: Sequence[SendWork]) -> None:
+        self.posted += len(sends)
+        for work in sends:
+            self.queue(work, report=True)
+
     def withdraw(self, work: SendWork, /) -> bool:
-        with self._working():
-            return super().withdraw(work)
+        return self._work(super().withdraw, work)
 
     def detach(self, work: SendWork, /) -> None:
         with self._waitq.lock:
@@ -265,36 +270,32 @@ class PythonEngine(DataPath):
         return bool(self._inbox.unread)
 
     def discard(self) -> None:
-        with self._working():
-            self._inbox.discard()
+        self._work(self._inbox.discard)
 
     def widen(self, octets: int, /) -> None:
-        with self._working():
+        with self._waitq.lock:
             self._inbox.max_unread += octets
+            self.progress(False)
 
     def overdraw(self) -> None:
-        with self._working():
+        with self._waitq.lock:
             self._inbox.overdraft = self.arriving > 0
+            self.progress(False)
 
     # What the stream asks, after which there may be something to send
 
     def post_empty(self, opcode: Opcode) -> None:
-        with self._working():
-            super().post_empty(opcode)
+        self._work(super().post_empty, opcode)
 
     def lift_hold(self) -> None:
-        with self._working():
-            super().lift_hold()
+        self._work(super().lift_hold)
 
     def drain(self, error: Error) -> None:
-        with self._working():
-            super().drain(error)
-            self._inbox.discards = True
+        self._inbox.discards = True
+        self._work(super().drain, error)
 
     def flush(self, error: Error) -> None:
-        with self._working():
-            super().flush(error)
+        self._work(super().flush, error)
 
     def stop(self, error: Error, terminate: bytes | None) -> None:
-        with self._working():
-            super().stop(error, terminate)
+        self._work(super().stop, error, terminate)
