@@ -232,6 +232,7 @@ bool return_work(Engine *engine, struct work *work)
                     : set_result(work);
     if (!sound)
         return false;
+    work->collects = false;     /* its data has been given, should this be tried again */
     unpin(work->python.holder); /* before its caller can see that it is done */
     if (PyObject_SetAttr(request, names.done, Py_True))
         return false;
