@@ -25,7 +25,7 @@ bool cq_push(struct cq *cq, struct work *work, bool first)
         list_push_front(&cq->completions, work);
     else
         list_push(&cq->completions, work);
-    cq->solicited += solicits(work);
+    atomic_fetch_add(&cq->solicited, solicits(work));
     if (++cq->count == 1 && cq->wake_fd >= 0)
         eventfd_write(cq->wake_fd, 1);
     pthread_mutex_unlock(&cq->lock);
@@ -41,7 +41,7 @@ struct work *cq_pop(struct cq *cq, const void *id)
         work = work->next;
     if (work) {
         list_remove(&cq->completions, work);
-        cq->solicited -= solicits(work);
+        atomic_fetch_sub(&cq->solicited, solicits(work));
         if (--cq->count == 0 && cq->wake_fd >= 0)
             eventfd_read(cq->wake_fd, &(eventfd_t){0});
     }

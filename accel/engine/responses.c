@@ -71,7 +71,9 @@ static bool check_atomic(struct qp *qp, struct atomic_request atomic, struct reg
     *region = region_find(qp, atomic.stag);
     if (!region_allows(*region, REMOTE_ATOMIC, atomic.offset, 8))
         return qp_halt(qp, "ACCESS", 0, 0);
-    return atomic.offset % 8 == 0 || qp_halt(qp, "ATOMIC_ALIGNMENT", atomic.offset, 0);
+    if (atomic.offset % 8)
+        return qp_halt(qp, "ATOMIC_ALIGNMENT", atomic.offset, 0);
+    return true;
 }
 
 /* Takes a whole request, whose last segment is `in`. */
