@@ -64,6 +64,9 @@ instrumented = pytest.mark.skipif(
 def short_of_memory(point, call, *arguments):
     """Makes the call with one of Python's allocations failing. Use it only in a `forked` test."""
     gc.collect()  # which empties the free lists
+    # CPython needs such a tuple to leave a `with` block. If it had none, a lock would stay held.
+    spare = [(n, n, n) for n in range(8)]
+    del spare
     _testcapi.set_nomemory(point, point + 1)
     try:
         return call(*arguments)
@@ -78,6 +81,11 @@ def persist(call, *arguments, failures):
             return short_of_memory(point, call, *arguments)
         except MemoryError:
             failures.append(point)
+
+
+def leave(status):
+    """Ends a forked child as `os._exit` does, but lets gcov write its counts."""
+    ctypes.PyDLL(None).exit(status)
 
 
 def forked(test):
@@ -101,6 +109,6 @@ def forked(test):
         except BaseException:
             os.write(2, traceback.format_exc().encode())
         finally:
-            ctypes.PyDLL(None).exit(status)  # unlike `os._exit`, it lets gcov write its counts
+            leave(status)
 
     return pytest.mark.forked_child(parent)

@@ -1,5 +1,7 @@
 """The same script gives the same results on both engines."""
 
+import errno
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from tests import wire
 from tests.fuzz.engines import (
     ENDINGS,
     FLAGS,
+    MOST_WORK,
     PHRASES,
     REMOTE,
     RTRS,
@@ -115,7 +118,57 @@ def test_a_closing_connection_drops_what_it_cannot_take():
     start = opening("posted") + script("post_read", "disconnect", "send", "long send", "read")
     play = check(start + script("deliver", "answer", "read", "fetch_add", "deliver", "fin"))
     assert [each.opcode for each in play.sent] == [wire.READ_REQUEST, wire.READ_RESPONSE]
+    start = opening(heard=False) + script("stall", "post_send", "disconnect", "read", "unstall")
+    assert wire.READ_RESPONSE in [each.opcode for each in check(start).sent]
     assert type(play.conn.error) is iwarp.Closed
+
+
+@pytest.mark.parametrize(
+    ("last_words", "error"),
+    [
+        ([], iwarp.Closed),
+        ([wire.send(1, b"whole")], iwarp.Closed),
+        ([wire.send(1, b"whole"), wire.terminate("12020000")], iwarp.Terminated),
+    ],
+)
+def test_a_send_that_fails_first_reads_what_the_peer_left(last_words, error):
+    def then(play):
+        play.peer.sendall(wire.stream(last_words, crc=False))
+        play.peer.close()
+        play.attempt(play.conn.send, b"too late")
+
+    play = check(opening(), then)
+    assert type(play.conn.error) is error
+    assert ((iwarp.Message(b"whole"),) in play.trace) == bool(last_words)
+
+
+@pytest.mark.parametrize("is_terminating", [False, True])
+def test_a_reset_that_is_found_while_nothing_is_read(is_terminating):
+    def then(play):
+        play.say(wire.send(1, bytes(1500)), *[wire.send(9)] * is_terminating)
+        play.peer.sendall(wire.fpdu(wire.send(2, b"behind"), crc=False))
+        play.engine.fail(errno.ECONNRESET)
+        play.transport.attend()
+
+    play = check(opening("cramped"), then)
+    assert type(play.conn.error) is (iwarp.Terminated if is_terminating else iwarp.ConnectionLost)
+    assert ((iwarp.Message(b"behind"),) in play.trace) != is_terminating
+
+
+def test_a_full_send_queue_refuses_work():
+    play = check(opening(ord=2) + script("post_read") * (MOST_WORK + 1))
+    assert (iwarp.QueueFull, f"the send queue is full: it is {MOST_WORK} deep") in play.trace
+
+
+def test_an_engine_can_be_made_to_read_past_max_unread():
+    def then(play):
+        for octets in 2000, -2000:
+            play.engine.widen(octets)
+            play.transport.attend()
+            play.say(wire.send(1 + (octets < 0), bytes(1500)))
+            assert (play.engine.unread, play.engine.paused) == (1, octets < 0)
+
+    assert len(check(opening("cramped"), then).sent) == 0
 
 
 @pytest.mark.parametrize("api", ["blocking"], indirect=True)

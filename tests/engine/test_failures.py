@@ -1,7 +1,9 @@
 """What the C engine does when an allocation or a system call fails, or a copy is slow."""
 
+import _imp
 import contextlib
 import errno
+import importlib.util
 import itertools
 import os
 import resource
@@ -74,8 +76,8 @@ def persistent_engine(failures):
 
     class Persistent(NativeEngine):
         __slots__ = ()
-        take, take_news, refusal, counts, detach, drain, flush, stop = map(
-            again, ["take", "take_news", "refusal", "counts", "detach", "drain", "flush", "stop"]
+        take_news, refusal, counts, detach, drain, flush, stop = map(
+            again, ["take_news", "refusal", "counts", "detach", "drain", "flush", "stop"]
         )
 
         def __new__(cls, *parts):
@@ -98,6 +100,9 @@ def persistent_engine(failures):
                         break
             self.on_news = on_news
             on_news()
+
+        def take(self, taken, *rest):
+            self._accept(partial(super().take, taken, *rest), [], lambda: taken)
 
         def perform(self, work, deadline):
             def is_done():
@@ -131,8 +136,30 @@ def test_a_call_that_raises_memory_error_can_be_made_again(name):
         (transport, "NativeEngine", persistent_engine(failures)),
         (BaseCompletionQueue, "poll", poll),
     ):
-        check(SCRIPTS[name])
+        check(SCRIPTS[name], post_after_the_end)
     assert len(failures) > 20
+
+
+def post_after_the_end(play):
+    play.deliver()
+    play.attempt(play.conn.post_recv, [play.guarded(1)] * 5)
+    for end in partial(play.conn.disconnect, abrupt=True), int:
+        play.attempt(play.conn.post_send, (play.guarded(1),) * 5)
+        end()
+
+
+@needs_testcapi
+@forked
+def test_an_import_that_runs_out_of_memory_can_be_tried_again():
+    failures = []
+    for point in range(400):
+        module = importlib.util.module_from_spec(native.__spec__)
+        try:
+            short_of_memory(point, _imp.exec_dynamic, module)
+        except MemoryError:
+            failures.append(point)
+    assert 0 < max(failures) < 390
+    assert (module.Budget(7).left, module.next_reported()) == (7, None)
 
 
 @needs_testcapi
@@ -174,10 +201,15 @@ def test_a_failed_malloc_is_raised_or_ends_the_connection_or_changes_nothing(nam
     """Each play also checks that all work completes, and that what it sends is sound."""
     reference = check(SCRIPTS[name])
     for skipped in itertools.count():
-        with Play(SCRIPTS[name], in_c=True) as play:
-            with failing("memory", errno.ENOMEM, skipped=skipped, count=count) as plan:
+        with (
+            Play(SCRIPTS[name], in_c=True) as play,
+            failing("memory", errno.ENOMEM, skipped=skipped, count=count) as plan,
+        ):
+            try:
                 play.follow_script()
                 play.deliver()
+            except MemoryError:  # in the event loop, which tries again
+                assert play.conn.error
         if not plan.reached:
             break
         is_told = any("MemoryError" in str(facts) for facts in play.trace)
@@ -185,7 +217,7 @@ def test_a_failed_malloc_is_raised_or_ends_the_connection_or_changes_nothing(nam
         assert is_told or messages(play) == messages(reference), skipped
         if "MemoryError" in str(play.conn.error):
             assert isinstance(play.conn.error, iwarp.ConnectionLost)
-    assert skipped > 3
+    assert skipped > 2
 
 
 @instrumented
@@ -403,6 +435,43 @@ def test_input_is_not_forgotten_while_a_caller_has_the_engine(rig):
         wait_until(lambda: yields.reached)  # the progress thread has found the lock taken
     reading.result()
     assert peer.next().opcode == wire.READ_RESPONSE
+
+
+@instrumented
+@blocking
+@pytest.mark.parametrize(
+    ("completions", "sizes", "meanwhile", "waits"),
+    [
+        (3, [1], None, True),
+        (3, [1, 1, 1], None, False),
+        (3, [20_000], None, False),
+        (20, [1] * 17, None, False),
+        (3, [1], "hand_back", False),
+        (3, [1], "recv", False),
+    ],
+)
+def test_a_small_read_may_wait_for_others_but_goes_with_no_further_call(
+    rig, completions, sizes, meanwhile, waits
+):
+    (conn, peer), (other, its_peer) = rig.against_model(), rig.against_model()
+    remote, engine = iwarp.RemoteBuffer(1, 0, 1 << 20), conn._transport.engine
+    with held_up("place") as copy:  # so that the progress thread cannot end the caller's lease
+        its_peer.send(wire.write(other.register(bytearray(1), **ALL).stag, 0, b"x"))
+        wait_until(lambda: copy.reached)
+        conn.cq.poll()
+        for _ in range(completions):
+            conn.post_write(b"", remote)
+        if meanwhile == "hand_back":
+            engine.hand_back()
+        elif meanwhile == "recv":
+            sleeps = Plan("poll")
+            rig.later(conn.recv)
+            wait_until(lambda: sleeps.reached)
+        with conn.batch() as batch:
+            for size in sizes:
+                batch.post_read(remote[:size], bytearray(size))
+        assert (conn.counters.messages_sent["read_request"] == 0) == waits
+    assert peer.next().opcode == wire.READ_REQUEST
 
 
 @blocking

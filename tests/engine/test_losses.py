@@ -35,7 +35,7 @@ def payloads(result, buffer):
     return [each.data for each in (result if isinstance(result, list) else [result])]
 
 
-def interrupted(call, point, before_sleep):
+def interrupted(conn, call, point, before_sleep):
     """Raises KeyboardInterrupt at a function's entry or a return from C. Returns None if it did."""
     points = itertools.count()
 
@@ -50,6 +50,7 @@ def interrupted(call, point, before_sleep):
         sys.setprofile(profile)
         return call()
     except KeyboardInterrupt:
+        assert not conn._waitq.is_reentrant_call(), "its handler would find the lock held"
         return None
     finally:
         sys.setprofile(None)
@@ -71,7 +72,7 @@ def test_ctrl_c_at_any_point_skips_nothing(in_c, rig, name, when):
         if when == "before":
             send.pop()()
             wait_until(lambda conn=conn, msn=msn: conn.counters.messages_received["send"] == msn)
-        result = interrupted(call, point, send)
+        result = interrupted(conn, call, point, send)
         if result is not None:
             assert payloads(result, buffer) == [b"%d" % msn]
             break
@@ -218,7 +219,8 @@ def test_no_buffer_stays_pinned_after_its_call(in_c, rig):
             server.post_send(buffer, id=id)
             server.cq.wait_for(id, 20)
             buffer.pop()
-            assert client.recv_into(other := bytearray(64), 20) == 61
+            other = bytearray(64)
+            assert client.recv_into(other, 20) == 61
             other.pop()
 
     assert [each.result() for each in [rig.later(call) for _ in range(3)]] == [None] * 3

@@ -86,6 +86,7 @@ def test_unsound_work_is_refused_and_nothing_is_kept():
             0,
             0,
         )
+    del request
     gc.collect()
     assert (play.sent, sys.getrefcount(context)) == ([], references)
     buffer.clear()
@@ -111,6 +112,7 @@ def test_unsound_arguments_are_refused():
     for ring in int, partial(int, "x"), partial(rdmap.Receive, limit=-1):
         assert_refused(native.Receives, cq, 1, ring)
     assert_refused(engine.post_empty, wire.TERMINATE)
+    assert_refused(native.Engine, **terms(send_cq=1))
     assert_refused(engine.wait, object(), 0)
     assert_refused(engine.stop, None, bytes(53))
     assert_refused(engine.post, [], [])  # it has no receive queue
@@ -127,7 +129,7 @@ def test_what_is_dropped_lets_go_of_its_buffers():
     kind = type("Engine", (native.Engine,), {"on_news": int})
     with ours, theirs:
         engine = kind(**terms(fd=ours.fileno(), max_unread=9999))
-        engine.start(b"", b"", False)
+        engine.start(b"", b"", False, False)
         engine.perform(rdmap.Read(REMOTE[:4], into=buffer), 0)
         engine.post([rdmap.Read(REMOTE[:4], into=buffer), rdmap.Send(buffer), rdmap.Send(buffer)])
         engine.take([], 0, memoryview(buffer))
@@ -143,6 +145,64 @@ def test_what_is_dropped_lets_go_of_its_buffers():
     buffer.clear()
 
 
+class Refusing:
+    """A request that cannot be given one of its fields until it is `ready`."""
+
+    ready = True
+
+    def __setattr__(self, name, value):
+        if name == vars(self).get("refused") and not self.ready:
+            raise MemoryError
+        super().__setattr__(name, value)
+
+
+def refusing(kind, name, *arguments, **keywords):
+    work = type(kind.__name__, (Refusing, kind), {})(*arguments, **keywords)
+    return changed(work, refused=name, ready=False)
+
+
+@pytest.mark.parametrize("name", ["data", "original", "done"])
+def test_a_result_that_cannot_be_stored_is_kept_for_the_next_time(name):
+    with Play(opening(), in_c=True) as play:
+        if name == "original":
+            work = refusing(rdmap.FetchAdd, name, REMOTE, 1)
+            answer = wire.untagged(wire.ATOMIC_RESPONSE, 3, 1, (1).to_bytes(4) + (999).to_bytes(8))
+        else:
+            work = refusing(rdmap.Read, name, REMOTE[:4])
+            answer = wire.tagged(wire.READ_RESPONSE, work.sink_stag, 0, b"kept")
+        play.engine.perform(work, 0)
+        with pytest.raises(MemoryError):
+            play.say(answer)
+        assert not work.done
+        work.ready = True
+        play.settle()
+        assert (work.done, work.error) == (True, None)
+        assert work.original == 999 if name == "original" else work.data == b"kept"
+
+
+def test_a_request_that_cannot_change_hands_stays_where_it_was():
+    receives = native.Receives(native.Completions(1, Completion), 1, None)
+    receive = refusing(rdmap.Receive, "buffers", into=bytearray(4))
+    for call, result in (partial(receives.post, [receive]), None), (receives.take, receive):
+        receive.ready = False
+        with pytest.raises(MemoryError):
+            call()
+        receive.ready = True
+        assert call() is result
+
+
+def test_news_that_a_caller_fails_to_pass_on_is_kept():
+    with Play(opening(), in_c=True) as play:
+        engine = play.engine
+        attend, engine.on_news = engine.on_news, partial(int, "it fails")
+        play.peer.sendall(wire.fpdu(wire.send(9), crc=False))
+        with pytest.raises(ValueError, match="it fails"):
+            engine.poll(play.transport.resources.send_cq, 0)
+        engine.on_news = attend
+        engine.poll(play.transport.resources.send_cq, 0)
+        assert play.conn.error.code == 3  # invalid MSN
+
+
 def test_the_garbage_collector_can_stop_at_any_reference():
     engine = native.Engine(**(given := terms()))
     assert engine in gc.get_referrers(given["send_cq"])
@@ -153,7 +213,7 @@ def test_any_mss_gives_sound_fpdus(emss):
     kind, (ours, theirs) = type("Engine", (native.Engine,), {"on_news": int}), socket.socketpair()
     with ours, theirs:
         engine = kind(**terms(fd=ours.fileno(), emss=emss, crc=True))
-        engine.start(b"", b"", False)
+        engine.start(b"", b"", False, False)
         engine.perform(rdmap.Send(data := bytes(range(250)) * 4), 0)
         assert b"".join(each.payload for each in wire.segments(theirs.recv(9999))) == data
 
@@ -162,6 +222,23 @@ def test_a_word_is_swapped_only_if_it_is_as_expected():
     word = bytearray(8)
     assert [native.compare_swap(word, *pair) for pair in [(1, 2), (0, 3)]] == [False, True]
     assert int.from_bytes(word, sys.byteorder) == 3
+
+
+def test_a_region_is_found_only_in_its_own_domain_and_while_it_is_valid():
+    """Domains with neighbouring numbers share buckets."""
+    kind, (ours, theirs) = type("Engine", (native.Engine,), {"on_news": int}), socket.socketpair()
+    own, foreign = bytearray(2), bytearray(2)
+    regions = [native.register(n, 9, 7, 1, 1, 1, 0, each) for n, each in [(9, own), (10, foreign)]]
+    traffic = (
+        wire.write(7, 0, b"a"),
+        wire.send(1, b"", wire.SEND_INV, stag=7),
+        wire.write(7, 1, b"b"),
+    )
+    with ours, theirs:
+        engine = kind(**terms(fd=ours.fileno()))
+        engine.start(b"", wire.stream(traffic, crc=False), False, False)
+    assert (own, foreign, engine.refusal()["check"]) == (b"a\0", b"\0\0", "ACCESS")
+    assert list(map(native.is_valid, regions)) == [False, True]
 
 
 def test_stags_that_share_a_bucket(rig, monkeypatch):

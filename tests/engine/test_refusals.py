@@ -281,7 +281,7 @@ def test_nothing_is_placed_from_an_fpdu_with_a_bad_crc(in_c, rig, spoiled):
 
 
 def test_a_send_where_nothing_receives(in_c, rig):
-    conn, peer = rig.against_model(receives="none")
+    _, peer = rig.against_model(receives="none")
     peer.send(wire.send(1))
     assert peer.next().code == (1, 2, 2)
 

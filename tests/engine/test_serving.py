@@ -19,6 +19,7 @@ from iwarp._blocking.waker import Waker
 from iwarp._endpoint.transport import transport
 from tests import wire
 from tests.endpoint.fronts import plain
+from tests.engine.failing import leave
 from tests.peer import Peer, wait_until
 from tests.safety.test_threads import KINDS
 
@@ -312,6 +313,7 @@ def test_busy_polling_lasts_only_as_long_as_was_asked(in_c, rig, busy_poll, slee
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_has_a_progress_thread_of_its_own(c_engine, rig):
     conn, peer = rig.against_model()
+    conn.register(bytearray(8), **ALL)
     peer.send(wire.send(1, b"the parent's"))
     wait_until(lambda: conn.counters.messages_received["send"])
     if not (child := os.fork()):
@@ -326,7 +328,7 @@ def test_a_forked_child_has_a_progress_thread_of_its_own(c_engine, rig):
             assert served._transport.engine.served
             own.startup()
             request = wire.fpdu(wire.read_request(1, 1, 0, 0))
-            os._exit(not answered_while_we_hold_the_gil(own, request, 20))
+            leave(not answered_while_we_hold_the_gil(own, request, 20))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

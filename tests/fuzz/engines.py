@@ -589,7 +589,7 @@ def seeds():
         )
         start += script("post_recv") * 6
         peer = [name for name in _PEER if name != "long send" or number in (0, 1, 3, 7)]
-        yield start + script(*peer, "wait", *["recv"] * 8, "wait", "disconnect", "send", "fin")
+        yield start + script(*peer, "wait", *["recv"] * 8, "wait", "disconnect", "post_send", "fin")
         yield start + script(*_OURS, *["answer", "answer in pieces"] * 6, "send", "fin")
         yield start + script("post_fetch_add", "answer") + bytes([6, 4, 0x11, 1, 0, 0, 0])
         yield start + script("stall", "read", "fetch_add", "register again", "unstall")

@@ -7,6 +7,9 @@ import tempfile
 
 from tests.fuzz import builds
 
+THREADED = [
+    f"tests/engine/test_{name}.py" for name in ("serving", "full_socket", "losses", "failures")
+]
 # Two threads have the C write to one buffer, with the GIL released.
 RACE = """
 import sys, threading
@@ -36,11 +39,14 @@ def sanitized(*arguments, **keywords):
 
 
 def main():
+    # A sanitized process cannot start threads after a fork, and the rest here have just one thread.
+    chosen = "-m", "not forked_child", "-k", "not python and not trailer and not malloc"
+    arguments = *chosen, "-o", f"testpaths={' '.join(THREADED)}", *sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         library = builds.build(folder, "gcc", "-O1", "-fsanitize=thread", "-Wno-tsan")
         report = sanitized("-c", RACE, library, capture_output=True).stderr
         assert b"data race" in report, f"ThreadSanitizer missed a race: {report.decode()}"
-        if sanitized("-m", "tests.fuzz.child", library, "pytest", "", *sys.argv[1:]).returncode:
+        if sanitized("-m", "tests.fuzz.child", library, "pytest", "", *arguments).returncode:
             sys.exit("the tests failed under ThreadSanitizer")
 
 
