@@ -183,7 +183,7 @@ class Receiver:
     def _finish(self, receive: Receive, error: Error | None) -> None:
         self.arriving = None
         complete(receive, error)
-        if not wqe_of(receive).internal:
+        if not prepare(receive).internal:  # after Ctrl-C, it may have had no WQE yet
             self._report(receive)
 
     def _read_response(self, run: Run, stag: int, offset: int, last: int) -> None:
