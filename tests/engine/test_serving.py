@@ -192,9 +192,10 @@ def test_a_read_that_times_out_half_answered_leaves_its_buffer_alone(in_c, rig, 
 @pytest.mark.parametrize("target", ["this thread", "another thread"])
 def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(in_c, rig, call, target):
     conn, peer = rig.against_model(busy_poll=3600 if call == "busy recv" else 0)
-    burst, done = wire.fpdu(wire.write(1, 0)) * 100, threading.Event()
+    burst, done, begun = wire.fpdu(wire.write(1, 0)) * 100, threading.Event(), False
 
     def pester():
+        wait_until(lambda: begun)
         peer.raw(burst * 50)
         time.sleep(0.02)
         main = threading.main_thread().ident
@@ -211,8 +212,9 @@ def test_ctrl_c_ends_a_wait_that_the_peer_keeps_busy(in_c, rig, call, target):
     }
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
+        pestering = rig.later(pester)
         with pytest.raises(KeyboardInterrupt):
-            pestering = rig.later(pester)
+            begun = True
             calls.get(call, conn.recv)()
     finally:
         done.set()
@@ -273,6 +275,7 @@ def test_ctrl_c_in_a_busy_wait_loses_no_send(c_engine, rig, into):
     conn, peer = rig.against_model(busy_poll=3600)
 
     def interrupt_then_send():
+        wait_until(lambda: begun)
         for _ in range(5):
             peer.send(wire.write(1, 0))
             time.sleep(0.002)
@@ -281,8 +284,10 @@ def test_ctrl_c_in_a_busy_wait_loses_no_send(c_engine, rig, into):
 
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
+        begun = False
+        rig.later(interrupt_then_send)
         with pytest.raises(KeyboardInterrupt):
-            rig.later(interrupt_then_send)
+            begun = True
             (conn.recv_into if into else conn.recv)(*into)
     finally:
         signal.signal(signal.SIGUSR1, previous)
