@@ -69,8 +69,10 @@ def listen_to(conn, plan, rng):
 
 
 @pytest.mark.parametrize("api", ["blocking"], indirect=True)
-@pytest.mark.parametrize("seed", range(8))
-def test_two_ends_that_do_everything_at_once(c_engine, rig, monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("seed", "clients"), [*((n, "c") for n in range(8)), *((n, "python") for n in (0, 2, 5, 7))]
+)
+def test_two_ends_that_do_everything_at_once(c_engine, rig, monkeypatch, seed, clients):
     rng, ops = random.Random(seed), ["read", "write", "send"]
     options = {"markers": seed % 4 == 3, "ord": 1 + seed % 4, "mulpdu": [None, 1442][seed // 4]}
     options["crc"] = seed != 2
@@ -78,10 +80,10 @@ def test_two_ends_that_do_everything_at_once(c_engine, rig, monkeypatch, seed):
         client = rig.later(iwarp.connect, *listener.address, **options)
         request = listener.next_request(20)
         with monkeypatch.context() as patch:
-            if seed % 2:  # the server has the C engine, and the client Python's
+            if clients == "python":  # the server, which chooses first, has the C engine
                 patch.setattr(transport, "USES_C", OnlyOnce())
             conns = rig.keep(request.accept(**options)), rig.keep(client.result())
-    assert len({type(conn._transport.engine) for conn in conns}) == 1 + seed % 2
+    assert len({type(conn._transport.engine) for conn in conns}) == len({"c", clients})
     jobs, sinks = [], []
     for ours, theirs in (conns, conns[::-1]):
         ours._transport.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 40_000)

@@ -108,10 +108,12 @@ def test_real_signals_skip_nothing(c_engine, rig, name):
     def pester():
         for start in range(0, count, 50):
             peer.send(*(wire.send(n + 1, expected[n]) for n in range(start, start + 50)))
-            signal.pthread_kill(main, signal.SIGUSR1)
+            signal.pthread_kill(main, signal.SIGURG)
             done.wait(0.0002)
 
-    previous, call = signal.signal(signal.SIGUSR1, handler), taker(name, conn, None, 20)
+    # The handler stays, as the last signal may come late. By default SIGURG is ignored too.
+    signal.signal(signal.SIGURG, handler)
+    call = taker(name, conn, None, 20)
     gc.disable()  # a finalizer would swallow the exception
     pestering = rig.later(pester)
     try:
@@ -127,7 +129,6 @@ def test_real_signals_skip_nothing(c_engine, rig, name):
         gc.enable()
         done.set()
         pestering.result()
-        signal.signal(signal.SIGUSR1, previous)
     assert ([each.data for each in got], conn.error) == (expected, None)
     assert interrupts
 

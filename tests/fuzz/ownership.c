@@ -5,16 +5,18 @@
 #include <Python.h>
 #include <sanitizer/tsan_interface.h>
 
+#define OURS __attribute__((visibility("hidden"))) /* or the C library's would be called */
+
 static char built, used;
 static _Thread_local int depth, constructor; /* the second is the depth of one that is running */
 
-void __cyg_profile_func_enter(void *function, void *caller)
+OURS void __cyg_profile_func_enter(void *function, void *caller)
 {
     depth++;
     __tsan_acquire(&built);
 }
 
-void __cyg_profile_func_exit(void *function, void *caller)
+OURS void __cyg_profile_func_exit(void *function, void *caller)
 {
     __tsan_release(&used);
     if (depth-- == constructor) {
