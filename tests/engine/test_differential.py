@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import iwarp._sockets
+from iwarp import rdmap
 from iwarp._endpoint.engine.native import NativeEngine
 from iwarp._endpoint.transport import transport
 from tests import wire
@@ -18,6 +19,7 @@ from tests.fuzz.engines import (
     REMOTE,
     RTRS,
     check,
+    fill,
     opening,
     script,
     seeds,
@@ -188,3 +190,30 @@ def test_a_changed_mss_is_followed_from_the_same_message(rig, monkeypatch):
 
     emss = iwarp._sockets.emss
     assert sizes(True) == sizes(False) == [512, 488] * 32 + [1000] * 8
+
+
+def test_a_call_is_given_up_at_any_stage():
+    """An atomic that is outstanding, and a Send that is framed but that TCP has not taken."""
+
+    def then(play):
+        play.junk += fill(play.ours)
+        play.stalled = True
+        for work in rdmap.Send(buffer := bytearray(b"framed")), rdmap.FetchAdd(REMOTE, 1):
+            play.engine.perform(work, 0)
+            play.conn._calls.abandon(work)
+        buffer.clear()
+        play.unstall()
+        play.engine.perform(work := rdmap.FetchAdd(REMOTE, 2), 0)
+        play.conn._calls.abandon(work)
+
+    sent = check(opening(), then).sent
+    assert [each.opcode for each in sent] == [wire.SEND, wire.ATOMIC_REQUEST]
+    assert sent[0].payload == b"framed"
+
+
+def test_a_close_for_a_failure_ends_in_a_terminate():
+    def then(play):
+        play.conn._qp.failure = "the handler failed"
+        play.conn.disconnect()
+
+    assert check(opening(), then).sent[-1].code == (0, 0, 0)

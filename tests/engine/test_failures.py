@@ -340,7 +340,7 @@ def test_nor_does_any_other_failure(call):
 
 @instrumented
 @blocking
-def test_python_watches_a_socket_that_the_progress_thread_has_no_room_for(rig):
+def test_the_service_watches_a_socket_that_the_progress_thread_has_no_room_for(rig):
     served, its_peer = rig.against_model()
     with failing("epoll_ctl", errno.ENOSPC):
         conn, peer = rig.against_model()
@@ -472,6 +472,19 @@ def test_a_small_read_may_wait_for_others_but_goes_with_no_further_call(
                 batch.post_read(remote[:size], bytearray(size))
         assert (conn.counters.messages_sent["read_request"] == 0) == waits
     assert peer.next().opcode == wire.READ_REQUEST
+
+
+@instrumented
+@blocking
+def test_a_connection_that_ends_leaves_the_others_leases_alone(rig):
+    (slow, its_peer), *pairs = (rig.against_model() for _ in range(4))
+    with held_up("place") as copy:  # so that the progress thread cannot end the leases
+        its_peer.send(wire.write(slow.register(bytearray(1), **ALL).stag, 0, b"x"))
+        wait_until(lambda: copy.reached)
+        for conn, _ in pairs:
+            conn.cq.poll()
+        pairs.pop(1)[0].disconnect(abrupt=True)
+    assert all(is_served(*pair) for pair in pairs)
 
 
 @blocking

@@ -378,3 +378,15 @@ def test_a_nearly_full_connection_still_serves_its_peer(in_c, rig):
     assert peer.next().payload == b"served"
     wait_until(lambda: conn.counters.messages_received["send"] == 4)
     assert [len(conn.recv(20).data) for _ in range(4)] == [100, 40_000, 40_000, 15_000]
+
+
+def test_only_memory_that_the_peer_can_still_reach_counts_as_open(in_c, rig):
+    """A connection that has been dropped is kept for as long as it has any."""
+    conn, peer = rig.against_model()
+    buffers = plain(conn)._transport.resources.buffers
+    stag = conn.register(bytearray(8), **ALL).stag
+    assert buffers.any_open
+    peer.send(wire.send(1, b"", wire.SEND_INV, stag=stag))
+    wait_until(lambda: not buffers.any_open)
+    conn.pd.register(bytearray(8), **ALL)
+    assert buffers.any_open

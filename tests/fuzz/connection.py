@@ -196,7 +196,8 @@ class Play:
             self.note(self.take_message())
         self.check_memory()
         error, counters = self.conn.error, self.conn.counters
-        if error:  # once it has failed, it may leave the rest of a burst unread
+        # Once it has failed, or is refusing a Reply, it may leave the rest of a burst unread.
+        if error or (self.transport.negotiated and not self.transport.stream):
             counters = dataclasses.replace(counters, bytes_received=0)
         # That one quotes as much of the wrong key as has come.
         text = None if isinstance(error, iwarp.ProtocolError) else str(error)

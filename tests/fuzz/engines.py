@@ -45,6 +45,15 @@ def _answer_if_asked(talker, choices):
 KINDS = *hostile.Talker.KINDS, hostile.Talker.long_send, hostile.Talker.write_on, _answer_if_asked
 
 
+def fill(sock):
+    """Sends until the socket takes no more, and returns how much that was."""
+    junk = 0
+    with contextlib.suppress(OSError):
+        while True:
+            junk += sock.send(bytes(1 << 17))
+    return junk
+
+
 class Play:
     """A `with` block connects it, and at its end aborts it and checks that nothing is left over."""
 
@@ -414,9 +423,7 @@ class Play:
         """
         if self.stalled or self.conn.error:
             return
-        with contextlib.suppress(OSError):
-            while True:
-                self.junk += self.ours.send(bytes(1 << 17))
+        self.junk += fill(self.ours)
         self.conn.post_write(b"plug", REMOTE, signalled=False)
         self.stalled = self.engine.writing
 

@@ -1,5 +1,7 @@
 """Closing, the peer's Terminates, and an initiator's care for its first FPDUs."""
 
+from functools import partial
+
 import pytest
 
 import iwarp
@@ -280,3 +282,40 @@ def test_a_large_first_message_waits_until_the_responder_is_reading(answered):
     else:
         machine.run_until(2.1)
     assert large.done
+
+
+def test_a_reset_ends_an_established_connection():
+    machine = established()
+    machine.conn.receive_eof(reset=True)
+    assert str(machine.conn.error) == "the peer reset the connection"
+    machine.conn.abort(iwarp.Closed("too late"))
+    assert machine.events() == [rdmap.Ended(machine.conn.error)]
+    assert type(machine.conn.error) is iwarp.ConnectionLost
+
+
+def test_a_close_during_set_up_is_final():
+    machine = Machine()
+    machine.conn.initiate(Offer(), 0.0)
+    machine.conn.close()
+    ended = machine.events()
+    for reset in False, True:
+        machine.raw(wire.reply())
+        machine.conn.receive_eof(reset=reset)
+        machine.conn.close()
+    reported, silent = machine.post(rdmap.Send(b"")), rdmap.Send(b"")
+    machine.conn.post(silent, report=False)
+    assert ended == [rdmap.Ended(machine.conn.error)]
+    assert machine.events() == [reported]
+    assert reported.error is silent.error is machine.conn.error
+    assert (machine.output(), machine.conn.counters.fpdus_received) == (b"", 0)
+
+
+@pytest.mark.parametrize("accepts", [True, False])
+def test_a_large_reply_must_be_asked_for(accepts):
+    machine, offer = Machine(), Offer(private_data=bytes(300))
+    machine.raw(wire.request())
+    answer = partial(machine.conn.accept, now=0.0) if accepts else machine.conn.reject
+    with pytest.raises(ValueError, match="large_reply=True"):
+        answer(offer)
+    answer(offer, large_reply=True)
+    assert machine.output().endswith(bytes(300))
