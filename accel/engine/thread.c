@@ -24,6 +24,8 @@ static bool started;
 static struct qp *leases, *first_reported, *last_reported;
 static atomic_uint forgotten; /* events fetched before this changed may name freed memory */
 
+static void report(struct qp *qp);
+
 void thread_watch(struct qp *qp)
 {
     const unsigned events = qp->served && !qp->parked ? (unsigned)qp_events(qp) : 0;
@@ -34,9 +36,9 @@ void thread_watch(struct qp *qp)
         qp->armed = events;
         return;
     }
-    thread_report(qp); /* the system has no room, so Python is to watch the socket from now on */
-    qp->served = false;
+    qp->served = false; /* the system has no room, so Python is to watch the socket from now on */
     qp_publish(qp);
+    report(qp);
 }
 
 static void set_timer(long interval)
@@ -58,10 +60,8 @@ void thread_lease(struct qp *qp)
 }
 
 /* Puts the queue pair on the list of those that Python is to attend to. */
-void thread_report(struct qp *qp)
+static void report(struct qp *qp)
 {
-    if (!qp->served)
-        return;
     pthread_mutex_lock(&lock);
     if (!qp->reported) {
         qp->reported = true;
@@ -75,6 +75,12 @@ void thread_report(struct qp *qp)
         last_reported = qp;
     }
     pthread_mutex_unlock(&lock);
+}
+
+void thread_report(struct qp *qp)
+{
+    if (qp->served)
+        report(qp);
 }
 
 /* The next on that list. `keep` is to see to it that it is not freed. */
