@@ -1,6 +1,7 @@
 """Nothing is lost to Ctrl-C or a MemoryError, and nothing is kept that should have been let go."""
 
 import gc
+import inspect
 import itertools
 import signal
 import sys
@@ -42,6 +43,8 @@ def interrupted(conn, call, point, before_sleep):
     def profile(frame, event, function):
         if event == "c_call" and function.__qualname__ in SLEEPS and before_sleep:
             before_sleep.pop()()
+        elif event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            pass  # it may be the end of one that was dropped, where no handler runs
         elif event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
 

@@ -12,7 +12,7 @@ from iwarp._blocking import completion_queue, connection, listener
 from iwarp._endpoint import queue_pair
 from iwarp._endpoint.cm import acceptor, budget, handshake
 from iwarp._endpoint.runtime import background
-from iwarp._endpoint.transport import linger, transport
+from iwarp._endpoint.transport import exits, linger, transport
 from iwarp.ddp import _stags
 
 TIMED = acceptor, background, budget, handshake, linger, queue_pair, transport
@@ -127,14 +127,17 @@ def changed(*changes):
             setattr(*original)
 
 
+@contextlib.contextmanager
 def repeatable(runtime):
     """Puts new connections on the runtime and its clock, and draws STags in turn from no table."""
     numbers = itertools.count(0x01010101, 0x01000100)
-    return changed(
+    with changed(
         *((module, "now", lambda: runtime.time) for module in TIMED),
         *((each, "service", lambda: runtime) for each in (completion_queue, connection, listener)),
         (_stags, "os", SimpleNamespace(urandom=lambda size: (next(numbers) % 2**32).to_bytes(4))),
         (_stags.STAGS, "_domains", weakref.WeakValueDictionary()),
         (_stags, "_drawn", []),
         (_stags.STAGS, "_retired", OrderedDict()),
-    )
+    ):
+        yield
+    assert not exits._open.pop(runtime, None), "a connection is left open"
