@@ -167,7 +167,7 @@ def test_the_target_gives_each_wrong_command_its_status(target, modules):
             with pytest.raises(nvme.Failed) as raised:
                 queue.call(request)
             assert raised.value.status == status
-        assert queue.conn.counters.messages_received["send_inv"] == 1 + 5  # those that had data
+        assert queue.conn.counters.messages_received["send_inv"] == 1 + 4  # those with a region
     assert target.disk.read_bytes() == DISK
 
 

@@ -106,7 +106,12 @@ class Command(NamedTuple):
         return iwarp.RemoteBuffer(self.stag, self.address, self.length)
 
 
-def pack_command(opcode: int, id: int, nsid: int, stag: int, length: int, *words: int) -> bytes:
-    """A command whose data, if it has any, is all of a region that starts at offset 0."""
-    descriptor = (KEYED_INVALIDATE if length else KEYED) << 56 | stag << 24 | length
+def pack_command(
+    opcode: int, id: int, nsid: int, stag: int | None, length: int, *words: int
+) -> bytes:
+    """Its data is all of a region that starts at offset 0. With no STag, the data is to follow."""
+    if stag is None:
+        descriptor = IN_CAPSULE << 56 | length
+    else:
+        descriptor = (KEYED_INVALIDATE if length else KEYED) << 56 | stag << 24 | length
     return COMMAND.pack(opcode, 0x40, id, nsid, 0, descriptor, *words, *(0, 0, 0, 0)[len(words) :])

@@ -5,7 +5,8 @@
     python nvme_host.py 192.0.2.2 nqn.2026-01.org.example:disk read copy.bin --length 1048576
 
 Each queue is one connection. A command is a Send that names a region of ours. The target moves the
-data by an RDMA Read or Write, and its response is a Send that may invalidate the region.
+data by an RDMA Read or Write, and its response is a Send that may invalidate the region. A
+small write needs no region, since its data fits in the Send, behind the command.
 """
 
 import argparse
@@ -44,6 +45,7 @@ class Queue:
         self, address: tuple[str, int], number: int, controller: int, depth: int, timeout: float
     ) -> None:
         self.depth, self.timeout = depth, timeout
+        self.in_capsule = 0  # how much of a write's data may go with its command
         self.conn = iwarp.connect(
             *address,
             private_data=nvme.QUEUE_REQUEST.pack(0, number, depth + 1, depth, controller),
@@ -57,17 +59,13 @@ class Queue:
     def run(self, requests: Iterable[Request]) -> Iterator[tuple[Request, int]]:
         """Keeps the queue full, and yields each request with its result as that comes."""
         conn, waiting, free = self.conn, iter(requests), list(range(self.depth))
-        under_way: dict[int, tuple[Request, iwarp.MemoryRegion]] = {}
+        under_way: dict[int, tuple[Request, iwarp.MemoryRegion | None]] = {}
         while True:
             with conn.batch() as batch:
                 for request in itertools.islice(waiting, len(free)):
-                    opcode, nsid, words, data = request
-                    # The low two bits of an opcode say which way its data goes, if it has any.
-                    to_us = opcode & 3 == 2 and len(data) > 0
-                    region = conn.register(data, remote_read=not to_us, remote_write=to_us)
-                    under_way[id := free.pop()] = request, region
-                    command = nvme.pack_command(opcode, id, nsid, region.stag, len(data), *words)
-                    batch.post_send(command, signalled=False)
+                    capsule, region = self._capsule(request, id := free.pop())
+                    under_way[id] = request, region
+                    batch.post_send(capsule, signalled=False)
             if not under_way:
                 return
             for done in self._responses():
@@ -77,11 +75,23 @@ class Queue:
                 if id not in under_way:
                     raise ValueError(f"the target answered command {id}, which is not under way")
                 request, region = under_way.pop(id)
-                conn.deregister(region, invalidated=done.invalidated)
+                if region:
+                    conn.deregister(region, invalidated=done.invalidated)
+                elif done.invalidated is not None:
+                    conn.deregister(invalidated=done.invalidated)  # which raises
                 free.append(id)
                 if status := status >> 1 & 0x7FF:
                     raise nvme.Failed(status)
                 yield request, result
+
+    def _capsule(self, request: Request, id: int) -> tuple[bytes, iwarp.MemoryRegion | None]:
+        opcode, nsid, words, data = request
+        if opcode == nvme.WRITE and (length := len(data)) <= self.in_capsule:
+            return nvme.pack_command(opcode, id, nsid, None, length, *words) + data, None
+        # The low two bits of an opcode say which way its data goes, if it has any.
+        to_us = opcode & 3 == 2 and len(data) > 0
+        region = self.conn.register(data, remote_read=not to_us, remote_write=to_us)
+        return nvme.pack_command(opcode, id, nsid, region.stag, len(data), *words), region
 
     def _responses(self) -> list[iwarp.Completion]:
         try:
@@ -118,6 +128,9 @@ class Controller:
             about[a:b].decode("latin-1").strip() for a, b in [(4, 24), (24, 64)]
         )
         self.max_transfer = min(4096 << about[77], 1 << 23) if about[77] else 1 << 23
+        capsule, offset = struct.unpack_from("<I4xH", about, 1792)  # in units of 16 octets
+        has_room = about[538] & 0x10 and not offset
+        self._in_capsule = max(16 * capsule - nvme.COMMAND.size, 0) if has_room else 0
         if not (nsid := int.from_bytes(self._identify(nvme.NAMESPACE_LIST)[:4], "little")):
             raise ValueError("the subsystem has no namespace")
         self.nsid, about = nsid, self._identify(nvme.NAMESPACE, nsid)
@@ -149,7 +162,10 @@ class Controller:
         words = nvme.Feature.NUMBER_OF_QUEUES, wanted
         granted = self._admin.call(Request(nvme.SET_FEATURES, 0, words))
         count = min(count, (granted & 0xFFFF) + 1)
-        return [self._connect(1 + index, min(depth, self.max_depth)) for index in range(count)]
+        queues = [self._connect(1 + index, min(depth, self.max_depth)) for index in range(count)]
+        for queue in queues:
+            queue.in_capsule = self._in_capsule
+        return queues
 
     def io(self, opcode: int, offset: int, data: bytes | bytearray) -> Request:
         block, count = offset // self.block_size, len(data) // self.block_size

@@ -126,9 +126,9 @@ def test_record(emulated, siw, name, tmp_path):
 
 
 def our_nvme_host(siw, folder):
-    (file := folder / "file").write_bytes(PATTERN[:16384])
+    (file := folder / "file").write_bytes(PATTERN[:32768])
     with storage.kernel_target(siw) as port, captured(folder / "link.pcap"):
-        how = "--port", port, "--io-size", 4096, "--length", 16384
+        how = "--port", port, "--io-size", 8192, "--length", 32768  # too large for the capsule
         storage.run("nvme_host", siw.address, storage.NQN, "write", file, *how)
         storage.run("nvme_host", siw.address, storage.NQN, "read", file, *how)
 
