@@ -275,8 +275,8 @@ def is_answering(connection: BaseConnection) -> bool:
     transport = connection._transport
     if transport.error or transport.receivers or not transport.stream:
         return False
-    if any(channel.waitq.waiters for channel in transport.channels):
-        return False
+    if not transport.engine.posted and any(each.is_awaited for each in transport.channels):
+        return False  # with nothing of its own under way, it can only be waiting for a receive
     return bool(transport.engine.work_end or transport.engine.writing)
 
 

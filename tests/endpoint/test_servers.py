@@ -343,6 +343,29 @@ def test_a_handler_that_waits_for_a_completion_is_closed_in_order(rig, serve):
     assert list(conn) == []
 
 
+def test_a_client_that_is_cut_inside_a_posted_answer_gets_an_error(rig, serve):
+    served = []
+
+    def handler(conn):
+        conn.recv(20)
+        conn.post_send(bytes(HUGE))
+        served.append(conn)
+        conn.cq.wait()
+        conn.send(b"second of two")
+
+    server = serve(handler, sock=narrow_port())
+    peer = narrow_model(rig, server.address)
+    peer.startup()
+    peer.send(wire.send(1))
+    wait_until(lambda: served)
+    closing = rig.later(server.close)
+    wait_until(lambda: served[0].error)
+    *segments, terminate = peer.until_end()
+    peer.close()
+    closing.result()
+    assert (whole(segments), terminate.code) == ([bytes(HUGE)], (0, 0, 0))
+
+
 def test_a_second_close_cuts_a_drain_short(rig, serve):
     server = serve(answer)
     conn, address = connect(rig, server), server.address

@@ -101,6 +101,12 @@ class CompletionChannel(HandlerQueue):
                 self._dispatch()
             self.waitq.notify()
 
+    @property
+    def is_awaited(self) -> bool:
+        """Somebody is waiting for a completion that has not come."""
+        with self.waitq.lock:
+            return any(each.armed and not met() for each, met in self.waitq.waiters.items())
+
     def _has_any(self) -> int:
         return self.completions.count or self.completions.arm()
 
