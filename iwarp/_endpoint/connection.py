@@ -205,9 +205,13 @@ class BaseConnection(Posting):
             self._cq = self._cq or own_queue(kind, self._qp.own_channel(), self)
             return self._cq
 
+    def _is_failure(self, error: BaseException) -> bool:
+        """Whether a handler that ends with this has failed, and was not just told to stop."""
+        return bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception)
+
     def _close_timeout_after(self, error: BaseException) -> float | None:
         """For the close that ends a `with` block: Ctrl-C or a cancellation cannot wait."""
-        if self._is_served and isinstance(error, Exception):
+        if self._is_served and self._is_failure(error):
             # An orderly close would have the client take what it got for the whole.
             self._qp.failure = f"the handler raised {type(error).__name__}"
         return None if isinstance(error, Exception | SystemExit) else QUICK_CLOSE_TIMEOUT

@@ -220,6 +220,11 @@ class Connection(BaseConnection):
         except Error:
             pass
 
+    def _is_failure(self, error: BaseException) -> bool:
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()):
+            return not task.cancelling()  # it awaited something else that was cancelled
+        return super()._is_failure(error)
+
     def __aiter__(self) -> Self:
         return self
 

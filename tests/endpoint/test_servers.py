@@ -103,6 +103,32 @@ def test_a_slow_client_gets_all_that_was_posted_before_the_error(rig, serve, fau
     assert logged(faults) == [KeyError]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize(("status", "ending"), [(None, iwarp.Closed), (1, iwarp.Terminated)])
+def test_a_handler_that_exits_fails_if_its_status_says_so(status, ending):
+    def handler(conn):
+        conn.send(b"part")
+        raise SystemExit(status)
+
+    with iwarp.serve(handler) as server, iwarp.connect(*server.address) as conn:
+        assert conn.recv(20).data == b"part"
+        with pytest.raises(ending):
+            conn.recv(20)
+
+
+@in_a_loop
+async def test_a_handler_that_awaits_something_cancelled_has_failed():
+    async def handler(conn):
+        await conn.send(b"part")
+        (rest := asyncio.Future()).cancel()
+        await rest
+
+    async with aio.serve(handler) as server, aio.connect(*server.address) as conn:
+        assert (await conn.recv(20)).data == b"part"
+        with pytest.raises(iwarp.Terminated):
+            await conn.recv(20)
+
+
 def test_a_handlers_own_timeout_is_an_error_for_the_client(rig, serve, faults):
     def handler(conn):
         conn.send(b"part")
