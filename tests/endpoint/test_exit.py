@@ -68,7 +68,7 @@ USUAL = ["blocking, kept", "asyncio, kept"]
 def start():
     """Runs a program, and gives the model at the narrow end of its socket."""
 
-    def start(role, ending, *, timeout=30, more="", before=""):
+    def start(role, ending, *, timeout=30, more="", before="", first=""):
         with socket.create_server(("127.0.0.1", 0)) as port, socket.socket() as theirs:
             port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32_768)
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 200_000)
@@ -76,7 +76,7 @@ def start():
             peer, main = rig.keep(Peer(port.accept()[0])), role.replace("# more", more)
             if ending.startswith("blocking"):
                 main = main.replace("async ", "").replace("await ", "").replace(".aio", "")
-            text, fd = PRELUDE + before + main + ENDINGS[ending], theirs.fileno()
+            text, fd = first + PRELUDE + before + main + ENDINGS[ending], theirs.fileno()
             child = rig.keep(Program(text, fd, timeout, pass_fds=[fd]))
         if role is INITIATOR:
             peer.startup()
@@ -195,4 +195,13 @@ def test_a_forked_childs_exit_leaves_its_parents_delivery_alone(start):
     child, peer = start(INITIATOR, "blocking, kept", more=more, before=quiet)
     assert stays(child)
     assert received(peer) == MESSAGES
+    assert child.result() == (0, "", "")
+
+
+@pytest.mark.parametrize("before", ["", "import multiprocessing.util\n"], ids=["plain", "util"])
+def test_an_exit_handler_that_is_older_than_ours_can_still_send(start, before):
+    first = "import atexit; atexit.register(lambda: conn.send(b'last'))\n"
+    child, peer = start(INITIATOR, "blocking, kept", first=first, before=before)
+    assert stays(child)
+    assert received(peer) == [*MESSAGES, b"last"]
     assert child.result() == (0, "", "")

@@ -35,8 +35,9 @@ after_fork(_open.clear)
 
 
 def add(connection: Open) -> None:
-    if not _open and (util := sys.modules.get("multiprocessing.util")):
-        util.Finalize(None, deliver_all, exitpriority=0)  # its processes end without `atexit`
+    util = sys.modules.get("multiprocessing.util")
+    if not _open and util and util.process.parent_process():
+        util.Finalize(None, deliver_all, exitpriority=0)  # its children end without `atexit`
     _open.setdefault(connection.transport.loop, set()).add(connection)
 
 
@@ -75,7 +76,6 @@ def _owed_by(connection: Open) -> str | None:
         return owed(connection.transport)
 
 
-@atexit.register
 def deliver_all() -> None:
     """Waits, each for its own `timeout`, for the few that owe something. The rest just end."""
     everyone = [each for connections in list(_open.values()) for each in list(connections)]
@@ -111,3 +111,20 @@ def _is_settled(connection: Open, waited: float) -> bool:
         print(f"iwarp: at exit, not all may have reached {peer}: {loss}", file=sys.stderr)
     remove(connection)
     return True
+
+
+class _AfterExitHandlers:
+    """Handlers that were registered before ours run after it, and may still send, as `logging`'s
+    does. Python lets go of them all once the last has run, while its threads still work."""
+
+    _is_exiting = False  # `atexit` can also be cleared, as `multiprocessing` does in a child
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            deliver_all()
+
+
+atexit.register(_AfterExitHandlers())
