@@ -275,19 +275,22 @@ def mark_served(connection: BaseConnection) -> None:
 
 
 def is_answering(connection: BaseConnection) -> bool:
-    """Whether its handler has sent something, and is not now waiting for the client."""
+    """Whether its handler is at work, and not waiting for the client."""
     transport = connection._transport
     if transport.error or transport.receivers or not transport.stream:
         return False
-    if not transport.engine.posted and any(each.is_awaited for each in transport.channels):
-        return False  # with nothing of its own under way, it can only be waiting for a receive
-    return bool(transport.engine.work_end or transport.engine.writing)
+    # With nothing of its own under way, a wait for a completion can only be for a receive.
+    return bool(transport.engine.posted) or not any(each.is_awaited for each in transport.channels)
 
 
 def mark_cut(connection: BaseConnection) -> None:
     """A server is about to close it. The client must not take part of an answer for the whole."""
     if is_answering(connection):
         connection._qp.failure = "the server closed before its handler had finished"
+
+
+def unmark_cut(connection: BaseConnection) -> None:
+    connection._qp.failure = None
 
 
 def log_failure(error: Exception, connection: BaseConnection, limited: log.RateLimiter) -> None:

@@ -25,6 +25,7 @@ from iwarp._endpoint.connection import (
     log_failure,
     mark_cut,
     mark_served,
+    unmark_cut,
 )
 from iwarp._endpoint.options import Options
 from iwarp._endpoint.queues.events import Event, EventKind
@@ -57,12 +58,29 @@ class _Gate:
             await self.start(event.request)
 
 
+class _Handling(asyncio.Task[None]):
+    """A handler's task. Others than its server can cancel it, as `asyncio.run` does at its end."""
+
+    conn: Connection
+
+    def cancel(self, msg: object = None) -> bool:
+        if not (self.done() or self.cancelling()):
+            mark_cut(self.conn)
+        return super().cancel(msg)
+
+    def uncancel(self) -> int:
+        """It has got over that, as after an `asyncio.timeout` of its own."""
+        if not (left := super().uncancel()):
+            unmark_cut(self.conn)
+        return left
+
+
 class Server:
     """A listener that runs a handler for each client. `serve` makes one."""
 
     def __init__(self, listener: Listener, handler: Handler, gate: _Gate | None) -> None:
         self._listener, self._handler = listener, handler
-        self._serving: dict[asyncio.Task[None], Connection] = {}
+        self._serving: set[_Handling] = set()
         self._closers: set[object] = set()  # the handlers that are themselves in `close`
         self._closed, self._warnings = asyncio.Event(), log.RateLimiter()
         self._stopped = False  # the handlers' time is over
@@ -89,9 +107,9 @@ class Server:
         except (Error, OSError, ValueError) as error:
             self._warnings.warning("%s: not served: %s", show(request.peer), error)
             return
-        task = asyncio.create_task(self._serve(conn))
-        self._serving[task] = conn
-        task.add_done_callback(self._serving.pop)
+        self._serving.add(task := _Handling(self._serve(conn)))
+        task.conn = conn
+        task.add_done_callback(self._serving.discard)
         task.add_done_callback(lambda task: conn.disconnect())  # if it is cancelled before it runs
         if self._stopped:
             task.cancel()
@@ -129,15 +147,14 @@ class Server:
             if self._accepting:
                 await asyncio.wait([self._accepting])
             try:
-                if timeout != 0 and (others := self._serving.keys() - self._closers):
+                if timeout != 0 and (others := self._serving - self._closers):
                     await asyncio.wait(others, timeout=timeout)
                 self._stopped = True
                 await self._cancel_when_settled()
             finally:
                 self._stopped = True
-                for task in (others := self._serving.keys() - self._closers):
+                for task in (others := self._serving - self._closers):
                     if not task.cancelling():
-                        mark_cut(self._serving[task])
                         task.cancel()
             if others:
                 await asyncio.wait(others)
@@ -148,8 +165,8 @@ class Server:
     async def _cancel_when_settled(self) -> None:
         deadline = now() + SETTLING
         while now() < deadline:
-            running = [t for t in self._serving.keys() - self._closers if not t.cancelling()]
-            settled = [task for task in running if not is_answering(self._serving[task])]
+            running = [t for t in self._serving - self._closers if not t.cancelling()]
+            settled = [task for task in running if not is_answering(task.conn)]
             for task in settled:
                 task.cancel()
             if len(settled) == len(running):

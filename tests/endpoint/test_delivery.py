@@ -8,7 +8,6 @@ import pytest
 import iwarp
 from iwarp._endpoint.queues.cq import RecvStall
 from iwarp._endpoint.transport import linger
-from iwarp._endpoint.verbs import calls
 from tests import wire
 from tests.endpoint.delivering import HUGE, MESSAGES, against_narrow_model, linux_only, whole
 from tests.endpoint.fronts import plain
@@ -160,8 +159,7 @@ def responder(rig, request):
 
 
 @either_kind
-def test_a_responders_call_waits_for_an_agreed_rtr(rig, monkeypatch, opcode):
-    monkeypatch.setattr(calls, "_RTR_WAIT", 60)
+def test_a_responders_call_waits_for_an_agreed_rtr(rig, opcode):
     conn, peer = responder(rig, WITH_RTR)
     giving = rig.later(give, conn, opcode, b"first")
     assert (peer.during(0.05), giving.done()) == ([], False)
@@ -170,11 +168,17 @@ def test_a_responders_call_waits_for_an_agreed_rtr(rig, monkeypatch, opcode):
     assert peer.next().payload == b"first"
 
 
+def test_a_responders_call_fails_if_the_rtr_never_comes(rig):
+    listener = rig.listen()
+    rig.scripted_client(listener, WITH_RTR)
+    conn = rig.keep(listener.next_request(20).accept(handshake_timeout=1.2))
+    with pytest.raises(iwarp.Error, match="sent no RTR"):
+        conn.send(b"first")
+
+
 @pytest.mark.parametrize("close", [False, True])
-@pytest.mark.parametrize("request_", [WITH_RTR, wire.request()], ids=["late rtr", "no rtr"])
-def test_a_responder_that_is_kept_waiting_goes_on_from_a_copy(rig, monkeypatch, request_, close):
-    monkeypatch.setattr(calls, "_RTR_WAIT", 0.01)
-    conn, peer = responder(rig, request_)
+def test_a_responder_with_no_rtr_goes_on_from_a_copy(rig, close):
+    conn, peer = responder(rig, wire.request())
     data = bytearray()
     for message in MESSAGES:
         data[:] = message

@@ -17,8 +17,7 @@ pytestmark = linux_only
 PRELUDE = f"""
 import asyncio, multiprocessing, socket, sys, iwarp, iwarp.aio
 from iwarp._endpoint.queues.cq import RecvStall
-from iwarp._endpoint.verbs import calls
-RecvStall.TIMEOUT = calls._RTR_WAIT = 0.02
+RecvStall.TIMEOUT = 0.02
 MESSAGES = [bytes([number]) * 10_000 for number in range({len(MESSAGES)})]
 options = dict(timeout=float(sys.argv[2]), handshake_timeout=30, max_unread=1)
 sock = socket.socket(fileno=int(sys.argv[1]))
@@ -51,6 +50,20 @@ ENDINGS = {
     "blocking, dropped": "main()",
     "blocking, exception": "sys.excepthook = lambda *error: None; conn = main(); raise KeyError",
     "blocking, child": FORK.format("main"),
+    "blocking, child's thread": """
+import threading
+def late():
+    threading.main_thread().join()
+    globals()["conn"] = main()
+def spawn():
+    listener = iwarp.listen()
+    globals()["other"] = iwarp.connect(*listener.address, wait=False, on_event=print_nothing)
+    listener.next_request().accept().close()
+    listener.close()
+    threading.Thread(target=late).start()
+print_nothing = lambda event: None
+"""
+    + FORK.format("spawn"),
     "asyncio, kept": "conn = asyncio.run(main())",
     "asyncio, dropped": "async def drop(): await main()\nasyncio.run(drop())",
     "asyncio, stopped": "loop = asyncio.new_event_loop(); conn = loop.run_until_complete(main())",
@@ -84,7 +97,7 @@ def start():
             assert peer.next().payload == b""
             peer.send(wire.send(1), wire.send(2, b"never read"))
         else:
-            peer.raw(wire.request(data=wire.block(rtr="write")))
+            peer.raw(wire.request())
             peer.startup()
         assert child.stdout.readline() == "returned\n", child.result()
         return child, peer

@@ -344,17 +344,51 @@ def test_a_close_ends_the_handlers_that_take_longer(rig, serve, timeout):
     assert isinstance(conn.error, iwarp.Closed)
 
 
-def test_a_client_that_is_cut_inside_an_answer_gets_an_error(rig, serve):
+@pytest.mark.parametrize("sent", [[], [b"first of two"]])
+def test_a_client_that_is_cut_inside_an_answer_gets_an_error(rig, serve, sent):
+    answering = threading.Event()
+
     def handler(conn):
-        conn.send(b"first of two")
+        conn.recv(20)
+        for message in sent:
+            conn.send(message)
+        answering.set()
         wait_until(lambda: conn.error)
 
     server = serve(handler)
     conn = connect(rig, server)
-    assert conn.recv(20).data == b"first of two"
+    conn.send(b"question")
+    assert answering.wait(20)
     server.close()
+    assert [conn.recv(20).data for _ in sent] == sent
     with pytest.raises(iwarp.Terminated):
         list(conn)
+
+
+@pytest.mark.parametrize(
+    ("how", "ending"),
+    [("busy", iwarp.Terminated), ("waiting", iwarp.Closed), ("got over it", iwarp.Closed)],
+)
+@in_a_loop
+async def test_a_handler_that_something_else_cancels(how, ending):
+    tasks = asyncio.Queue()
+
+    async def handler(conn):
+        await conn.send(b"first")
+        if how == "got over it":
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0):
+                    await asyncio.sleep(60)
+        tasks.put_nowait(asyncio.current_task())
+        await (asyncio.sleep(60) if how == "busy" else conn.recv())
+
+    async with aio.serve(handler) as server:
+        conn = await aio.connect(*server.address)
+        (await tasks.get()).cancel()
+        assert (await conn.recv(20)).data == b"first"
+        with pytest.raises(ending):
+            await conn.recv(20)
+        await conn.close()
 
 
 def test_a_handler_that_waits_for_a_completion_is_closed_in_order(rig, serve):

@@ -5,6 +5,7 @@ The kernel would go on sending from a closed socket, but only until the peer sen
 
 import atexit
 import sys
+import threading
 import time
 from typing import Protocol
 
@@ -37,8 +38,26 @@ after_fork(_open.clear)
 def add(connection: Open) -> None:
     util = sys.modules.get("multiprocessing.util")
     if not _open and util and util.process.parent_process():
-        util.Finalize(None, deliver_all, exitpriority=0)  # its children end without `atexit`
+        util.Finalize(None, _deliver_last, exitpriority=0)  # its children end without `atexit`
     _open.setdefault(connection.transport.loop, set()).add(connection)
+
+
+def _deliver_last() -> None:
+    """Such a child waits for its threads only after this, and they may still send."""
+
+    def others() -> list[threading.Thread]:
+        everyone = [each for each in threading.enumerate() if each.is_alive() and not each.daemon]
+        return [each for each in everyone if each.name != "iwarp-exit"]
+
+    def deliver_after_them() -> None:
+        while running := others():
+            running[0].join()
+        deliver_all()
+
+    if others() == [threading.current_thread()]:
+        deliver_all()
+    else:
+        threading.Thread(target=deliver_after_them, name="iwarp-exit", daemon=False).start()
 
 
 def remove(connection: Open) -> None:

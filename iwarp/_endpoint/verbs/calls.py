@@ -13,9 +13,9 @@ from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import Error, Timeout
 from iwarp.rdmap._work import Atomic, ReadOrAtomic, SendWork
 
-# A responder that may not send yet keeps copies of this much, since its peer may be the caller's
-# own thread, which could never speak while the call waited. It first waits a while for an RTR.
-_MAX_HELD, _RTR_WAIT = 256 * 1024, 1.0
+# A responder with no RTR to wait for keeps copies of this much until the initiator has spoken,
+# since that may be the caller's own thread, which could never speak while the call waited.
+_MAX_HELD = 256 * 1024
 
 
 class Calls:
@@ -41,8 +41,6 @@ class Calls:
         """Waits for work that the engine has been given. After any exception, call `abandon`."""
         transport = self._transport
         transport.attend()
-        if not (work.done or transport.established or self._held):
-            yield (lambda: transport.established or work.done), min(deadline, now() + _RTR_WAIT)
         if work.done or self._hold(work):
             return
         if deadline < inf:
@@ -66,7 +64,8 @@ class Calls:
 
     def _hold(self, work: SendWork) -> bool:
         held = self._held + work.length + OVERHEAD
-        if not self._transport.engine.holding or isinstance(work, ReadOrAtomic) or held > _MAX_HELD:
+        is_held = self._transport.established and self._transport.engine.holding
+        if not is_held or isinstance(work, ReadOrAtomic) or held > _MAX_HELD:
             return False
         self._held = held
         self._go_on_from_a_copy(work)
