@@ -83,7 +83,7 @@ def test_slow_and_silent_clients_hold_nobody_up(rig):
     listener = rig.listen(timeout=None)
     slow = [rig.scripted_client(listener, wire.request()[:cut]) for cut in range(20)]
     rig.scripted_client(listener, wire.request(data=block(rtr="write")))  # and it sends no RTR
-    rig.keep(listener.next_request(20).accept()).send(b"hello")
+    rig.keep(listener.next_request(20).accept()).post_send(b"hello")
     assert rig.connect_to(listener)[0].error is None
     slow[7].raw(wire.request()[7:])
     assert rig.keep(listener.next_request(20).accept()).peer == slow[7].sock.getsockname()

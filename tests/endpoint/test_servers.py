@@ -299,7 +299,7 @@ async def test_a_client_that_a_gate_accepts_during_the_close_is_closed_too(monke
         await entered.wait()
         await server.close()
         async with await late as conn:
-            with pytest.raises(iwarp.Closed):
+            with pytest.raises(iwarp.Terminated):  # since no handler has answered it
                 await conn.recv(5)
 
 
