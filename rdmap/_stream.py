@@ -95,8 +95,7 @@ class Stream:
         if self.ended:
             return
         halt = self._path.halt  # first, so that nothing can have been heard since
-        if self._rtr_phase and self._path.heard:
-            self.established, self._rtr_phase = True, None
+        self._note_first_fpdu()
         if isinstance(halt, EndOfStream):
             self._on_fin(halt.inside_message)
         elif isinstance(halt, PeerTerminated):
@@ -107,6 +106,10 @@ class Stream:
             self.broken = not halt.intact
             self.fail(ConnectionLost(str(halt)))
         self._advance_close()
+
+    def _note_first_fpdu(self) -> None:
+        if self._rtr_phase and self._path.heard:
+            self.established, self._rtr_phase = True, None
 
     def _on_fin(self, inside_message: bool) -> None:
         if inside_message and not self.error:
@@ -148,6 +151,7 @@ class Stream:
     def _advance_close(self) -> None:
         if not self.error or self.ended or not self._path.idle:
             return
+        self._note_first_fpdu()  # which may be the very answer that has made it idle
         if self._peer_closed:
             self._end(self.error)
         elif self._rtr_phase and not self._rtr_phase.may_close():

@@ -397,7 +397,7 @@ def test_only_its_own_region_waits_for_a_copy(rig):
         other.post_recv(bytearray(4))
         closing = rig.later(region.close)
         wait_until(lambda: yields.reached > 100)
-        assert (closing.done(), memory) == (False, bytes(4))
+        assert not closing.done()  # to read the memory here would be a race with the copy
     closing.result()
     assert memory == b"slow"
 
