@@ -207,10 +207,14 @@ class Transport:
         """A socket that is not being read would not tell of a reset."""
         with self.waitq.lock:
             self._probing = False
-            if self.sock and self.engine.paused:
-                if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                    self.engine.fail(code)
-                self.advance()
+            if not self.sock:
+                return
+            self.engine.progress(False)  # Ctrl-C may have kept a call from ending the pause
+            if self.engine.paused and (
+                code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            ):
+                self.engine.fail(code)
+            self.advance()
 
     # The end
 
