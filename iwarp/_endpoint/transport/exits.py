@@ -43,7 +43,7 @@ def add(connection: Open) -> None:
 
 
 def _deliver_last() -> None:
-    """Such a child waits for its threads only after this, and they may still send."""
+    """Such a child may wait for its threads only after this, and they may still send."""
 
     def others() -> list[threading.Thread]:
         everyone = [each for each in threading.enumerate() if each.is_alive() and not each.daemon]
@@ -54,7 +54,7 @@ def _deliver_last() -> None:
             running[0].join()
         deliver_all()
 
-    if others() == [threading.current_thread()]:
+    if set(others()) <= {threading.current_thread()}:  # as always from Python 3.13 on
         deliver_all()
     else:
         threading.Thread(target=deliver_after_them, name="iwarp-exit", daemon=False).start()
