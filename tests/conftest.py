@@ -5,7 +5,7 @@ import signal
 import tempfile
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, find, settings, strategies
 
 # Seeded, so that a run can be repeated. HYPOTHESIS_PROFILE=deep searches afresh, and for longer.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -58,5 +58,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     # The modules and the test items live to the end, so later collections need not walk them.
+    # Hypothesis goes first, since it checks who refers to its generator, which a freeze would hide.
+    find(strategies.none(), lambda nothing: True)
     gc.collect()
     gc.freeze()
