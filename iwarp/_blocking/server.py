@@ -114,6 +114,8 @@ class Server:
                 self._handler(conn)
         except Exception as error:
             log_failure(error, conn, self._warnings)
+        except SystemExit:
+            pass  # as in any thread, it ends only the handler
         finally:
             with self._lock:
                 del self._serving[threading.current_thread()]
