@@ -25,8 +25,11 @@ def register(
     atomic: int,
     offset: int,
     view: Buffer,
+    fd: int = -1,
+    position: int = 0,
+    length: int = 0,
 ) -> object:
-    """Opens memory to the engine until the result is deregistered or dropped."""
+    """Opens `view`, or else part of a file, until the result is deregistered or dropped."""
 
 def deregister(region: object, /) -> None:
     """Returns once no thread is using the memory."""
@@ -34,7 +37,7 @@ def deregister(region: object, /) -> None:
 def is_valid(region: object, /) -> bool:
     """False once it is deregistered, or a peer has invalidated it."""
 
-def compare_swap(word: Buffer, expected: int, desired: int, /) -> bool:
+def compare_swap(region: object, at: int, expected: int, desired: int, /) -> bool:
     """Stores 64 bits if they are as expected, in turn with the engine's atomics."""
 
 def start_thread() -> int:

@@ -3,7 +3,8 @@
 from iwarp._pickles import publish as _publish
 from iwarp.ddp._memory import MemoryRegion, ProtectionDomain
 from iwarp.ddp._remote import RemoteBuffer
+from iwarp.ddp._spans import FileSpan
 
-__all__ = ["MemoryRegion", "ProtectionDomain", "RemoteBuffer"]
+__all__ = ["FileSpan", "MemoryRegion", "ProtectionDomain", "RemoteBuffer"]
 
 _publish(globals())

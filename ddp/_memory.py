@@ -1,6 +1,6 @@
 """Protection domains and the memory regions in them (RFC 5041 section 8.2)."""
 
-from typing import Self
+from typing import Any, Self
 
 from iwarp._arguments import Buffer, integer, octets
 from iwarp._forks import after_fork
@@ -8,10 +8,12 @@ from iwarp._locks import RLock
 from iwarp._pins import unpins
 from iwarp.accel._backend import HAS_ENGINE, native
 from iwarp.ddp._remote import MAX_OFFSET, MAX_STAG, RemoteBuffer
+from iwarp.ddp._spans import FileSpan, part_of
 from iwarp.ddp._stags import STAGS, Domain, Grants
 
 # A region's rights are the sum of these. An enum's arithmetic would double the cost of registering.
 REMOTE_READ, REMOTE_WRITE, REMOTE_ATOMIC = 1, 2, 4
+ALL_RIGHTS = 7
 
 
 def rights_of(read: bool, write: bool, atomic: bool) -> int:
@@ -20,6 +22,12 @@ def rights_of(read: bool, write: bool, atomic: bool) -> int:
         | (REMOTE_WRITE if write else 0)
         | (REMOTE_ATOMIC if atomic else 0)
     )
+
+
+def _place_of(view: memoryview | FileSpan) -> tuple[Any, ...]:
+    if isinstance(view, FileSpan):
+        return b"", view.file.fileno(), view.position, view.length
+    return (view,)
 
 
 class StagEntry:
@@ -31,9 +39,9 @@ class StagEntry:
     """
 
     __slots__ = (
-        "_installed",
         "domain",
         "end",
+        "installed",
         "lock",
         "offset",
         "parent",
@@ -47,14 +55,14 @@ class StagEntry:
     def __init__(
         self,
         domain: Domain,
-        view: memoryview,
+        view: memoryview | FileSpan,
         offset: int,
         rights: int,
         stream: Grants | None,
         stag: int | None = None,
     ) -> None:
         self.domain = domain
-        self.view: memoryview | None = view
+        self.view: memoryview | FileSpan | None = view
         self.offset, self.end = offset, offset + len(view)
         self.rights = rights
         self.stream = stream  # the only one that may use it, or None for all in the domain
@@ -62,9 +70,9 @@ class StagEntry:
         self.parent: StagEntry | None = None
         self.windows: set[StagEntry] = set()
         self.stag = stag = stag or STAGS.allocate(domain)
-        self._installed: object = None
+        self.installed: object = None
         if HAS_ENGINE:  # which knows a domain and a stream by their ids
-            self._installed = native.register(
+            self.installed = native.register(
                 id(domain),
                 id(stream) if stream else 0,
                 stag,
@@ -72,7 +80,7 @@ class StagEntry:
                 rights & REMOTE_WRITE,
                 rights & REMOTE_ATOMIC,
                 offset,
-                view,
+                *_place_of(view),
             )
         domain[self.stag] = self
         if stream:
@@ -81,7 +89,7 @@ class StagEntry:
     @property
     def is_open(self) -> bool:
         """Whether a peer can still use it. This takes no lock, and changes nothing."""
-        return self.view is not None and (not HAS_ENGINE or native.is_valid(self._installed))
+        return self.view is not None and (not HAS_ENGINE or native.is_valid(self.installed))
 
     def is_valid(self) -> bool:
         """If a peer has invalidated it through the C engine, this also completes that."""
@@ -93,9 +101,10 @@ class StagEntry:
         with self.lock:
             if (view := self.view) is not None:
                 if HAS_ENGINE:
-                    native.deregister(self._installed)
+                    native.deregister(self.installed)
                 self.view = None
-                view.release()  # with no GIL, dropping another thread's object may not free it
+                if isinstance(view, memoryview):
+                    view.release()  # with no GIL, another thread's object may outlive its drop
         with STAGS.lock:
             if self.domain.get(self.stag) is self:
                 STAGS.retire(self.stag)
@@ -141,7 +150,7 @@ class ProtectionDomain:
     @unpins
     def register(
         self,
-        buffer: Buffer,
+        buffer: Buffer | FileSpan,
         *,
         remote_read: bool = False,
         remote_write: bool = False,
@@ -248,13 +257,14 @@ def entries_of(pd: ProtectionDomain) -> Domain:
 
 def register(
     pd: ProtectionDomain,
-    buffer: Buffer,
+    buffer: Buffer | FileSpan,
     rights: int,
     offset: int,
     stag: int | None,
     stream: Grants | None,
 ) -> MemoryRegion:
-    view = octets(buffer, writable=bool(rights & (REMOTE_WRITE | REMOTE_ATOMIC)))
+    writable = bool(rights & (REMOTE_WRITE | REMOTE_ATOMIC))
+    view = buffer if isinstance(buffer, FileSpan) else octets(buffer, writable=writable)
     if offset or type(offset) is not int:
         offset = integer("offset", offset, 0, MAX_OFFSET + 1 - (len(view) or 1))
     with STAGS.lock:
@@ -296,7 +306,7 @@ def open_window(
         if not whole.is_valid() or (view := whole.view) is None or pd.closed:
             raise ValueError("the region is closed or invalidated")
         offset = whole.offset + start & MAX_OFFSET  # an empty window may lie at the very end
-        entry = StagEntry(whole.domain, view[start : start + length], offset, rights, stream)
+        entry = StagEntry(whole.domain, part_of(view, start, length), offset, rights, stream)
         entry.parent = whole
         whole.windows.add(entry)
         return MemoryRegion(pd, entry)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from iwarp._arguments import Buffers, Octets, octets
 from iwarp.ddp._memory import StagEntry
-from iwarp.ddp._tagged import READ, live_view
+from iwarp.ddp._tagged import fetch
 from iwarp.mpa._framer import Framer
 
 MAX_MESSAGE = (1 << 32) - 1  # RFC 5041 section 5.2
@@ -67,7 +67,7 @@ class RegionSource(Source):
 
     def frame(self, framer: Framer, header: bytes, start: int, stop: int) -> None:
         with self._entry.lock:
-            framer.add(header, live_view(self._entry, READ)[self._base + start : self._base + stop])
+            framer.add(header, fetch(self._entry, self._base + start, stop - start))
 
 
 EMPTY = Source(b"")

@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from iwarp._arguments import Octets
 from iwarp._causes import Cause, Violation
 from iwarp.accel._backend import HAS_ENGINE, native
 from iwarp.ddp._memory import (
+    ALL_RIGHTS,
     REMOTE_ATOMIC,
     REMOTE_READ,
     REMOTE_WRITE,
@@ -15,6 +17,7 @@ from iwarp.ddp._memory import (
     entries_of,
 )
 from iwarp.ddp._remote import MAX_OFFSET
+from iwarp.ddp._spans import FileSpan, load, store
 from iwarp.ddp._stags import STAGS, Grants
 from iwarp.mpa._deframer import Run
 
@@ -42,18 +45,37 @@ def withdrawn(stag: int, access: Access) -> Violation:
     return Violation(access.invalid, detail)
 
 
-def live_view(entry: StagEntry, access: Access) -> memoryview:
+def live_view(entry: StagEntry, access: Access) -> memoryview | FileSpan:
     """To be called, and the view dropped again, under the entry's lock."""
     if entry.view is None:
         raise withdrawn(entry.stag, access)
     return entry.view
 
 
+def fetch(entry: StagEntry, at: int, length: int) -> Octets:
+    """For a Read. It needs the entry's lock, as `live_view` does."""
+    try:
+        return load(live_view(entry, READ), at, length)
+    except (OSError, EOFError):
+        raise withdrawn(entry.stag, READ) from None
+
+
+def _place_in_file(run: Run, entry: StagEntry, span: FileSpan, at: int) -> None:
+    """Programs watch a Write's last octets, so those go last."""
+    payload, most = memoryview(run.payload()), max(run.length - 8, 0)
+    try:
+        store(span, at, payload[:most])
+        store(span, at + most, payload[most:])
+    except (OSError, EOFError):
+        raise withdrawn(entry.stag, WRITE) from None
+
+
 class TaggedBuffers(Grants):
-    __slots__ = ("_entries", "_writing")
+    __slots__ = ("_entries", "_writing", "rights")
 
     def __init__(self, pd: ProtectionDomain) -> None:
         super().__init__()
+        self.rights = ALL_RIGHTS  # which the peer may use, where a region grants them
         self._entries = entries_of(pd)
         self._writing: StagEntry | None = None  # in which the peer's unfinished Write began
 
@@ -94,6 +116,8 @@ class TaggedBuffers(Grants):
             # DDP has no code for this, so a Write takes RDMAP's, as it does on Chelsio adapters.
             right = f"remote_{access.name.split()[0]}".lower()
             cause, fault = Cause.ACCESS_RIGHTS, f"which was registered without {right}"
+        elif not access.right & self.rights:
+            cause, fault = Cause.ACCESS_RIGHTS, "but this connection allows no such access"
         elif entry.offset <= offset and offset + length <= entry.end:
             return entry  # whose last octet may be the last that 64 bits can address
         elif offset + length > MAX_OFFSET:
@@ -104,6 +128,8 @@ class TaggedBuffers(Grants):
                 f"where {length} octets at {offset:#x} lie outside"
                 f" the region, {entry.offset:#x} to {entry.end:#x}"
             )
+            if entry.offset <= offset <= entry.end:
+                fault += f", and go {offset + length - entry.end} octets past its end"
         raise Violation(cause, f"the peer's {access.name} names STag {stag:#010x}, {fault}")
 
     def place(self, run: Run, stag: int, offset: int) -> None:
@@ -114,7 +140,10 @@ class TaggedBuffers(Grants):
             found = self.check(WRITE, stag, offset, run.length)
             entry = entry or found
         with entry.lock:
-            run.place(live_view(entry, WRITE)[offset - entry.offset :])
+            if isinstance(view := live_view(entry, WRITE), FileSpan):
+                _place_in_file(run, entry, view, offset - entry.offset)
+            else:
+                run.place(view[offset - entry.offset :])
         self._writing = entry
 
     def end_write(self) -> None:
@@ -135,14 +164,21 @@ class TaggedBuffers(Grants):
 
 def modify(entry: StagEntry, offset: int, operation: Callable[[int], int]) -> int:
     """Replaces 64 bits, in this machine's byte order, and returns what they were."""
-    at = offset - entry.offset
-    with STAGS.atomic_lock, entry.lock, live_view(entry, ATOMIC)[at : at + 8] as word:
-        while True:
-            original = int.from_bytes(word, sys.byteorder)
-            if (result := operation(original)) == original:
-                return original
-            if not HAS_ENGINE:
-                word[:] = result.to_bytes(8, sys.byteorder)
-                return original
-            if native.compare_swap(word, original, result):  # the C engine may be at this word too
-                return original
+    try:
+        with STAGS.atomic_lock, entry.lock:
+            return _modify(entry, offset - entry.offset, operation)
+    except (OSError, EOFError):
+        raise withdrawn(entry.stag, ATOMIC) from None
+
+
+def _modify(entry: StagEntry, at: int, operation: Callable[[int], int]) -> int:
+    while True:
+        original = int.from_bytes(load(live_view(entry, ATOMIC), at, 8), sys.byteorder)
+        if (result := operation(original)) == original:
+            return original
+        if not HAS_ENGINE:
+            store(live_view(entry, ATOMIC), at, result.to_bytes(8, sys.byteorder))
+            return original
+        # The C engine may be at this word too.
+        if native.compare_swap(entry.installed, at, original, result):
+            return original

@@ -76,8 +76,11 @@ class Terminated(Error, ConnectionError):
 
     `sender` is "local" or "peer". `layer`, `etype` and `code` are the reason that the sender meant
     to give. Linux siw swaps the layer and the error type on the wire. Where that leaves a second
-    possible meaning, it is in `alternative`.
+    possible meaning, it is in `alternative`. `quoted` is the DDP header that a peer's Terminate
+    blames, followed by the Read Request if there is one. It may be empty.
     """
+
+    quoted = b""
 
     def __init__(
         self,

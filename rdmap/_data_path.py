@@ -4,19 +4,20 @@ It is the specification of the C engine in accel/engine/. It never decides how a
 At anything that would end one, it halts, and leaves the rest to its `Stream`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from iwarp._arguments import Octets
 from iwarp._causes import Violation
 from iwarp._errors import Error
 from iwarp.ddp._tagged import TaggedBuffers
-from iwarp.mpa._deframer import Deframer
+from iwarp.mpa._deframer import Deframer, Run
 from iwarp.mpa._framer import Framer
 from iwarp.mpa._negotiation import Negotiated
 from iwarp.rdmap._counters import DirectionCounters
 from iwarp.rdmap._halts import EndOfStream, PeerTerminated
 from iwarp.rdmap._headers import Opcode
-from iwarp.rdmap._receiver import Receiver, Receives
+from iwarp.rdmap._receiver import NoReceiveYet, Receiver, Receives
 from iwarp.rdmap._responses import ResponseQueue
 from iwarp.rdmap._send_queue import SendQueue
 from iwarp.rdmap._sender import Sender
@@ -35,6 +36,7 @@ class DataPath:
         *,
         emss: int,
         mulpdu: int | None,
+        paced: bool = False,
     ) -> None:
         crc, markers = negotiated.crc, negotiated.markers_out
         self.sent_counts, self.received_counts = DirectionCounters(), DirectionCounters()
@@ -49,6 +51,9 @@ class DataPath:
         self._sender = Sender(framer, queue, responses, self.sent_counts)
         self._receiver = Receiver(buffers, receives, queue, responses, report, self.received_counts)
         self._deframer: Deframer | None = Deframer(crc=crc, markers=negotiated.markers_in)
+        self._receiver.paced = paced
+        self._rest: Iterator[Run] | None = None  # the input that waits for `resume`
+        self._waiting: Run | None = None  # the first of it, if that has found no receive
 
     # Octets
 
@@ -58,13 +63,39 @@ class DataPath:
 
     def receive_data(self, data: Octets) -> None:
         self.received_counts.octets += len(data)
-        if not (self._deframer and self.is_listening):
-            return
+        if self._deframer and self.is_listening:
+            self._execute(self._deframer.feed(bytes(data) if self._receiver.paced else data))
+
+    @property
+    def is_waiting(self) -> bool:
+        """It is paced, and takes no more input until `resume`."""
+        return self._rest is not None
+
+    @property
+    def wants_receive(self) -> bool:
+        return self._waiting is not None
+
+    def waiting_segment(self) -> tuple[bytes, int]:
+        first = next(self._waiting.segments()) if self._waiting else None
+        return (first.header, first.length) if first else (b"", 0)
+
+    def resume(self) -> None:
+        rest, waiting, self._rest, self._waiting = self._rest, self._waiting, None, None
+        self._receiver.has_delivered = False
+        if rest and self.is_listening:
+            self._execute(rest, waiting)
+
+    def _execute(self, runs: Iterator[Run], first: Run | None = None) -> None:
         try:
-            for run in self._deframer.feed(data):
+            for run in chain([first], runs) if first else runs:
                 self._receiver.receive(run)
                 if not self.heard:
                     self._first_fpdu_came()
+                if self._receiver.has_delivered:
+                    self._rest = runs
+                    return
+        except NoReceiveYet:
+            self._rest, self._waiting = runs, run
         except (Violation, PeerTerminated) as halt:
             counts = self.received_counts
             if not self.heard and counts.fpdus > counts.messages[Opcode.TERMINATE]:
@@ -153,6 +184,7 @@ class DataPath:
 
     def drain(self, error: Error) -> None:
         self._refusing, self._receiver.draining = error, True
+        DataPath.resume(self)
 
     def flush(self, error: Error) -> None:
         self._refusing = error
@@ -165,5 +197,6 @@ class DataPath:
         if not (self._stopped and terminate):
             self._sender.stop(error, terminate)
         self._stopped, self._deframer, self._refusing = True, None, error
+        self._rest = self._waiting = None
         self._queue.flush(error)
         self._receiver.flush(error)

@@ -47,6 +47,10 @@ class Receives(Protocol):
     def take(self) -> Receive | None: ...
 
 
+class NoReceiveYet(Exception):
+    """A paced receiver leaves a Send where it is, and changes nothing."""
+
+
 class Receiver:
     def __init__(
         self,
@@ -67,6 +71,7 @@ class Receiver:
         self.arriving: Receive | None = None  # taken for the Send that is arriving
         self.writing = False
         self.draining = False  # we are closing, so a Send that finds no receive is dropped
+        self.paced = self.has_delivered = False
         self.rtr: Opcode | None = None  # what the first FPDU must be, until it has come
 
     @property
@@ -158,6 +163,7 @@ class Receiver:
             if operation.solicits:
                 receive.solicited = True
             self._finish(receive, None)
+            self.has_delivered = self.paced and not self.draining
 
     def _immediate(self, receive: Receive, run: Run, offset: int, last: int) -> None:
         """It takes a receive, but not its buffer (RFC 7306 section 6.3)."""
@@ -174,7 +180,7 @@ class Receiver:
 
     def _no_receive(self) -> Receive:
         if not self.draining:
-            raise Check.RECEIVE.failed()
+            raise NoReceiveYet if self.paced else Check.RECEIVE.failed()
         receive = Receive()
         wqe = prepare(receive)
         wqe.internal, wqe.sink = True, Sink(MAX_MESSAGE)

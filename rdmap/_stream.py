@@ -170,6 +170,10 @@ class Stream:
         """Ends for a cause of our own. The peer gets all that was framed, and then a Terminate."""
         self._end(error, None if self.broken else Terminate(self._own_cause().value))
 
+    def terminate(self, terminate: Terminate, why: str) -> None:
+        """Ends for a cause that the application has chosen."""
+        self._end(terminated(terminate.code, why), None if self.broken else terminate)
+
     def on_reset(self) -> None:
         orderly = self._peer_closed and self.error
         self.abort(orderly or ConnectionLost("the peer reset the connection"))

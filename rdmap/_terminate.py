@@ -103,6 +103,8 @@ def error_from_peer(readings: list[Terminate]) -> Terminated:
         text += f"; this is ambiguous, since in {layout} layout it is {describe(others[0].code)}"
     layer, etype, code = likeliest.code
     alternative = others[0].code if others else None
-    return Terminated(
+    error = Terminated(
         text, layer=layer, etype=etype, code=code, sender="peer", alternative=alternative
     )
+    error.quoted = likeliest.ddp_header + likeliest.rdma_header
+    return error

@@ -96,6 +96,8 @@ struct region {
     int rights[RIGHTS];
     unsigned long long offset, size;
     uint8_t *base;
+    int fd; /* if this is not -1, the octets are at `position` in that file, and not at `base` */
+    unsigned long long position;
     atomic_bool valid;
     atomic_int copying, references;
 };
@@ -105,10 +107,10 @@ bool region_withdraw(struct region *region);
 void region_await_copies(struct region *region);
 struct region *region_find(const struct qp *qp, uint32_t stag);
 void region_drop(struct region *region);
-bool region_allows(const struct region *region, enum right right, uint64_t at, uint64_t size);
+bool region_allows(const struct qp *qp, const struct region *region, enum right right, uint64_t at,
+                   uint64_t size);
 bool region_enter(struct region *region);
 void region_leave(struct region *region);
-bool word_compare_swap(uint8_t *word, uint64_t *expected, uint64_t desired);
 void regions_before_fork(void);
 void regions_after_fork(bool in_child);
 
@@ -162,7 +164,8 @@ struct outbound {
     uint32_t stag, msn;
     uint64_t offset, length, done;
     struct work *work;     /* of a Send or Write; the others use `source` */
-    struct region *region; /* of a Read Response */
+    struct region *region; /* of a Read Response, which begins `at` octets into it */
+    uint64_t at;
     struct cursor source;
     uint8_t body[LARGEST_BODY];
 };
@@ -195,8 +198,9 @@ enum state {
     HALTED = 1 << 0, HEARD = 1 << 1, SPOKEN = 1 << 2, AT_REST = 1 << 3, IDLE = 1 << 4,
     HOLDING = 1 << 5, READING = 1 << 6, WRITING = 1 << 7, PAUSED = 1 << 8, STARVED = 1 << 9,
     AT_EOF = 1 << 10, FAILED = 1 << 11, SERVED = 1 << 12, TOLD = 1 << 13, RETURNED = 1 << 14,
-    STOPPED = 1 << 15,
+    STOPPED = 1 << 15, WANTS_RECEIVE = 1 << 16,
 };
+enum pace { GOING, BEFORE_SEND, AFTER_SEND }; /* where paced input waits for `qp_resume` */
 enum news { OF_STATE = 1, OF_WORK = 2, OF_FIRST_FPDU = 4 };
 
 struct qp {
@@ -213,6 +217,7 @@ struct qp {
     uint64_t overhead, free_octets;   /* of each unread Send; of an unfinished one */
     long send_depth;
     double busy_poll;
+    int paced;
     struct cq *send_cq, *recv_cq;
     struct rq *rq;
     struct budget *budget;
@@ -245,6 +250,7 @@ struct qp {
     /* receive.c */
     uint32_t msn_in[QUEUES];
     int phase_in;
+    int rights[RIGHTS]; /* which the peer may use, where a region grants them */
     bool inside_write;
     struct region *writing; /* the registration in which the unfinished Write began */
     struct reassembly partial[QUEUES];
@@ -259,6 +265,8 @@ struct qp {
     atomic_long unread_count, arriving_size;
     atomic_bool wants_message;
     bool discards, overdraft, paused, starved;
+    enum pace pace;
+    bool backed_up; /* the socket has more input, which must wait too */
 
     /* socket.c */
     struct iovec unparsed, unsent;
@@ -287,7 +295,7 @@ struct input {
 };
 
 /* What one `sendmsg` takes. */
-enum { MOST_PIECES = 128, LARGEST_RECORD = 260 * 1024, SCRATCH_SIZE = 384 * 1024 };
+enum { MOST_PIECES = 128, LARGEST_RECORD = 260 * 1024, SCRATCH_SIZE = 640 * 1024 };
 struct record {
     struct iovec pieces[MOST_PIECES];
     size_t count, size, limit;
@@ -331,8 +339,16 @@ void end_response(struct qp *qp);
 
 /* receive.c */
 size_t execute(struct qp *qp, const uint8_t *data, size_t size);
+size_t copy_payload(const struct input *in, size_t skip, void *out, size_t room);
 void fill(const struct input *in, struct cursor *sink);
 void end_of_stream(struct qp *qp);
+
+/* memory.c */
+extern pthread_mutex_t atomic_lock;
+bool region_place(const struct region *region, uint64_t at, const struct input *in);
+const uint8_t *region_fetch(const struct region *region, uint64_t at, size_t size, uint8_t *room);
+bool region_compare_swap(const struct region *region, uint64_t at, uint64_t expected,
+                         uint64_t desired, uint64_t *found);
 
 /* inbox.c */
 bool take_send(struct qp *qp, const struct input *in);
@@ -349,6 +365,7 @@ bool is_nearly_full(const struct qp *qp);
 void qp_start(struct qp *qp, struct iovec unsent, struct iovec early);
 void qp_progress(struct qp *qp, bool readable);
 bool qp_receive(struct qp *qp, int flags);
+void qp_resume(struct qp *qp);
 void qp_fail(struct qp *qp, int code);
 void qp_release(struct qp *qp);
 

@@ -74,8 +74,12 @@ static bool begin_receive(struct qp *qp)
 {
     struct work *work = NULL;
     const bool has_receive = qp->rq ? rq_take(qp->rq, &work) : qp->max_unread > 0;
-    if (!has_receive && !qp->draining)
-        return qp_halt(qp, "RECEIVE", 0, 0);
+    if (!has_receive && !qp->draining) {
+        if (!qp->paced)
+            return qp_halt(qp, "RECEIVE", 0, 0);
+        qp->pace = BEFORE_SEND;
+        return false;
+    }
     if (!work) {
         struct rq *ring = has_receive ? qp->rq : NULL;
         if (!(work = work_new(SEND))) {
@@ -188,6 +192,8 @@ bool take_send(struct qp *qp, const struct input *in)
         work->opcode = in->opcode;
         work->stag = in->stag;
         end_receive(qp, 0);
+        if (qp->paced && !qp->draining)
+            qp->pace = AFTER_SEND;
     }
     return true;
 }
@@ -238,5 +244,6 @@ void update_pause(struct qp *qp)
     }
     const bool is_open = !qp->refusing;
     qp->starved = is_open && is_over_budget(qp) && qp->held + unfinished > qp->free_octets;
-    qp->paused = qp->starved || (is_open && qp->held && qp->held >= qp->max_unread);
+    const bool is_full = qp->held && qp->held >= qp->max_unread;
+    qp->paused = qp->starved || (is_open && (is_full || qp->backed_up));
 }

@@ -73,18 +73,18 @@ static bool read_terms(Engine *self, PyObject *args, PyObject *keywords)
     static char *terms[] = {
         "fd", "crc", "markers_in", "markers_out", "emss", "mulpdu", "ord", "ird", "inbound_limit",
         "domain", "stream", "send_depth", "send_cq", "recv_cq", "receives", "max_message",
-        "max_unread", "overhead", "budget", "free_octets", "busy_poll", NULL,
+        "max_unread", "overhead", "budget", "free_octets", "busy_poll", "paced", NULL,
     };
     struct qp *qp = &self->qp;
     int crc, markers_in, markers_out;
     size_t emss;
     PyObject *send_cq, *recv_cq, *receives, *budget;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "ipppnnnnnLLlO!O!OKKKOKd", terms, &qp->fd, &crc, &markers_in,
+            args, keywords, "ipppnnnnnLLlO!O!OKKKOKdp", terms, &qp->fd, &crc, &markers_in,
             &markers_out, &emss, &qp->largest_mulpdu, &qp->ord, &qp->ird, &qp->inbound_limit,
             &qp->domain, &qp->stream, &qp->send_depth, CompletionsType, &send_cq, CompletionsType,
             &recv_cq, &receives, &qp->max_message, &qp->max_unread, &qp->overhead, &budget,
-            &qp->free_octets, &qp->busy_poll) ||
+            &qp->free_octets, &qp->busy_poll, &qp->paced) ||
         !is_optional(receives, ReceivesType) || !is_optional(budget, BudgetType) ||
         !require(qp->largest_mulpdu >= MIN_MULPDU, PyExc_ValueError, "too small a MULPDU"))
         return false;
@@ -117,6 +117,8 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     qp->rtr = qp->first_flight = -1;
     for (int queue = 0; queue < QUEUES; queue++)
         qp->msn_in[queue] = qp->msn_out[queue] = 1;
+    for (int right = 0; right < RIGHTS; right++)
+        qp->rights[right] = true;
     self->calls = PyDict_New();
     self->errors = self->calls ? Py_BuildValue("[O]", Py_None) : NULL;
     if (!self->errors || !read_terms(self, args, keywords) ||
@@ -239,6 +241,25 @@ static PyObject *py_overdraw(Engine *self, PyObject *unused)
     return proceed(self, gil);
 }
 
+static PyObject *py_allow(Engine *self, PyObject *args)
+{
+    int rights[RIGHTS];
+    if (!PyArg_ParseTuple(args, "ppp", &rights[REMOTE_READ], &rights[REMOTE_WRITE],
+                          &rights[REMOTE_ATOMIC]))
+        return NULL;
+    PyThreadState *gil = enter(self);
+    memcpy(self->qp.rights, rights, sizeof rights);
+    leave_and_report(self, gil);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *py_resume(Engine *self, PyObject *unused)
+{
+    PyThreadState *gil = enter(self);
+    qp_resume(&self->qp);
+    return proceed(self, gil);
+}
+
 /* ---- What the stream asks ---- */
 
 static bool as_opcode(PyObject *object, int *opcode)
@@ -304,6 +325,7 @@ static PyObject *py_drain(Engine *self, PyObject *error)
     PyThreadState *gil = enter(self);
     self->qp.refusing = number;
     self->qp.draining = true;
+    qp_resume(&self->qp);
     return proceed(self, gil);
 }
 
@@ -357,6 +379,14 @@ static PyObject *py_refusal(Engine *self, PyObject *unused)
                          (unsigned long long)halt.found, "due", (unsigned long long)halt.due);
 }
 
+static PyObject *py_waiting_segment(Engine *self, PyObject *unused)
+{
+    PyThreadState *gil = enter(self);
+    const struct halt halt = self->qp.pace == BEFORE_SEND ? self->qp.halt : (struct halt){0};
+    leave_and_report(self, gil);
+    return Py_BuildValue("Nn", as_bytes(halt.header, halt.header_size), (Py_ssize_t)halt.length);
+}
+
 static PyObject *py_counts(Engine *self, PyObject *sent)
 {
     PyThreadState *gil = enter(self);
@@ -388,6 +418,7 @@ static PyGetSetDef properties[] = {
     FLAG("idle", IDLE), FLAG("holding", HOLDING), FLAG("reading", READING),
     FLAG("writing", WRITING), FLAG("paused", PAUSED), FLAG("starved", STARVED),
     FLAG("eof", AT_EOF), FLAG("served", SERVED), FLAG("told", TOLD),
+    FLAG("wants_receive", WANTS_RECEIVE),
     COUNT("posted", posted), COUNT("unread", unread_count), COUNT("arriving", arriving_size),
     {"work_end", (getter)get_work_end}, {"failure", (getter)get_failure},
     {NULL},
@@ -403,6 +434,7 @@ static PyMethodDef methods[] = {
     METHOD(take_news, NOARGS), METHOD(fail, VARARGS),
     METHOD(await_initiator, O), METHOD(limit_first_flight, VARARGS), METHOD(lift_hold, NOARGS),
     METHOD(post_empty, O), METHOD(drain, O), METHOD(flush, O), METHOD(stop, VARARGS),
+    METHOD(allow, VARARGS), METHOD(resume, NOARGS), METHOD(waiting_segment, NOARGS),
     METHOD(refusal, NOARGS), METHOD(counts, O),
     {NULL},
 };

@@ -41,16 +41,18 @@ static PyObject *py_register(PyObject *module, PyObject *args)
     region->references = 1;
     int *rights = region->rights;
     PyObject *capsule = NULL;
-    if (PyArg_ParseTuple(args, "LLIpppKy*", &region->domain, &region->stream, &region->stag,
+    region->fd = -1;
+    if (PyArg_ParseTuple(args, "LLIpppKy*|iKK", &region->domain, &region->stream, &region->stag,
                          &rights[REMOTE_READ], &rights[REMOTE_WRITE], &rights[REMOTE_ATOMIC],
-                         &region->offset, &it->view))
+                         &region->offset, &it->view, &region->fd, &region->position, &region->size))
         capsule = PyCapsule_New(it, "region", free_capsule);
     if (!capsule) {
         free_registered(it);
         return NULL;
     }
     region->base = it->view.buf;
-    region->size = (size_t)it->view.len;
+    if (region->fd < 0)
+        region->size = (size_t)it->view.len;
     region_add(region);
     return capsule;
 }
@@ -72,15 +74,23 @@ static PyObject *py_is_valid(PyObject *module, PyObject *capsule)
 
 static PyObject *py_compare_swap(PyObject *module, PyObject *args)
 {
-    Py_buffer word;
-    unsigned long long expected, desired;
-    if (!PyArg_ParseTuple(args, "w*KK", &word, &expected, &desired))
+    PyObject *capsule;
+    unsigned long long at, expected, desired;
+    if (!PyArg_ParseTuple(args, "OKKK", &capsule, &at, &expected, &desired))
         return NULL;
-    PyObject *result = NULL;
-    if (require(word.len == 8, PyExc_ValueError, "a word is 8 octets"))
-        result = PyBool_FromLong(word_compare_swap(word.buf, &(uint64_t){expected}, desired));
-    PyBuffer_Release(&word);
-    return result;
+    const struct registered *it = PyCapsule_GetPointer(capsule, "region");
+    struct region *region = it ? it->region : NULL;
+    if (!region || !require(at < region->size && region->size - at >= 8, PyExc_ValueError,
+                            "no word lies there"))
+        return NULL;
+    uint64_t found;
+    bool sound = region_enter(region);
+    if (sound) {
+        sound = region_compare_swap(region, at, expected, desired, &found);
+        region_leave(region);
+    }
+    return require(sound, PyExc_EOFError, "the word has gone") ? PyBool_FromLong(found == expected)
+                                                               : NULL;
 }
 
 PyMethodDef region_functions[] = {

@@ -5,7 +5,7 @@
  */
 #include "engine.h"
 
-static size_t copy_payload(const struct input *in, size_t skip, void *out, size_t room)
+size_t copy_payload(const struct input *in, size_t skip, void *out, size_t room)
 {
     return place(in->data, in->run.wire_size, in->phase, skip, out, room);
 }
@@ -34,16 +34,10 @@ static bool place_write(struct qp *qp, const struct input *in)
         return qp_halt(qp, "ACCESS", 0, 0);
     if (!region_enter(region))
         return qp_halt(qp, "WITHDRAWN", 0, 0);
-    const bool allowed = region_allows(region, REMOTE_WRITE, in->offset, in->size);
-    if (allowed) { /* programs watch a Write's last octets, though RFC 5040 promises no order */
-        uint8_t *sink = region->base + (in->offset - region->offset);
-        const size_t tail = least(in->size, 8), most = in->size - tail;
-        copy_payload(in, 0, sink, most);
-        atomic_thread_fence(memory_order_release);
-        copy_payload(in, most, sink + most, tail);
-    }
+    const bool allowed = region_allows(qp, region, REMOTE_WRITE, in->offset, in->size);
+    const bool placed = allowed && region_place(region, in->offset - region->offset, in);
     region_leave(region);
-    return allowed || qp_halt(qp, "ACCESS", 0, 0);
+    return placed || qp_halt(qp, allowed ? "WITHDRAWN" : "ACCESS", 0, 0);
 }
 
 static bool take_write(struct qp *qp, const struct input *in)
@@ -218,11 +212,19 @@ static void accept_run(struct qp *qp, const struct input *in)
     qp->rtr = qp->first_flight = -1;
 }
 
-/* Executes whole FPDUs until one is refused, and returns how many octets they take up. */
+/* For a Terminate to quote. */
+static void note_segment(struct qp *qp, const struct input *in)
+{
+    memcpy(qp->halt.header, in->run.header, UNTAGGED_HEADER);
+    qp->halt.header_size = in->run.header_size;
+    qp->halt.length = in->size;
+}
+
+/* Executes whole FPDUs until one is refused or must wait. Returns the octets that they took up. */
 size_t execute(struct qp *qp, const uint8_t *data, size_t size)
 {
     size_t done = 0, singly_until = 0;
-    while (done < size) {
+    while (done < size && qp->pace == GOING) {
         struct input in = {.data = data + done, .phase = qp->phase_in};
         const enum fault fault = run_begin(&in.run, in.data, size - done, in.phase, qp->crc);
         if (fault == INCOMPLETE)
@@ -239,11 +241,10 @@ size_t execute(struct qp *qp, const uint8_t *data, size_t size)
             done += in.run.wire_size;
         } else if (in.run.count > 1) {
             qp->halt.check = NULL;
+            qp->pace = GOING;
             singly_until = done + in.run.wire_size;
         } else {
-            memcpy(qp->halt.header, in.run.header, UNTAGGED_HEADER);
-            qp->halt.header_size = in.run.header_size;
-            qp->halt.length = in.size;
+            note_segment(qp, &in);
             break;
         }
     }

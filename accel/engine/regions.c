@@ -11,8 +11,6 @@ enum { BUCKETS = 1 << 14 };
 
 static struct region *buckets[BUCKETS];
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
-/* One for all STags, since two may cover the same memory (RFC 7306 section 5.3). */
-static pthread_mutex_t atomic_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Most STags are random, but many domains may each have chosen the same one. */
 static struct region **bucket(long long domain, uint32_t stag)
@@ -73,10 +71,11 @@ void region_drop(struct region *region)
 }
 
 /* RFC 5041 section 7.1 */
-bool region_allows(const struct region *region, enum right right, uint64_t at, uint64_t size)
+bool region_allows(const struct qp *qp, const struct region *region, enum right right, uint64_t at,
+                   uint64_t size)
 {
-    return region && region->rights[right] && at >= region->offset && size <= region->size &&
-           at - region->offset <= region->size - size;
+    return region && region->rights[right] && qp->rights[right] && at >= region->offset &&
+           size <= region->size && at - region->offset <= region->size - size;
 }
 
 /* If this returns true, the memory may be touched until `region_leave`. */
@@ -92,21 +91,6 @@ bool region_enter(struct region *region)
 void region_leave(struct region *region)
 {
     region->copying--;
-}
-
-/* Stores `desired` if the word is as expected, and otherwise says what it is. The word need not
- * be aligned, since only its tagged offset has to be. */
-bool word_compare_swap(uint8_t *word, uint64_t *expected, uint64_t desired)
-{
-    uint64_t found;
-    pthread_mutex_lock(&atomic_lock);
-    memcpy(&found, word, sizeof found);
-    const bool matches = found == *expected;
-    if (matches && desired != found)
-        memcpy(word, &desired, sizeof desired);
-    pthread_mutex_unlock(&atomic_lock);
-    *expected = found;
-    return matches;
 }
 
 void regions_before_fork(void)

@@ -58,7 +58,7 @@ static bool check_read(struct qp *qp, struct read_request read, struct region **
     if (!read.length) /* its source is not to be checked (section 5.2.1) */
         return true;
     *region = region_find(qp, read.source_stag);
-    return region_allows(*region, REMOTE_READ, read.source_offset, read.length) ||
+    return region_allows(qp, *region, REMOTE_READ, read.source_offset, read.length) ||
            qp_halt(qp, "ACCESS", 0, 0);
 }
 
@@ -69,7 +69,7 @@ static bool check_atomic(struct qp *qp, struct atomic_request atomic, struct reg
     if (atomic.operation != FETCH_ADD && atomic.operation != CMP_SWAP)
         return qp_halt(qp, "ATOMIC_OPERATION", atomic.operation, 0);
     *region = region_find(qp, atomic.stag);
-    if (!region_allows(*region, REMOTE_ATOMIC, atomic.offset, 8))
+    if (!region_allows(qp, *region, REMOTE_ATOMIC, atomic.offset, 8))
         return qp_halt(qp, "ACCESS", 0, 0);
     if (atomic.offset % 8)
         return qp_halt(qp, "ATOMIC_ALIGNMENT", atomic.offset, 0);
@@ -116,18 +116,28 @@ static uint64_t apply(const struct atomic_request *atomic, uint64_t original)
     return (original & ~mask) | (atomic->data & mask);
 }
 
+static bool modify(struct region *region, const struct atomic_request *atomic, uint64_t *original)
+{
+    if (!region_enter(region))
+        return false;
+    const uint64_t at = atomic->offset - region->offset;
+    uint64_t expected = 0;
+    bool sound;
+    while ((sound = region_compare_swap(region, at, expected, apply(atomic, expected), original)) &&
+           *original != expected)
+        expected = *original;
+    region_leave(region);
+    return sound;
+}
+
 /* An atomic is done only now, after the Reads before it. */
 static bool begin_atomic_response(struct qp *qp, struct region *region, struct atomic_request atomic)
 {
-    if (!region_enter(region)) {
+    uint64_t original;
+    if (!modify(region, &atomic, &original)) {
         response_withdrawn(qp);
         return false;
     }
-    uint8_t *word = region->base + (atomic.offset - region->offset);
-    uint64_t original = 0;
-    while (!word_compare_swap(word, &original, apply(&atomic, original)))
-        continue;
-    region_leave(region);
     uint8_t body[ATOMIC_RESPONSE_SIZE];
     put_number(put_number(body, 4, atomic.identifier), 8, original);
     begin_message(qp, ATOMIC_RESPONSE, body, sizeof body);
@@ -148,10 +158,8 @@ bool begin_response(struct qp *qp)
         .offset = read.sink_offset,
         .length = read.length,
         .region = region,
+        .at = region ? read.source_offset - region->offset : 0,
     };
-    if (region)
-        cursor_set(&qp->out.source, region->base + (read.source_offset - region->offset),
-                   read.length);
     return true;
 }
 

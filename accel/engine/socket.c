@@ -94,6 +94,11 @@ static ssize_t read_once(struct qp *qp, int flags)
 /* Returns whether anything came. */
 bool qp_receive(struct qp *qp, int flags)
 {
+    if (qp->pace != GOING) {
+        qp->backed_up = true;
+        update_pause(qp);
+        return false;
+    }
     const ssize_t count = read_once(qp, flags);
     if (count == 0)
         end_of_stream(qp);
@@ -102,10 +107,25 @@ bool qp_receive(struct qp *qp, int flags)
     return count > 0;
 }
 
+/* Lets paced input go on, beginning with what had been read. */
+void qp_resume(struct qp *qp)
+{
+    const bool has_input = qp->pace != GOING && qp->unparsed.iov_len;
+    qp->pace = GOING;
+    qp->backed_up = false;
+    if (has_input && !qp->stopped && !qp->halt.check) {
+        const struct iovec input = qp->unparsed;
+        qp->unparsed = (struct iovec){0};
+        take_input(qp, input);
+        free(input.iov_base);
+    }
+    update_pause(qp);
+}
+
 /* What came before the failure may be whole messages, or a Terminate that explains it. */
 void qp_fail(struct qp *qp, int code)
 {
-    while (!qp->halt.check && !qp->stopped && read_once(qp, MSG_DONTWAIT) > 0)
+    while (!qp->halt.check && !qp->stopped && qp->pace == GOING && read_once(qp, MSG_DONTWAIT) > 0)
         continue;
     if (code == EPIPE) /* the peer's FIN came before its reset */
         end_of_stream(qp);

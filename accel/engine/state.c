@@ -34,8 +34,8 @@ void qp_publish(struct qp *qp)
         flag(has_output(qp), WRITING) | flag(qp->paused, PAUSED) | flag(qp->starved, STARVED) |
         flag(qp->eof, AT_EOF) | flag(qp->failure, FAILED) | flag(qp->served, SERVED) |
         flag(qp->told, TOLD) | flag(qp->returned.head, RETURNED) |
-        flag(qp->stopped, STOPPED);
-    unsigned watched = HALTED | READING | PAUSED | STARVED | AT_EOF | FAILED | SERVED;
+        flag(qp->stopped, STOPPED) | flag(qp->pace == BEFORE_SEND, WANTS_RECEIVE);
+    unsigned watched = HALTED | READING | PAUSED | STARVED | AT_EOF | FAILED | SERVED | WANTS_RECEIVE;
     if (qp->refusing) /* it is closing */
         watched |= IDLE | WRITING;
     if (!qp->served)
@@ -103,6 +103,7 @@ void qp_stop(struct qp *qp, unsigned error, const uint8_t *terminate, size_t siz
     if (qp->stopped && terminate)
         return;
     qp->stopped = true;
+    qp_resume(qp);
     finish_all(qp, &qp->framed, error);
     if (qp->out.work)
         finish(qp, qp->out.work, error);

@@ -5,7 +5,8 @@
 enum { LARGEST_MSS = 65535 - 40, TCP_OPTIONS = 40 };
 enum { UNSTEADY_EMSS = 16 * 1024, LONGEST_TRAILER = 3 + 4 };
 enum { LEAST_UNCOPIED = 8 * 1024 }; /* below this, a copy is quicker than another piece */
-enum { GATHERED = SCRATCH_SIZE - MAX_MULPDU }; /* where a segment of several buffers is joined */
+/* Where a payload is put together, if it lies in several buffers or in a file */
+enum { GATHERED = SCRATCH_SIZE - LARGEST_RECORD };
 
 _Static_assert(LARGEST_RECORD + LARGEST_RECORD / 100 < GATHERED, "a record fits, with its markers");
 _Static_assert(2 * (LARGEST_RECORD / LEAST_UNCOPIED) + 1 <= MOST_PIECES, "and so do its pieces");
@@ -163,7 +164,8 @@ static bool add_message(struct qp *qp, struct record *record)
     do {
         uint8_t header[UNTAGGED_HEADER], *gathered = record->scratch + GATHERED;
         const size_t left = out->length - out->done;
-        const struct iovec piece = left ? cursor_peek(source) : (struct iovec){gathered, 0};
+        const struct iovec piece =
+            left && !out->region ? cursor_peek(source) : (struct iovec){gathered, left};
         struct message next = {header, make_header(out, header), piece.iov_base, 0, 0};
         next.room = qp->limits.mulpdu - next.header_size;
         next.size = least(left, next.room);
@@ -177,7 +179,13 @@ static bool add_message(struct qp *qp, struct record *record)
         const size_t full = least(left, piece.iov_len) / next.room;
         count = copied && full ? least(count, full) : 1;
         next.size *= count;
-        if (gathers) {
+        if (out->region) {
+            next.payload = region_fetch(out->region, out->at + out->done, next.size, gathered);
+            if (!next.payload) {
+                response_withdrawn(qp);
+                return false;
+            }
+        } else if (gathers) {
             cursor_gather(source, gathered, next.size);
             next.payload = gathered;
         } else if (left) {

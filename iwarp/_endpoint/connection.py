@@ -22,8 +22,10 @@ from iwarp._errors import Error, ProtocolError
 from iwarp._pins import unpin
 from iwarp.ddp._memory import MemoryRegion, ProtectionDomain, open_window, register, rights_of
 from iwarp.ddp._remote import MAX_STAG
+from iwarp.ddp._spans import FileSpan
 from iwarp.mpa import Negotiated
 from iwarp.mpa._negotiation import make_request
+from iwarp.rdmap._connection import NOT_ESTABLISHED
 from iwarp.rdmap._counters import Counters
 from iwarp.rdmap._work import Receive, SendWork
 
@@ -97,7 +99,7 @@ class BaseConnection(Posting):
 
     def register(
         self,
-        buffer: Buffer,
+        buffer: Buffer | FileSpan,
         *,
         remote_read: bool = False,
         remote_write: bool = False,
@@ -167,6 +169,17 @@ class BaseConnection(Posting):
                 f"the peer's response invalidated STag {invalidated:#010x}, and {due} was expected"
             )
 
+    def allow(self, *, remote_read: bool, remote_write: bool, remote_atomic: bool) -> None:
+        """Limits what this connection's peer may do from now on, whatever a region would grant.
+
+        A new connection allows all three.
+        """
+        transport = self._transport
+        with self._waitq.lock:
+            transport.resources.buffers.rights = rights_of(remote_read, remote_write, remote_atomic)
+            if transport.stream:
+                transport.engine.follow_rights()
+
     def batch(self) -> Batch:
         """Returns a `Batch`, in whose `with` block you can post many work requests at once.
 
@@ -185,6 +198,32 @@ class BaseConnection(Posting):
             return
         with self._waitq.lock:
             self._qp.disconnect(abrupt=abrupt)
+
+    def terminate(self, layer: int, etype: int, code: int, *, reason: str = "as asked") -> None:
+        """Ends the connection with a Terminate that has this cause, and flushes unfinished work.
+
+        If a Send is waiting for a receive, the Terminate quotes its header. `reason` goes into the
+        text of this side's `error`.
+        """
+        cause = (
+            integer("layer", layer, 0, 15),
+            integer("etype", etype, 0, 15),
+            integer("code", code, 0, 255),
+        )
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
+        with self._waitq.lock:
+            if self._transport.stream:
+                self._transport.terminate(cause, reason)
+            elif not self.error:
+                raise ValueError(NOT_ESTABLISHED)
+
+    def resume(self) -> None:
+        """Lets a connection with `receives="paced"` go on with the peer's messages."""
+        if self._waitq.is_reentrant_call():
+            raise interrupted()
+        with self._waitq.lock:
+            self._transport.resume()
 
     def _post(self, work: SendWork, id: Any, signalled: bool, fence: bool) -> None:
         work.context, work.signalled, work.fence = id, signalled, fence

@@ -51,7 +51,7 @@ class Options(SetupOptions, total=False):
 
     mulpdu: int | None
     pd: ProtectionDomain | None
-    receives: Literal["auto", "posted", "none"]
+    receives: Literal["auto", "posted", "paced", "none"]
     max_message: int
     max_unread: int
     cq: BaseCompletionQueue | None
@@ -102,8 +102,9 @@ class Settings:
         self.recv_size: int | None = get("recv_size")
         ring = self.recv_size is not None
         self.receives: str = get("receives", "posted" if self.srq or ring else "auto")
-        if self.receives not in ("auto", "posted", "none"):
-            raise ValueError(f"receives must be 'auto', 'posted' or 'none', not {self.receives!r}")
+        if self.receives not in ("auto", "posted", "paced", "none"):
+            kinds = "'auto', 'posted', 'paced' or 'none'"
+            raise ValueError(f"receives must be {kinds}, not {self.receives!r}")
         if self.srq and (self.receives != "posted" or self.recv_cq):
             raise ValueError("with an srq, receives are posted and complete on the srq's own cq")
         if self.recv_size is not None:

@@ -49,7 +49,7 @@ class QueuePair:
             send_cq = new_completions(settings.send_depth + settings.recv_depth)
         completions = given[-1].completions if recv_cq else send_cq
         self.rq = rq = receives_of(settings.srq) if settings.srq else None
-        if settings.receives == "posted" and not rq:
+        if settings.receives in ("posted", "paced") and not rq:
             self.rq = rq = ReceiveQueue(completions, settings.recv_depth, settings.recv_size)
         # Only a handler or a shared queue can give the application a connection that it dropped.
         self._owner = owner if given else None
@@ -59,6 +59,7 @@ class QueuePair:
             recv_cq=completions,
             receives=rq.receives if rq else None,
             is_ring=bool(rq and rq.is_ring),
+            paced=settings.receives == "paced",
             send_depth=settings.send_depth,
             recv_depth=rq.depth if rq else 0,
             max_message=settings.max_message,
@@ -212,6 +213,10 @@ class QueuePair:
             self.channel.put(
                 Event(kind=kind, connection=owner, private_data=data, ird=ird, ord=ord)
             )
+
+    def on_receive_wanted(self) -> None:
+        if self.channel:
+            self.channel.put(Event(kind=EventKind.RECEIVE_WANTED, connection=self._owner))
 
     def on_starved(self) -> None:
         assert self._accepted

@@ -26,7 +26,7 @@ def terms(**changes):
     numbers = "ord", "ird", "inbound_limit", "domain", "stream", "send_depth", "max_message"
     return {
         **dict.fromkeys([*numbers, "max_unread", "overhead", "free_octets"], 9),
-        **dict.fromkeys(["crc", "markers_in", "markers_out", "busy_poll"], 0),
+        **dict.fromkeys(["crc", "markers_in", "markers_out", "busy_poll", "paced"], 0),
         **{"fd": -1, "emss": 1460, "mulpdu": 128, "send_cq": cq, "recv_cq": cq},
         **{"receives": None, "budget": None, **changes},
     }
@@ -98,7 +98,7 @@ def test_unsound_arguments_are_refused():
         *(native.Engine, native.Completions, native.Receives, native.Budget, native.register),
         *(native.compare_swap, native.Budget(1).charge),
         *(engine.start, engine.perform, engine.post, engine.take, engine.poll, engine.wait),
-        *(engine.fail, engine.widen, engine.limit_first_flight, engine.stop),
+        *(engine.fail, engine.widen, engine.allow, engine.limit_first_flight, engine.stop),
         *(cq.take, cq.push, cq.insert, cq.reserve, cq.unreserve),
     ):
         assert_refused(call)
@@ -118,7 +118,7 @@ def test_unsound_arguments_are_refused():
     assert_refused(engine.post, [], [])  # it has no receive queue
     assert_refused(cq.push, SimpleNamespace(id=1))
     assert_refused(cq.insert, object(), True)
-    assert_refused(native.compare_swap, bytearray(7), 0, 0)
+    assert_refused(native.compare_swap, bytearray(7), 0, 0, 0)
     assert (cq.count, cq.reserved, engine.refusal()) == (0, 0, None)
 
 
@@ -219,9 +219,14 @@ def test_any_mss_gives_sound_fpdus(emss):
 
 
 def test_a_word_is_swapped_only_if_it_is_as_expected():
-    word = bytearray(8)
-    assert [native.compare_swap(word, *pair) for pair in [(1, 2), (0, 3)]] == [False, True]
-    assert int.from_bytes(word, sys.byteorder) == 3
+    region = native.register(9, 0, 7, 1, 1, 1, 0, memory := bytearray(9))
+    assert [native.compare_swap(region, 1, *pair) for pair in [(1, 2), (0, 3)]] == [False, True]
+    assert memory == b"\0" + (3).to_bytes(8, sys.byteorder)
+    for at in (2, 9):
+        assert_refused(native.compare_swap, region, at, 0, 0)
+    native.deregister(region)
+    with pytest.raises(EOFError):
+        native.compare_swap(region, 0, 0, 0)
 
 
 def test_a_region_is_found_only_in_its_own_domain_and_while_it_is_valid():

@@ -65,6 +65,7 @@ class PendingRequest:
     ) -> None:
         self._loop, self._waitq, self.settings = loop, waitq, settings
         self._sock, self.peer, self.frame, self._received, self._size = arrival
+        self.address = sockets.short(self._sock.getsockname())
         self._on_answer, self._shared = on_answer, shared
         shared.present.add(token := object())
         self._leave = partial(shared.present.discard, token)
@@ -176,6 +177,11 @@ class BaseRequest:
     def peer(self) -> Address:
         """The client's host and port."""
         return self._pending.peer
+
+    @property
+    def address(self) -> Address:
+        """The host and port that the client connected to."""
+        return self._pending.address
 
     @property
     def private_data(self) -> bytes:

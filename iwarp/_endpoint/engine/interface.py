@@ -50,6 +50,7 @@ class Resources:
     recv_cq: Completions
     receives: Receives | None  # it is asked for a receive when a Send begins to arrive
     is_ring: bool
+    paced: bool = False  # input waits for `resume` after each Send, and where one finds no receive
     send_depth: int
     recv_depth: int
     max_message: int
@@ -137,6 +138,10 @@ class Engine(Verbs, Path, Protocol):
         """It is paused because its listener's budget is spent."""
 
     @property
+    def wants_receive(self) -> bool:
+        """It is paced, and waits at a Send that has found no receive."""
+
+    @property
     def failure(self) -> int:
         """The socket's error number, or 0."""
 
@@ -182,6 +187,14 @@ class Engine(Verbs, Path, Protocol):
         """Reads what is left in a socket that has had this error."""
 
     def is_half_sent(self, work: SendWork, /) -> bool: ...
+
+    def follow_rights(self) -> None:
+        """The `rights` of its tagged buffers have changed."""
+
+    def resume(self) -> None: ...
+
+    def waiting_segment(self) -> tuple[bytes, int]:
+        """The header and the payload's length of the segment that wants a receive, if one does."""
 
     def discard(self) -> None:
         """Drops the unread Sends, and all later ones."""

@@ -9,6 +9,7 @@ from iwarp._endpoint.engine.interface import FREE_OCTETS, OVERHEAD, Resources
 from iwarp._endpoint.engine.queues import Budget
 from iwarp._endpoint.engine.results import Message
 from iwarp.accel._backend import native
+from iwarp.ddp._memory import ALL_RIGHTS, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE
 from iwarp.mpa._framer import MAX_MULPDU
 from iwarp.mpa._negotiation import Negotiated
 from iwarp.rdmap._counters import DirectionCounters
@@ -55,10 +56,17 @@ class NativeEngine(_Base):  # type: ignore[misc]
             budget=budget,
             free_octets=FREE_OCTETS,
             busy_poll=resources.busy_poll,
+            paced=resources.paced,
         )
         self._resources, self.connection, self.on_news = resources, resources.connection, on_news
         self.invalidated = resources.buffers.invalidated
+        if resources.buffers.rights != ALL_RIGHTS:
+            self.follow_rights()
         return self
+
+    def follow_rights(self) -> None:
+        rights = self._resources.buffers.rights
+        self.allow(rights & REMOTE_READ, rights & REMOTE_WRITE, rights & REMOTE_ATOMIC)
 
     @property
     def halt(self) -> Exception | None:

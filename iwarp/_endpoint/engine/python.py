@@ -41,7 +41,9 @@ class PythonEngine(DataPath):
     ) -> None:
         self._inbox = inbox = Inbox(resources, budget)
         parts = negotiated, resources.buffers, inbox, self._report
-        super().__init__(*parts, emss=sockets.emss(sock), mulpdu=resources.mulpdu)
+        super().__init__(
+            *parts, emss=sockets.emss(sock), mulpdu=resources.mulpdu, paced=resources.paced
+        )
         self._sock, self._wire = sock, Wire(sock, self)
         self._resources, self._on_news, self._waitq = resources, on_news, waitq
         self._can_ask = negotiated.ord > 0
@@ -50,6 +52,7 @@ class PythonEngine(DataPath):
         self._polled = 0
         self._state: tuple[object, ...] = ()
         self.paused = self.starved = self.told = False
+        self._backed_up = False  # the socket has input, which must wait for `resume`
         self.posted = 0
 
     @property
@@ -110,9 +113,11 @@ class PythonEngine(DataPath):
         inbox, is_open = self._inbox, not self._refusing
         inbox.charge()
         self.starved = is_open and inbox.starved
-        self.paused = self.starved or (is_open and inbox.full)
+        self.paused = self.starved or (is_open and (inbox.full or self._backed_up))
         events, is_idle = self._events, not is_open and self.idle
+        state: tuple[object, ...]
         state = events, self.halt, self.heard, self.paused, self.starved, self.failure, is_idle
+        state += (self.wants_receive,)
         if state != self._state:
             self._state, self._has_news = state, True
         if self._sleeper and (self._has_news or events & ~self._polled):
@@ -139,7 +144,15 @@ class PythonEngine(DataPath):
     def progress(self, readable: bool, /) -> None:
         self._work(self._receive, readable)
 
+    def follow_rights(self) -> None:
+        pass  # it looks at them each time
+
+    def resume(self) -> None:
+        self._backed_up = False
+        self._work(super().resume)
+
     def _receive(self, readable: bool) -> None:
+        self._backed_up = self.is_waiting and (readable or self._backed_up)
         self._publish()
         if readable and self.reading:
             self._wire.receive(FREE_OCTETS if self._inbox.is_over_budget else READ_SIZE)

@@ -54,7 +54,7 @@ class Wire:
     def fail(self, code: int) -> None:
         """What came before the failure may be whole messages, or a Terminate that explains it."""
         try:
-            while self._path.is_listening and self._read(READ_SIZE):
+            while self._path.is_listening and not self._path.is_waiting and self._read(READ_SIZE):
                 pass
         except OSError as error:
             if error.errno is None:

@@ -19,6 +19,7 @@ class EventKind(StrEnum):
     ESTABLISHED = "established"
     REJECTED = "rejected"
     UNREACHABLE = "unreachable"
+    RECEIVE_WANTED = "receive_wanted"
     ERROR = "error"
     DISCONNECTED = "disconnected"
 

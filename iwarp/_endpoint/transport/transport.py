@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address
+from iwarp._causes import Code
 from iwarp._endpoint.engine.interface import Engine, Resources, Verbs
 from iwarp._endpoint.engine.native import NativeEngine
 from iwarp._endpoint.engine.python import PythonEngine
@@ -23,6 +24,7 @@ from iwarp.accel._backend import HAS_ENGINE
 from iwarp.mpa._negotiation import Negotiated
 from iwarp.rdmap._counters import Counters, DirectionCounters, snapshot
 from iwarp.rdmap._stream import Stream
+from iwarp.rdmap._terminate import Terminate
 
 USES_C = HAS_ENGINE
 
@@ -34,6 +36,7 @@ class Owner(Protocol):
 
     def on_established(self) -> None: ...
     def on_starved(self) -> None: ...
+    def on_receive_wanted(self) -> None: ...
     def on_ended(self, error: Error) -> None: ...
 
     def on_ending(self) -> None:
@@ -63,7 +66,7 @@ class Transport:
         self.channels: tuple[CompletionChannel, ...] = ()  # of the queues that it reports to
         self.receivers = 0  # how many calls wait for a Send
         self.established = self.ended = False  # as its owner has been told
-        self.sent_fin = self._probing = False
+        self.sent_fin = self._probing = self._has_asked = False
         self.given_up = False  # no close waits for it, though it goes on delivering what it has
         self._file: socket.SocketIO | None = None
         self._watched = 0
@@ -140,6 +143,12 @@ class Transport:
         """To be called after the stream has been told to do something."""
         self.attend(advance=True)
 
+    def resume(self) -> None:
+        if self.stream:
+            self._has_asked = False
+            self.engine.resume()
+            self.attend(advance=self.engine.wants_receive)
+
     def _recover(self) -> None:
         with self.waitq.lock:
             self._advance()  # which raises here, and not in `attend`, if it always will
@@ -154,6 +163,9 @@ class Transport:
             if stream.established and not self.established:
                 self.established = True
                 self._owner.on_established()
+            if self.engine.wants_receive and not self._has_asked:
+                self._has_asked = True
+                self._owner.on_receive_wanted()
         if (error := self.error) and not self.ended and (not stream or stream.ended):
             if stream:
                 self.engine.drain(afterwards(error))
@@ -229,6 +241,12 @@ class Transport:
         assert self.stream
         self.stream.fail(error)
         self.given_up = True
+        self.advance()
+
+    def terminate(self, code: Code, why: str) -> None:
+        assert self.stream
+        header, length = self.engine.waiting_segment()
+        self.stream.terminate(Terminate(code, len(header) + length or None, header), why)
         self.advance()
 
     def abort(self, error: Error, close: Callable[[socket.socket], None] = sockets.reset) -> None:
