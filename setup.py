@@ -1,4 +1,4 @@
-"""The C extension and the list of packages. The rest of the build is in pyproject.toml."""
+"""The C code and the list of packages. The rest of the build is in pyproject.toml."""
 
 import sys
 import sysconfig
@@ -21,11 +21,21 @@ native = Extension(
     extra_link_args=FLAGS,
     optional=True,
 )
+# The library that `iwarp run` preloads. It uses nothing of Python's, and is never imported.
+preload = Extension(
+    "iwarp._device.preload",
+    sources=["iwarp/_device/preload.c"],
+    libraries=["dl"],
+    py_limited_api=LIMITED,
+    extra_compile_args=FLAGS,
+    extra_link_args=FLAGS,
+    optional=True,
+)
 # The layers go under `iwarp`, since `mpa`, `ddp` and `accel` belong to others on PyPI. They are
 # named here because a checkout may lack their symlinks.
 layers = {f"iwarp.{layer}" for layer in ("accel", "mpa", "ddp", "rdmap")}
 setup(
     packages=sorted(layers.union(find_packages(include=["iwarp", "iwarp.*"]))),
-    ext_modules=[native],
+    ext_modules=[native, preload] if LINUX else [native],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED else {},
 )

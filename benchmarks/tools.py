@@ -29,21 +29,22 @@ def _table(name: str) -> list[str]:
     return path.read_text().splitlines()[1:] if path.exists() else []
 
 
-def _run(server: str, client: str) -> str:
+def run_pair(server: str, client: str, *, pinned: bool = True) -> str:
     """Runs both with {port} filled in, and returns the client's output."""
     port = _free_port()
     with subprocess.Popen(
         server.format(port=port).split(),
         env=_UCX,
         stdout=subprocess.DEVNULL,
-        preexec_fn=partial(pin, 0),
+        preexec_fn=partial(pin, 0) if pinned else None,
     ) as process:
         try:
             while process.poll() is None and not _listens(port):
                 time.sleep(0.01)
             command = client.format(port=port).split()
+            pinning = partial(pin, 1) if pinned else None
             return subprocess.check_output(
-                command, env=_UCX, text=True, timeout=120, preexec_fn=partial(pin, 1)
+                command, env=_UCX, text=True, timeout=120, preexec_fn=pinning
             )
         finally:
             process.kill()
@@ -51,7 +52,7 @@ def _run(server: str, client: str) -> str:
 
 def iperf3() -> float:
     """Octets a second."""
-    output = _run(
+    output = run_pair(
         "iperf3 -s -1 -B 127.0.0.1 -p {port}", "iperf3 -c 127.0.0.1 -p {port} -t1 -l1M -J"
     )
     return float(json.loads(output)["end"]["sum_received"]["bits_per_second"]) / 8
@@ -59,7 +60,7 @@ def iperf3() -> float:
 
 def _ucx(test: str, size: int, count: int) -> list[float]:
     client = f"ucx_perftest 127.0.0.1 -p {{port}} -t {test} -s {size} -n {count} -w 20 -f -v"
-    return list(map(float, _run("ucx_perftest -p {port}", client).splitlines()[-1].split(",")))
+    return list(map(float, run_pair("ucx_perftest -p {port}", client).splitlines()[-1].split(",")))
 
 
 def ucx_bandwidth(test: str, count: int) -> float:
@@ -77,5 +78,5 @@ def ucx_round_trip() -> float:
 
 def libfabric_round_trip() -> float:
     both = "fi_pingpong -p tcp -e msg -d lo -S 64 -I 20000"
-    output = _run(both + " -B {port}", both + " -P {port} 127.0.0.1")
+    output = run_pair(both + " -B {port}", both + " -P {port} 127.0.0.1")
     return 2 * float(output.splitlines()[-1].split()[-2])

@@ -3,6 +3,7 @@ import importlib
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, find, settings, strategies
@@ -17,6 +18,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also install into clean environments")
     parser.addoption("--python-engine", action="store_true", help="never use the C engine")
+    parser.addoption("--verbs", action="store_true", help="run rdma-core's programs on our device")
     add = parser.getgroup("siw", "tests against Linux siw").addoption
     add("--siw", action="store_true", help="run them in an emulated guest")
     add("--siw-ssh", metavar="COMMAND", help="run them on a real machine: 'ssh root@HOST'")
@@ -54,6 +56,19 @@ def pytest_configure(config):
         config.getoption("--siw") or config.getoption("--siw-ssh")
     ):
         raise pytest.UsageError("the siw tests share one machine, so run them without -n")
+
+
+@pytest.fixture(scope="session")
+def with_verbs(pytestconfig):
+    if not pytestconfig.getoption("--verbs"):
+        pytest.skip("needs --verbs, and the packages that .ci/run installs")
+
+
+@pytest.fixture(scope="session")
+def runner(with_verbs):
+    """Starts `iwarp run`. pytest's own folders are private to the user who runs it."""
+    with tempfile.TemporaryDirectory(prefix="iwarp-device-") as folder:
+        yield importlib.import_module("tests.device.runner").Runner(Path(folder))
 
 
 def pytest_collection_finish():

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import iwarp
-from iwarp._cli import check, demo, dissect, perf, ping, relay
+from iwarp._cli import check, demo, dissect, perf, ping, relay, run
 from iwarp._cli.arguments import Parser
 from iwarp._cli.output import complain
 
@@ -15,7 +15,7 @@ def make_parser() -> Parser:
     version = f"iwarp {iwarp.__version__} (backend: {iwarp.accel.BACKEND})"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, ping, perf, dissect, check, relay):
+    for command in (demo, run, ping, perf, dissect, check, relay):
         command.add_to(commands)
     return parser
 

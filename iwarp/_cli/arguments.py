@@ -131,21 +131,27 @@ def patience(arguments: argparse.Namespace) -> float:
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    add = add_wire_options(parser, reads=16)
+    add("--private-data", type=hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
+
+
+def add_wire_options(parser: argparse.ArgumentParser, *, reads: int) -> Callable[..., object]:
+    """Returns the function that adds another to their group."""
     add = parser.add_argument_group("connection options").add_argument
     add("--revision", type=int, choices=(1, 2), help="MPA revision (default: 2, falling back to 1)")
     add("--crc", action=argparse.BooleanOptionalAction, help="ask for CRCs (default: yes)")
     add("--markers", action="store_true", default=None, help="ask the peer to send markers")
     add("--rtr", metavar="KINDS", help="any of send,write,read; or none (default: all three)")
-    add("--ird", type=int, metavar="N", help="most Reads to serve at once (default: 16)")
-    add("--ord", type=int, metavar="N", help="most Reads to have outstanding (default: 16)")
-    add("--private-data", type=hexadecimal, metavar="HEX", help="for the MPA Request or Reply")
+    add("--ird", type=int, metavar="N", help=f"most Reads to serve at once (default: {reads})")
+    add("--ord", type=int, metavar="N", help=f"most Reads to have outstanding (default: {reads})")
     add("--mulpdu", type=int, metavar="OCTETS", help="largest ULPDU (default: from TCP's MSS)")
     add("--timeout", type=float, metavar="SECONDS", help="for each wait on the peer (default: 10)")
     add("--pcap", metavar="FILE", help="record the traffic, for iwarp dissect or Wireshark")
+    return add
 
 
 def connection_options(arguments: argparse.Namespace) -> Options:
-    given = {name: getattr(arguments, name) for name in _NEGOTIATION}
+    given = {name: getattr(arguments, name, None) for name in _NEGOTIATION}
     return cast(Options, {name: value for name, value in given.items() if value is not None})
 
 

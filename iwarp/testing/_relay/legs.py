@@ -57,9 +57,13 @@ class Legs:
         self._legs: dict[Side, _Leg] = {}
         self._progress = monotonic()  # when a side last took something
 
-    def run(self, sock: socket.socket, peer: Address) -> None:
+    def run(
+        self, sock: socket.socket, peer: Address, responder: socket.socket | None = None
+    ) -> None:
         """Relays until both sides have ended. What is still open on the way out is reset."""
         try:
+            if responder:
+                self._add("responder", responder, self._route.target)
             self._add("initiator", sock, peer)
             with selectors.DefaultSelector() as self._selector:
                 self._selector.register(self._route.stop, selectors.EVENT_READ)

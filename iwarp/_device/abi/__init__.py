@@ -1,0 +1,1 @@
+"""What the kernel and rdma-core agree on: the layouts of commands and rings, and their numbers."""

@@ -1,0 +1,1 @@
+"""The objects behind /dev/infiniband/uverbs0."""
