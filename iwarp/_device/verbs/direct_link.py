@@ -192,7 +192,6 @@ class DirectLink:
             self._device.retire(inbound)
             return
         inbound.allow(remote_read=False, remote_write=False, remote_atomic=False)
-        inbound.resume()
         self._device.spawn(self._say_farewell(inbound))
 
 

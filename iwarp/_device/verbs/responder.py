@@ -46,8 +46,11 @@ class Responder:
         self._post_ahead()
 
     def detach(self) -> None:
-        if self._timer:
+        """It lets nothing pass a Send that has not been delivered, or the peer could take that
+        Send to have arrived. One that is waiting for a receive asks again, of the link."""
+        if self._timer and self.conn:
             self._timer.cancel()
+            self.conn.resume()
         self.conn = self._timer = self._imm_data = None
         self._is_posted, self._staging = False, memoryview(bytearray())
 
