@@ -84,7 +84,6 @@ class ManagedLink:
             self._device.say(f"no connection to {show(target)}: {error}")
             self._fail_set_up(error)
             return
-        self._connecting = None
         self._on_established()
 
     async def accept(self, request: aio.Request) -> None:
@@ -95,6 +94,7 @@ class ManagedLink:
         self._start()
 
     def _on_established(self) -> None:
+        self._connecting = None  # its task may have yet to wake, but there is nothing to cancel
         if self._is_established or self._has_ended:
             return
         self._is_established, agreed = True, self._conn.negotiated
@@ -162,7 +162,14 @@ class ManagedLink:
             self.abandon()
         else:
             self._conn.disconnect()
-            self._device.spawn(self._device.close_connection(self._conn))
+            self._device.spawn(self._finish())
+
+    async def _finish(self) -> None:
+        """The endpoint reports no end to a side that closes before the RTR has come."""
+        await self._device.close_connection(self._conn)
+        if self._is_passive and not self._has_ended and (error := self._conn.error):
+            self._on_established()
+            self._on_end(error)
 
     def abandon(self) -> None:
         if self._is_attached:
@@ -175,3 +182,5 @@ class ManagedLink:
             self._has_ended = True
             self._report(CmEvent.CONNECT_ERROR, -errno.ECONNABORTED)
         self._device.retire(self._conn)
+        if self._is_passive and not (self._is_established or self._has_ended):
+            self._device.spawn(self._finish())
