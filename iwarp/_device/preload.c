@@ -52,10 +52,18 @@ enum { POST_SEND = 28 }; /* rdma_cm's commands stop short of this number */
 static char root[PATH_MAX];           /* the supervisor's folder */
 static _Atomic ino_t inodes[MOST_FDS]; /* of the device files that have been opened */
 
+/* Another library's constructor may run before ours, and look for the device. */
+static bool has_root(void)
+{
+    const char *given = *root ? NULL : getenv("IWARP_DEVICE");
+    if (given)
+        snprintf(root, sizeof root, "%s", given);
+    return *root;
+}
+
 __attribute__((constructor)) static void find_root(void)
 {
-    const char *given = getenv("IWARP_DEVICE");
-    snprintf(root, sizeof root, "%s", given ? given : "");
+    has_root(); /* now, since the program may clear its environment */
     NEXT(write); /* now, since a signal handler may be the first to call it */
 }
 
@@ -70,7 +78,7 @@ static int fail(int error)
 static bool begins(const char *path, const char *prefix)
 {
     const char *volatile given = path; /* it may be null, whatever libc's headers promise */
-    return *root && given && !strncmp(given, prefix, strlen(prefix));
+    return given && !strncmp(given, prefix, strlen(prefix)) && has_root();
 }
 
 /* Gives `path`, or the one in the supervisor's folder that stands for it. */
@@ -217,7 +225,7 @@ ALSO(__fxstat, __fxstat64);
 /* Without netlink, the libraries look in sysfs. */
 EXPORTED int socket(int family, int type, int protocol)
 {
-    if (*root && family == AF_NETLINK && protocol == NETLINK_RDMA)
+    if (family == AF_NETLINK && protocol == NETLINK_RDMA && has_root())
         return fail(EPROTONOSUPPORT);
     return NEXT(socket)(family, type, protocol);
 }
@@ -371,7 +379,7 @@ EXPORTED void **ibv_get_device_list(int *count)
     static atomic_bool has_advised;
     __typeof__(ibv_get_device_list) *next = VERBS(ibv_get_device_list);
     void **devices = next ? next(count) : NULL;
-    if (*root && devices && !*devices && !atomic_exchange(&has_advised, true))
+    if (has_root() && devices && !*devices && !atomic_exchange(&has_advised, true))
         fputs("iwarp: libibverbs has no provider for the device: install rdma-core's rxe provider,"
               " which Debian has in ibverbs-providers\n", stderr);
     return devices;
@@ -410,7 +418,7 @@ EXPORTED struct context *ibv_open_device(void *device)
 {
     __typeof__(ibv_open_device) *next = VERBS(ibv_open_device);
     struct context *context = next ? next(device) : NULL;
-    if (!*root || !context)
+    if (!has_root() || !context)
         return context;
     __typeof__(poll_cq) *none = NULL;
     atomic_compare_exchange_strong(&providers_poll_cq, &none, context->poll_cq);
