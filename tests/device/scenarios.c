@@ -731,6 +731,42 @@ static void a_completion_queue_is_resized_and_overrun(void)
     expect(&a, 2, IBV_WC_WR_FLUSH_ERR);
 }
 
+static void a_send_waits_for_a_queue_pair_that_is_destroyed(void)
+{
+    join();
+    post(&a, work(IBV_WR_RDMA_WRITE, 1, &b, 0), part(&a, 0, 8));
+    expect(&a, 1, IBV_WC_SUCCESS);
+    post(&a, work(IBV_WR_SEND, 2, &b, 0), part(&a, 0, 8));
+    expect_nothing(&a);
+    OK(ibv_destroy_qp(b.qp));
+    expect(&a, 2, IBV_WC_RETRY_EXC_ERR);
+}
+
+/* Whichever comes first, the two sides must agree on whether it has arrived. */
+static void a_send_races_a_failure(void)
+{
+    struct ibv_wc sent, received;
+    for (int child = 0; child < 60; child++) { /* so many keep the supervisor's turns full */
+        if (fork())
+            continue;
+        join();
+        post(&a, work(IBV_WR_RDMA_WRITE, 1, &b, 0), part(&a, 0, 8));
+        expect(&a, 1, IBV_WC_SUCCESS);
+        receive(&b, 2, part(&b, 0, 8));
+        post(&a, work(IBV_WR_SEND, 3, &b, 0), part(&a, 0, 8));
+        for (int turn = 0; turn < child % 4; turn++)
+            state_of(&b);
+        move(&b, IBV_QPS_ERR);
+        CHECK(ibv_poll_cq(b.cq, 1, &received));
+        while (!ibv_poll_cq(a.cq, 1, &sent))
+            usleep(1000);
+        CHECK(sent.status || !received.status);
+        exit(0);
+    }
+    for (int status; wait(&status) > 0;)
+        OK(status);
+}
+
 static void what_is_refused(void)
 {
     struct ibv_qp_init_attr wanted = furnish(&a, open_device());
@@ -838,6 +874,35 @@ static void the_server_speaks_first(void)
     answer(listener);
     post(&b, work(IBV_WR_SEND, 2, &a, 0), part(&b, 0, 8));
     expect(&a, 1, IBV_WC_SUCCESS);
+}
+
+static void early_work_fails(void)
+{
+    struct rdma_cm_id *listener = bound_id();
+    OK(rdma_listen(listener, 1));
+    dial(listener);
+    post(&a, work(IBV_WR_SEND, 1, &a, 0), part(&a, SIZE, 8));
+    answer(listener);
+    expect(&a, 1, IBV_WC_LOC_PROT_ERR);
+    expect_cm(a.id->channel, RDMA_CM_EVENT_ESTABLISHED);
+    expect_cm(a.id->channel, RDMA_CM_EVENT_DISCONNECTED);
+}
+
+static void the_server_fails_before_the_client_is_ready(void)
+{
+    struct rdma_cm_id *listener = bound_id();
+    OK(rdma_listen(listener, 1));
+    dial(listener);
+    expect_cm(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+    b.id = last.event.id;
+    struct ibv_qp_init_attr wanted = furnish(&b, b.id->verbs);
+    OK(rdma_create_qp(b.id, b.pd, &wanted));
+    b.qp = b.id->qp;
+    post(&b, work(IBV_WR_SEND, 1, &b, 0), part(&b, SIZE, 8));
+    OK(rdma_accept(b.id, NULL));
+    expect(&b, 1, IBV_WC_LOC_PROT_ERR);
+    expect_cm(b.id->channel, RDMA_CM_EVENT_ESTABLISHED);
+    expect_cm(b.id->channel, RDMA_CM_EVENT_DISCONNECTED);
 }
 
 static void a_send_with_no_receive(void)
@@ -962,6 +1027,8 @@ static const struct {
     SCENARIO(completions_come_before_the_disconnection), SCENARIO(the_server_speaks_first),
     SCENARIO(a_send_with_no_receive), SCENARIO(rejection_and_refusal), SCENARIO(a_process_dies),
     SCENARIO(waits_can_be_broken), SCENARIO(stay), SCENARIO(become_a_daemon),
+    SCENARIO(a_send_waits_for_a_queue_pair_that_is_destroyed), SCENARIO(a_send_races_a_failure),
+    SCENARIO(early_work_fails), SCENARIO(the_server_fails_before_the_client_is_ready),
 };
 
 /* scenarios NAME [HOST]: with a host, it uses the connection manager. */

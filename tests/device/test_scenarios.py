@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 
@@ -38,6 +39,7 @@ DIRECT = {
     "access_flags": ["a Write got IBV_WC_REM_ACCESS_ERR", "allows no such access"],
     "a_wrong_psn": ["IBV_WC_RETRY_EXC_ERR, .* our sq_psn is not that queue pair's rq_psn"],
     "a_destroyed_queue_pair_lets_nothing_in": ["a Write got IBV_WC_RETRY_EXC_ERR"],
+    "a_send_waits_for_a_queue_pair_that_is_destroyed": ["RETRY_EXC_ERR, .* has been destroyed"],
     "a_completion_queue_is_resized_and_overrun": ["a completion queue of 7 entries has overrun"],
     "what_is_refused": ["has no datagrams", "has no multicast", "INIT without IBV_QP_ACCESS_FLAGS"],
     "unreachable_memory": ["cannot be reached through /proc.*PR_SET_DUMPABLE"],
@@ -47,6 +49,8 @@ MANAGED = {
     "the_server_speaks_first": [],
     "a_process_dies": [],
     "waits_can_be_broken": [],
+    "early_work_fails": ["a Send got IBV_WC_LOC_PROT_ERR"],
+    "the_server_fails_before_the_client_is_ready": ["a Send got IBV_WC_LOC_PROT_ERR"],
     "a_send_with_no_receive": ["a Send found no receive posted within 1 s", "peer terminated"],
     "rejection_and_refusal": ["connection refused", "rejected", "rejected"],
 }
@@ -99,6 +103,25 @@ def test_the_options_of_the_wire(runner, scenarios, name, options, host):
 def test_a_destroyed_queue_pair_of_the_connection_managers(runner, scenarios):
     result = runner.run(scenarios, "a_destroyed_queue_pair_lets_nothing_in", "127.0.0.1")
     assert (result.returncode, result.stdout) == (0, "")
+
+
+def test_a_send_that_was_flushed_is_never_confirmed(runner, scenarios):
+    result = runner.run(scenarios, "a_send_races_a_failure")
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+
+def test_a_library_finds_the_device_in_its_constructor(runner):
+    source = """
+        #include <infiniband/verbs.h>
+        static int count;
+        __attribute__((constructor)) static void look(void) { ibv_get_device_list(&count); }
+        int main(void) { return count != 1; }
+    """
+    library, program = runner.folder / "libearly.so", runner.folder / "early"
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-libverbs", "-o", library]
+    subprocess.run(build, input=source, text=True, check=True)
+    subprocess.run(["gcc", library, "-o", program], check=True)
+    assert runner.run(program).returncode == 0
 
 
 def test_a_program_that_scribbles_on_its_rings_harms_only_itself(runner, scenarios):
