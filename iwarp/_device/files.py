@@ -101,14 +101,21 @@ class File:
         if not (fds := array.array("i", ancillary.get(socket.SCM_RIGHTS, b"")).tolist()):
             return  # we are out of descriptors, and the caller gets EIO
         pid, _, _ = _CREDENTIALS.unpack(ancillary[socket.SCM_CREDENTIALS])
-        process = self._processes.setdefault(pid, Process(pid))
-        for memory in fds[1:]:
-            process.adopt(memory)
+        process = self._process(pid, fds[1] if fds[1:] else -1)
         call = Call(data[1:], process, socket.socket(fileno=fds[0]))
         if data[0] == _WRITE:
             self.write(call)
         else:
             self.answer(call, lambda: self.map(*struct.unpack("=q", call.data)))
+
+    def _process(self, pid: int, memory: int) -> Process:
+        if (known := self._processes.get(pid)) and not known.has_gone:
+            if memory >= 0:
+                os.close(memory)
+            return known
+        self._processes = {its: each for its, each in self._processes.items() if not each.has_gone}
+        self._processes[pid] = Process(pid, memory)
+        return self._processes[pid]
 
     def answer(self, call: Call, outcome: Callable[[], Reply]) -> None:
         with call.channel:
@@ -139,7 +146,6 @@ class File:
         self._sock.close()
         try:
             self.release()
-            for process in self._processes.values():
-                process.close()
+            self._processes.clear()
         finally:
             self._on_close(self)

@@ -69,9 +69,12 @@ def _environment(root: Path, library: str) -> dict[str, str]:
     if set(library) & set(": "):  # which LD_PRELOAD takes for separators
         (link := root / "preload.so").symlink_to(library)
         library = str(link)
-    get = os.environ.get
+    given = dict(os.environ)
+    if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+        given.pop("LC_CTYPE", None)  # Python sets it for itself in the C locale
+    get = given.get
     return {
-        **os.environ,
+        **given,
         "IWARP_DEVICE": str(root),
         "SYSFS_PATH": str(root / "sys"),
         "LD_PRELOAD": f"{get('LD_PRELOAD', '')} {library}".strip(),

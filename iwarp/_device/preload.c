@@ -112,7 +112,7 @@ static int open_device(const char *path, int flags)
     if (place < 0)
         return -1;
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d", place);
+    snprintf(address.sun_path, sizeof address.sun_path, "/proc/thread-self/fd/%d", place);
     struct stat status;
     const int fd = socket(AF_UNIX, SOCK_SEQPACKET | (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0), 0);
     const bool is_open = fd >= 0 && !connect(fd, (struct sockaddr *)&address, sizeof address) &&

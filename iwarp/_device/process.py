@@ -6,7 +6,9 @@ memory, as the process's number can through an `exec` or by being used again.
 
 import errno
 import os
+import weakref
 from contextlib import suppress
+from pathlib import Path
 
 from iwarp._device.native import read_process
 
@@ -14,15 +16,21 @@ _LARGE = 16 * 1024  # from this size, reading by the process's number is twice a
 
 
 class Process:
-    def __init__(self, pid: int) -> None:
-        self.pid, self._fd = pid, -1
-        self._allows_reading = True
+    """It keeps its descriptor for as long as a file or a region keeps it."""
 
-    def adopt(self, fd: int) -> None:
-        if self._fd < 0:
-            self._fd = fd
-        else:
-            os.close(fd)
+    def __init__(self, pid: int, fd: int) -> None:
+        self.pid, self._fd = pid, fd
+        self._allows_reading = True
+        if fd >= 0:
+            weakref.finalize(self, os.close, fd)
+
+    @property
+    def has_gone(self) -> bool:
+        """Nothing is mapped at address 0, so reading it is an error while the memory exists."""
+        try:
+            return self._fd < 0 or not os.pread(self._fd, 1, 0)
+        except OSError:
+            return False
 
     @property
     def is_reachable(self) -> bool:
@@ -54,23 +62,24 @@ class Process:
     def has_mapped(self, start: int, length: int, *, writable: bool) -> bool:
         """The file ignores the protection of pages, so that is checked when they are registered."""
         wanted, stop = b"rw" if writable else b"r", start + length
-        with open(f"/proc/{self.pid}/maps", "rb") as maps:
-            for line in maps:
-                span, protection, _ = line.split(b" ", 2)
-                low, high = (int(end, 16) for end in span.split(b"-"))
-                if low <= start < high and protection.startswith(wanted):
-                    start = high
-                if start >= stop or low > start:
-                    break
+        for line in (self._folder() / "maps").read_bytes().splitlines():
+            span, protection, _ = line.split(b" ", 2)
+            low, high = (int(end, 16) for end in span.split(b"-"))
+            if low <= start < high and protection.startswith(wanted):
+                start = high
+            if start >= stop or low > start:
+                break
         return start >= stop
+
+    def _folder(self) -> Path:
+        """That of a thread which is running, since the first may have exited."""
+        for thread in Path(f"/proc/{self.pid}/task").iterdir():
+            if os.path.exists(thread / "exe"):
+                return thread
+        raise FileNotFoundError(errno.ENOENT, "the process has gone")
 
     def inode_of(self, fd: int) -> int:
         try:
-            return os.stat(f"/proc/{self.pid}/fd/{fd}").st_ino
+            return (self._folder() / "fd" / str(fd)).stat().st_ino
         except FileNotFoundError:
             raise OSError(errno.EBADF, "the descriptor is not open") from None
-
-    def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1

@@ -789,6 +789,19 @@ static void what_is_refused(void)
     CHECK(!ibv_reg_mr(a.pd, a.memory, 8, IBV_ACCESS_REMOTE_WRITE) && errno == EINVAL);
 }
 
+static void *transfer_and_exit(void *unused)
+{
+    usleep(50000);
+    transfers();
+    exit(0);
+}
+
+static void the_first_thread_has_exited(void)
+{
+    OK(pthread_create(&(pthread_t){0}, NULL, transfer_and_exit, NULL));
+    pthread_exit(NULL);
+}
+
 static void unreachable_memory(void)
 {
     OK(prctl(PR_SET_DUMPABLE, 0));
@@ -1023,7 +1036,7 @@ static const struct {
     SCENARIO(access_flags), SCENARIO(a_peer_that_is_late), SCENARIO(a_wrong_psn),
     SCENARIO(a_queue_pair_that_is_its_own_peer), SCENARIO(draining), SCENARIO(a_shared_receive_queue),
     SCENARIO(a_completion_queue_is_resized_and_overrun), SCENARIO(what_is_refused),
-    SCENARIO(unreachable_memory), SCENARIO(a_scribbler_harms_only_itself),
+    SCENARIO(the_first_thread_has_exited), SCENARIO(unreachable_memory), SCENARIO(a_scribbler_harms_only_itself),
     SCENARIO(completions_come_before_the_disconnection), SCENARIO(the_server_speaks_first),
     SCENARIO(a_send_with_no_receive), SCENARIO(rejection_and_refusal), SCENARIO(a_process_dies),
     SCENARIO(waits_can_be_broken), SCENARIO(stay), SCENARIO(become_a_daemon),

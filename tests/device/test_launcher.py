@@ -70,6 +70,12 @@ def test_the_program_starts_as_it_would_have(runner):
     )
 
 
+def test_pythons_own_locale_is_not_passed_on(runner):
+    line = "env", "-u", "LC_ALL", "-u", "LC_CTYPE", "LANG=C", runner.python, "-m", "iwarp", "run"
+    result = finish(runner.start_plainly(*line, "sh", "-c", "echo $LANG $LC_CTYPE"))
+    assert result.stdout == "C\n"
+
+
 def test_an_earlier_preload_stays(runner):
     result = runner.run("sh", "-c", "echo $LD_PRELOAD", env={"LD_PRELOAD": "libm.so.6"})
     assert result.stdout.startswith("libm.so.6 /")

@@ -33,6 +33,7 @@ DIRECT = {
     "a_peer_that_is_late": [],
     "a_queue_pair_that_is_its_own_peer": [],
     "draining": [],
+    "the_first_thread_has_exited": [],
     "a_shared_receive_queue": [],
     "the_guilty_work_is_blamed": ["a Write got IBV_WC_REM_ACCESS_ERR", "8 octets past its end"],
     "a_receiver_that_is_never_ready": ["a Send got IBV_WC_RNR_RETRY_EXC_ERR"],

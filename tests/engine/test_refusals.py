@@ -138,7 +138,7 @@ def memory_of(play):
 def test_every_check_has_a_case():
     sources = (Path(__file__).parents[2] / "accel" / "engine").glob("*.c")
     named = {name for each in sources for name in re.findall(r'"([A-Z_]{2,})"', each.read_text())}
-    formats = {"OO", "OOO"}  # for `PyArg_ParseTuple`
+    formats = {"OO", "OOO", "OKKK"}  # for `PyArg_ParseTuple`
     covered = {name for name, *_ in CASES.values() if name} | set(OF_THEIR_OWN)
     assert named - formats == covered >= Check.__members__.keys()
 

@@ -72,4 +72,5 @@ class Region(Resource):
             window.unbind()
         self._close()
         self.context.device.free_key(self.key)
+        del self.extent  # which keeps its process's descriptor open
         super().destroy()
