@@ -1,13 +1,16 @@
 """Regions that lie in a file, on both engines."""
 
+import ctypes
+import mmap
 import os
 import random
 import sys
+import tempfile
 
 import pytest
 
 import iwarp
-from iwarp.ddp import FileSpan
+from iwarp.ddp import FileSpan, _tagged
 
 START, SIZE, OFFSET = 1000, 700_000, 1 << 40
 ALL = {"remote_read": True, "remote_write": True, "remote_atomic": True}
@@ -70,6 +73,35 @@ def test_a_write_in_small_segments(in_c, file):
         )
         client.flush()
     assert contents(file)[START : START + SIZE] == data
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_a_write_of_which_the_file_takes_only_part(pair):
+    """Where a process's memory ends, /proc/PID/mem takes what it can."""
+    client, server = pair
+    memory = mmap.mmap(-1, 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    with tempfile.TemporaryFile() as empty, open("/proc/self/mem", "r+b", buffering=0) as own:
+        libc, fixed = ctypes.CDLL(None), 0x10
+        second = ctypes.c_void_p(start + mmap.PAGESIZE), ctypes.c_size_t(mmap.PAGESIZE)
+        libc.mmap(
+            *second, mmap.PROT_READ, mmap.MAP_SHARED | fixed, empty.fileno(), ctypes.c_long(0)
+        )
+        region = server.register(FileSpan(own, start, len(memory)), **ALL)
+        with pytest.raises(iwarp.Terminated, match="invalid STag"):
+            client.write(b"x" * 100, region.remote[mmap.PAGESIZE - 50 :])
+            client.flush()
+        region.close()
+    assert memory[mmap.PAGESIZE - 51 : mmap.PAGESIZE] == b"\0" + b"x" * 50
+
+
+def test_an_atomic_with_no_extension(monkeypatch):
+    monkeypatch.setattr(_tagged, "HAS_ENGINE", False)
+    with iwarp.ProtectionDomain() as pd:
+        stag = pd.register(memory := bytearray(16), remote_atomic=True).stag
+        entry = _tagged.TaggedBuffers(pd).check(_tagged.ATOMIC, stag, 8, 8)
+        assert [_tagged.modify(entry, 8, lambda word: word + 3) for _ in range(2)] == [0, 3]
+    assert memory == bytes(8) + (6).to_bytes(8, sys.byteorder)
 
 
 def test_its_bounds_hold(pair, file):
