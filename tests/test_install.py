@@ -163,7 +163,8 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_pytest_plugin(sources
     expected = {name for name in expected if not name.endswith((".c", ".h"))}
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert held == expected | {"iwarp/accel/_native.abi3.so", "_iwarp_pytest.py"}
+    built = {"iwarp/accel/_native.abi3.so", "iwarp/_device/preload.abi3.so"}
+    assert held == expected | built | {"_iwarp_pytest.py"}
     assert "-cp311-abi3-" in sources["wheel"].name
 
 
