@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = "accel", "mpa", "ddp", "rdmap"
 # These are the standard library's and scapy's.
-FOREIGN = {"_asdict", "_make", "_replace", "_is_owned", "_read_block", "_SubParsersAction"}
+FOREIGN = {"_asdict", "_exit", "_make", "_replace", "_is_owned", "_read_block", "_SubParsersAction"}
 
 
 def sources():

@@ -7,15 +7,16 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-import iwarp
 import iwarp._log as log
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._addresses import show
 from iwarp._device.config import Config
 from iwarp._device.files import refusal
 from iwarp._device.identity import MAX_READS
 from iwarp._device.network import Network
 from iwarp._device.numbers import QpNumbers
+from iwarp._endpoint.engine.results import Completion
+from iwarp._errors import Error, Timeout
 
 
 class Device:
@@ -88,10 +89,10 @@ class Device:
     async def close_connection(self, conn: aio.Connection) -> None:
         try:
             await conn.close()
-        except iwarp.Timeout as error:
+        except Timeout as error:
             assert conn.peer
             self.say(f"not all may have reached {show(conn.peer)}: {error}")
-        except iwarp.Error:
+        except Error:
             pass  # its queue pair has reported that, if it is still there
 
     async def settle(self) -> None:
@@ -105,7 +106,7 @@ class Device:
         self._dispatching.cancel()
 
 
-def _deliver(completions: list[iwarp.Completion]) -> None:
+def _deliver(completions: list[Completion]) -> None:
     for completion in completions:
         try:
             completion.id(completion)

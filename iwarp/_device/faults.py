@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import iwarp
 import iwarp._sockets as sockets
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._addresses import Address, show
 from iwarp._device.network import Arrival, Listening, Network, OnArrival
-from iwarp._errors import SetupTimeout
+from iwarp._errors import Error, SetupTimeout, Unreachable
 from iwarp._pcap.writer import recording
 from iwarp.testing._relay.conversation import Conversation, Event
 from iwarp.testing._relay.faults import Side
@@ -82,9 +81,7 @@ class FaultyNetwork(Network):
             except OSError as error:
                 if attempt == retries:
                     why = sockets.reason(error)
-                    raise iwarp.Unreachable(
-                        f"TCP connect to {show(target)} failed: {why}"
-                    ) from None
+                    raise Unreachable(f"TCP connect to {show(target)} failed: {why}") from None
                 await asyncio.sleep(_RETRY_PAUSE)
         ours, inner = _tcp_pair()
         self._relay(inner, outer, [sockets.short(outer.getsockname()), target])
@@ -109,7 +106,7 @@ class FaultyNetwork(Network):
         return _Listener(sock, lambda accepted: self._take(accepted, on_arrival))
 
     async def _take(self, sock: socket.socket, on_arrival: OnArrival) -> None:
-        with suppress(iwarp.Error, ValueError):  # the client has gone, or is no iWARP peer
+        with suppress(Error, ValueError):  # the client has gone, or is no iWARP peer
             local, peer = sockets.short(sock.getsockname()), sockets.peer_of(sock)
             if (peer[0].removeprefix("::ffff:"), peer[1]) not in self._sources:
                 outer, (inner, sock) = sock, _tcp_pair()

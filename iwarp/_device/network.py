@@ -4,10 +4,10 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._addresses import Address
 from iwarp._endpoint.options import Settings
+from iwarp._endpoint.queues.events import Event
 
 
 class Arrival(NamedTuple):
@@ -35,7 +35,7 @@ class Network:
         await conn.connect(*target, source=source, connect_retries=retries, connect_timeout=each)
 
     async def listen(self, sock: socket.socket, on_arrival: OnArrival) -> Listening:
-        async def on_event(event: iwarp.Event) -> None:
+        async def on_event(event: Event) -> None:
             if request := event.request:
                 await on_arrival(Arrival(request, request.address, request.peer))
 

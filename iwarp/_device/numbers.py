@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-import iwarp
 from iwarp._device.network import Arrival, Listening, Network
+from iwarp._errors import Error
 
 _PER_PORT = 256
 _GREETING = struct.Struct("!4sIIIB")
@@ -81,7 +81,7 @@ class QpNumbers:
     async def _on_arrival(self, arrival: Arrival) -> None:
         greeting = Greeting.unpack(arrival.request.private_data)
         welcome = self._expected.get(greeting.dest_qp_num) if greeting else None
-        with suppress(iwarp.Error):  # it has timed out
+        with suppress(Error):  # it has timed out
             why: str | None = "no such queue pair is ready to receive"
             if greeting and welcome:
                 why = await welcome(arrival, greeting)

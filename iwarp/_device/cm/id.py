@@ -5,7 +5,6 @@ import itertools
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-import iwarp
 from iwarp._addresses import show
 from iwarp._device.abi import ucma
 from iwarp._device.abi.ucma import CmEvent
@@ -14,6 +13,7 @@ from iwarp._device.cm.port import Port, SocketAddress, in_full, is_wildcard, rou
 from iwarp._device.device import Device
 from iwarp._device.files import refusal, require
 from iwarp._device.network import Arrival, Listening
+from iwarp._errors import Error
 from iwarp._sockets import short
 
 _BACKLOG = 1024  # of requests that the program has not read, whatever it asks for
@@ -123,7 +123,7 @@ class CmId:
         self.uid, link = uid, ManagedLink(self._device, param, self.ack_timeout, self._report)
         try:
             await link.accept(arrival.request)
-        except (iwarp.Error, ValueError) as error:
+        except (Error, ValueError) as error:
             self._device.say(f"the request from {show(arrival.peer)} was not accepted: {error}")
             raise refusal(
                 errno.EINVAL if isinstance(error, ValueError) else errno.ECONNRESET
@@ -134,7 +134,7 @@ class CmId:
         if not (arrival := self._arrival):
             raise refusal(errno.EINVAL)
         try:
-            with suppress(iwarp.Error):  # it has timed out, and so has been rejected
+            with suppress(Error):  # it has timed out, and so has been rejected
                 await arrival.request.reject(private_data[: ucma.MAX_PRIVATE_DATA])
         except ValueError as error:
             self._device.say(f"the request from {show(arrival.peer)} was not rejected: {error}")

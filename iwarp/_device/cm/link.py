@@ -5,8 +5,7 @@ import errno
 from collections.abc import Callable
 from typing import Any
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._addresses import Address, show
 from iwarp._device.abi import ucma
 from iwarp._device.abi.ucma import CmEvent
@@ -15,6 +14,8 @@ from iwarp._device.device import Device
 from iwarp._device.files import refusal, require
 from iwarp._device.verbs import blame
 from iwarp._device.verbs.queue_pair import QueuePair
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._errors import Closed, Error, Rejected, Terminated, Timeout, Unreachable
 
 # iWARP gives a Send no second chance. But programs that are written for faster devices outrun
 # their own receives here, so one may wait this long.
@@ -79,7 +80,7 @@ class ManagedLink:
     async def _connect(self, source: Address, target: Address) -> None:
         try:
             await self._device.network.connect(self._conn, source, target, _RETRIES)
-        except iwarp.Error as error:
+        except Error as error:
             self._connecting = None
             self._device.say(f"no connection to {show(target)}: {error}")
             self._fail_set_up(error)
@@ -105,7 +106,7 @@ class ManagedLink:
             CmEvent.ESTABLISHED, 0, conn_param(self._device, private_data, agreed.ord, agreed.ird)
         )
 
-    def _fail_set_up(self, error: iwarp.Error) -> None:
+    def _fail_set_up(self, error: Error) -> None:
         self._has_ended, param = True, b""
         if self._is_attached and self._is_passive:
             self._qp.fail(str(error))
@@ -113,21 +114,21 @@ class ManagedLink:
             self._qp.link = None
             self._qp.responder.detach()
         self._device.retire(self._conn)
-        if isinstance(error, iwarp.Rejected):
+        if isinstance(error, Rejected):
             param = conn_param(self._device, error.private_data, error.ird, error.ord)
-        if isinstance(error, iwarp.Timeout):
+        if isinstance(error, Timeout):
             self._report(CmEvent.UNREACHABLE, -errno.ETIMEDOUT)
-        elif isinstance(error, iwarp.Rejected | iwarp.Unreachable):
+        elif isinstance(error, Rejected | Unreachable):
             self._report(CmEvent.REJECTED, -errno.ECONNREFUSED, param)
         else:
             self._report(CmEvent.CONNECT_ERROR, -errno.ECONNRESET)
 
     # The connection's life
 
-    def _on_event(self, event: iwarp.Event) -> None:
-        if event.kind is iwarp.EventKind.ESTABLISHED:
+    def _on_event(self, event: Event) -> None:
+        if event.kind is EventKind.ESTABLISHED:
             self._on_established()
-        elif event.kind is iwarp.EventKind.RECEIVE_WANTED and self._is_attached:
+        elif event.kind is EventKind.RECEIVE_WANTED and self._is_attached:
             self._qp.responder.on_receive_wanted()
         elif event.error and not self._has_ended:
             if self._is_established:
@@ -135,20 +136,20 @@ class ManagedLink:
             elif self._is_passive:
                 self._fail_set_up(event.error)
 
-    def _on_end(self, error: iwarp.Error) -> None:
+    def _on_end(self, error: Error) -> None:
         self._has_ended = True
         self._device.deliver_completions()
         if self._is_attached:
             self._end_queue_pair(error)
         self._report(CmEvent.DISCONNECTED)
 
-    def _end_queue_pair(self, error: iwarp.Error) -> None:
+    def _end_queue_pair(self, error: Error) -> None:
         qp, what = self._qp, None
-        if isinstance(error, iwarp.Terminated) and error.sender == "peer":
+        if isinstance(error, Terminated) and error.sender == "peer":
             what = qp.requester.blame(error, blame.status_of(error))
         if what:
             qp.fail(f"{what}, since {error}")
-        elif isinstance(error, iwarp.Closed):
+        elif isinstance(error, Closed):
             qp.enter(State.ERR)
         else:
             qp.fail_with(error)

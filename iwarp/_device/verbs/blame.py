@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import iwarp
 from iwarp._causes import Cause
 from iwarp._device.abi.verbs import Status, Wr
 from iwarp._device.verbs.wqe import ANSWERED, SENDS, WRITES, Wqe
+from iwarp._errors import Terminated
 from iwarp.ddp._headers import UNTAGGED, TaggedHeader, parse_header
 from iwarp.rdmap._headers import READ_REQUEST, SEND_QUEUE, Opcode, ReadRequest
 
@@ -20,12 +20,12 @@ _BY_TYPE = {
 }
 
 
-def status_of(error: iwarp.Terminated) -> int:
+def status_of(error: Terminated) -> int:
     cause = error.layer, error.etype, error.code
     return _BY_CAUSE.get(cause) or _BY_TYPE.get(cause[:2], Status.REM_OP_ERR)
 
 
-def culprit(error: iwarp.Terminated, started: Iterable[Wqe]) -> Wqe | None:
+def culprit(error: Terminated, started: Iterable[Wqe]) -> Wqe | None:
     return next((wqe for wqe in started if error.quoted and _is_quoted(wqe, error.quoted)), None)
 
 

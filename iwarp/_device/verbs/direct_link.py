@@ -7,8 +7,7 @@ one for both, a Send that waited for a receive would hold up the answers to the 
 import asyncio
 from math import inf
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._causes import Cause
 from iwarp._device.abi import uverbs
 from iwarp._device.abi.verbs import Status, rights
@@ -17,6 +16,9 @@ from iwarp._device.network import Arrival
 from iwarp._device.numbers import Greeting, port_of
 from iwarp._device.verbs import blame
 from iwarp._device.verbs.queue_pair import QueuePair
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._errors import Error, Rejected, Terminated
 
 _PSN_MASK, _FOR_EVER = 0xFFFFFF, 7
 _LEAST_PATIENCE = 1.0  # with a peer that is not ready, since no process is as prompt as an adapter
@@ -65,15 +67,15 @@ class DirectLink:
         self._qp.responder.attach(self._inbound, patience)
         return None
 
-    def _on_inbound_event(self, event: iwarp.Event) -> None:
+    def _on_inbound_event(self, event: Event) -> None:
         if event.connection is not self._inbound:
             return
-        if event.error or (self._is_closed and event.kind is iwarp.EventKind.RECEIVE_WANTED):
+        if event.error or (self._is_closed and event.kind is EventKind.RECEIVE_WANTED):
             self._device.deliver_completions()
             self._inbound_ended.set()
         if self._is_closed:
             return
-        if event.kind is iwarp.EventKind.RECEIVE_WANTED:
+        if event.kind is EventKind.RECEIVE_WANTED:
             self._qp.responder.on_receive_wanted()
         elif (error := event.error) and _fails_responder(error):
             self._qp.fail_with(error)
@@ -128,33 +130,33 @@ class DirectLink:
         try:
             ends = (self._device.host, 0), (self._host, port_of(self._dest))
             await self._device.network.connect(conn, *ends, retries=0)
-        except iwarp.Error as error:
+        except Error as error:
             self._device.retire(conn)
-            told = error.private_data.decode("latin-1") if isinstance(error, iwarp.Rejected) else ""
+            told = error.private_data.decode("latin-1") if isinstance(error, Rejected) else ""
             return f"queue pair {self._dest:#x} at {self._host} was not reached: {told or error}"
         self._outbound = conn
         return None
 
-    def _on_farewell(self, done: iwarp.Completion) -> None:
+    def _on_farewell(self, done: Completion) -> None:
         if self._outbound and done.connection is self._outbound and not done.error:
             self._peer_has_gone = True
             self._outbound.disconnect()  # which still waits for the answers that are owed
 
-    def _on_outbound_event(self, event: iwarp.Event) -> None:
+    def _on_outbound_event(self, event: Event) -> None:
         if event.error and event.connection is self._outbound:
             self._device.deliver_completions()
             if event.connection is self._outbound:
                 self._on_outbound_end(event.error)
 
-    def _on_outbound_end(self, error: iwarp.Error) -> None:
+    def _on_outbound_end(self, error: Error) -> None:
         assert self._outbound
         requester, status = self._qp.requester, Status.RETRY_EXC_ERR
         self._device.retire(self._outbound)
         self._outbound = None
         requester.detach()
-        if isinstance(error, iwarp.Terminated) and error.sender == "local":
+        if isinstance(error, Terminated) and error.sender == "local":
             status = Status.BAD_RESP_ERR
-        elif isinstance(error, iwarp.Terminated):
+        elif isinstance(error, Terminated):
             status = status if self._peer_has_gone else blame.status_of(error)
             if what := requester.blame(error, status):
                 self._qp.fail(f"{what}, since {self._explain(error)}")
@@ -164,7 +166,7 @@ class DirectLink:
         else:
             self._give_up(status, self._explain(error))
 
-    def _explain(self, error: iwarp.Error) -> str:
+    def _explain(self, error: Error) -> str:
         gone = f"queue pair {self._dest:#x} at {self._host} has been destroyed, or has failed"
         return gone if self._peer_has_gone else str(error)
 
@@ -195,11 +197,11 @@ class DirectLink:
         self._device.spawn(self._say_farewell(inbound))
 
 
-def _fails_responder(error: iwarp.Error) -> bool:
-    if not isinstance(error, iwarp.Terminated) or error.sender != "local":
+def _fails_responder(error: Error) -> bool:
+    if not isinstance(error, Terminated) or error.sender != "local":
         return False
     return (error.layer, error.etype, error.code) != Cause.NO_BUFFER.value
 
 
-def _ignore(done: iwarp.Completion) -> None:
+def _ignore(done: Completion) -> None:
     pass

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import iwarp
 from iwarp._device.abi.verbs import Access
 from iwarp._device.process import Process
 from iwarp._device.verbs.context import Context, Resource
+from iwarp.ddp import ProtectionDomain
 
 Sge = tuple[int, int, int]  # an address, a length and an lkey
 
@@ -28,7 +28,7 @@ class LocalFault(Exception):
 class Domain(Resource):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.remote = iwarp.ProtectionDomain()  # what peers may reach
+        self.remote = ProtectionDomain()  # what peers may reach
         self.extents: dict[int, Extent] = {}  # by lkey
 
     def locate(self, sge: Sge, *, writing: bool) -> tuple[Process, int]:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._device.abi import rxe
 from iwarp._device.abi.verbs import AsyncEvent, State, Status
 from iwarp._device.files import require
@@ -18,6 +17,8 @@ from iwarp._device.verbs.domain import Domain
 from iwarp._device.verbs.receive_queue import ReceiveQueue, SharedReceiveQueue
 from iwarp._device.verbs.requester import MESSAGES_PER_WQE, Requester
 from iwarp._device.verbs.responder import Responder
+from iwarp._endpoint.queues.events import Event
+from iwarp._errors import Error, Terminated
 
 # A receive that is posted in the error state rings no doorbell, so we look for one this often at
 # first, and then ever more seldom.
@@ -77,9 +78,7 @@ class QueuePair(Resource):
             "max_recv_sge": self.rq.max_sge if self.rq else 0,
         }
 
-    def new_connection(
-        self, on_event: Callable[[iwarp.Event], None], **given: Any
-    ) -> aio.Connection:
+    def new_connection(self, on_event: Callable[[Event], None], **given: Any) -> aio.Connection:
         options: dict[str, Any] = {**self.device.options, "receives": "paced", **given}
         return aio.Connection(
             pd=self.domain.remote,
@@ -152,10 +151,10 @@ class QueuePair(Resource):
             self.report(event_type)
         self.enter(State.ERR)
 
-    def fail_with(self, error: iwarp.Error) -> None:
+    def fail_with(self, error: Error) -> None:
         """For a connection's end that no work request of ours is to blame for."""
         event_type = AsyncEvent.QP_FATAL
-        if isinstance(error, iwarp.Terminated):
+        if isinstance(error, Terminated):
             event_type = {
                 Status.REM_ACCESS_ERR: AsyncEvent.QP_ACCESS_ERR,
                 Status.REM_INV_REQ_ERR: AsyncEvent.QP_REQ_ERR,

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._device.abi import rxe
 from iwarp._device.abi.verbs import SendFlag, Status, Wr
 from iwarp._device.verbs import blame
@@ -14,6 +13,10 @@ from iwarp._device.verbs.domain import Domain, LocalFault
 from iwarp._device.verbs.ring import Ring
 from iwarp._device.verbs.window import window_of
 from iwarp._device.verbs.wqe import ANSWERED, KINDS, LOCAL, SENDS, UNKNOWN, Refused, Wqe
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.verbs.posting import Batch
+from iwarp._errors import Terminated
+from iwarp.mpa import Rtr
 from iwarp.rdmap._work import NULL_REMOTE
 
 MESSAGES_PER_WQE = 4  # at most, with immediate data and empty Reads
@@ -57,7 +60,7 @@ class Requester:
     def attach(self, conn: aio.Connection, *, initiator: bool, confirms: bool) -> None:
         """With `confirms`, work is complete only once the peer has executed it."""
         self.conn, self._confirms, self._can_ask = conn, confirms, conn.negotiated.ord > 0
-        self._msn = int(initiator and conn.negotiated.rtr is iwarp.Rtr.SEND)
+        self._msn = int(initiator and conn.negotiated.rtr is Rtr.SEND)
 
     def detach(self) -> None:
         self.conn = None
@@ -134,13 +137,13 @@ class Requester:
             if unconfirmed:
                 self._confirm(batch, unconfirmed)
 
-    def _confirm(self, batch: iwarp.Batch, wqe: Wqe) -> None:
+    def _confirm(self, batch: Batch, wqe: Wqe) -> None:
         """The peer answers an empty Read only after all before it (RFC 5040 section 5.5)."""
         batch.post_read(NULL_REMOTE, bytearray(), id=partial(self._on_completion, wqe))
 
     # Completing it
 
-    def _on_completion(self, wqe: Wqe, done: iwarp.Completion) -> None:
+    def _on_completion(self, wqe: Wqe, done: Completion) -> None:
         if done.error or done.connection is not self.conn:  # the connection's end deals with it
             return
         while (oldest := self._take_oldest()) is not wqe:
@@ -174,7 +177,7 @@ class Requester:
 
     # Failing
 
-    def blame(self, error: iwarp.Terminated, status: int) -> str | None:
+    def blame(self, error: Terminated, status: int) -> str | None:
         """Fails the work that a peer's Terminate quotes. The peer has executed all before that."""
         if not (culprit := blame.culprit(error, self._started)):
             return None

@@ -9,8 +9,7 @@ import mmap
 from collections.abc import Callable
 from contextlib import suppress
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._causes import Cause
 from iwarp._device.abi.verbs import Status, Wc
 from iwarp._device.identity import MAX_MESSAGE
@@ -18,6 +17,8 @@ from iwarp._device.verbs.completion_queue import CompletionQueue
 from iwarp._device.verbs.domain import LocalFault
 from iwarp._device.verbs.immediate import IMMEDIATE, WITH_NEXT_SEND, from_wire
 from iwarp._device.verbs.receive_queue import Receive, ReceiveQueue, SharedReceiveQueue
+from iwarp._endpoint.engine.results import Completion
+from iwarp._errors import Terminated
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02  # between looks for a receive
 
@@ -95,12 +96,12 @@ class Responder:
 
     # Completing it
 
-    def _on_completion(self, done: iwarp.Completion) -> None:
+    def _on_completion(self, done: Completion) -> None:
         if (conn := self.conn) is not done.connection or not conn:
             return
         self._is_posted = False
         if error := done.error:
-            if isinstance(error, iwarp.Terminated) and _is_too_long(error):
+            if isinstance(error, Terminated) and _is_too_long(error):
                 self._complete(Status.LOC_LEN_ERR)
             return
         try:
@@ -112,7 +113,7 @@ class Responder:
             self._post_ahead()
             conn.resume()
 
-    def _deliver(self, done: iwarp.Completion) -> None:
+    def _deliver(self, done: Completion) -> None:
         assert self._receive
         if done.immediate:
             length, imm_data = IMMEDIATE.unpack(done.immediate)
@@ -162,7 +163,7 @@ class Responder:
             self._queue.ring.consume(self._queue.ring.count())
 
 
-def _is_too_long(error: iwarp.Terminated) -> bool:
+def _is_too_long(error: Terminated) -> bool:
     return (
         error.sender == "local" and (error.layer, error.etype, error.code) == Cause.TOO_LONG.value
     )

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import iwarp
-from iwarp import aio
+import iwarp.aio as aio
 from iwarp._device.abi.verbs import Access, rights
 from iwarp._device.verbs.context import Resource
 from iwarp._device.verbs.domain import Domain, LocalFault
 from iwarp._device.verbs.region import Region
-from iwarp.ddp import FileSpan
+from iwarp.ddp import FileSpan, MemoryRegion
 
 
 class Window(Resource):
@@ -16,7 +15,7 @@ class Window(Resource):
         super().__init__(domain.context, domain)
         self.domain, self.type = domain, type
         self.key = self.context.device.new_key()
-        self._remote: iwarp.MemoryRegion | None = None
+        self._remote: MemoryRegion | None = None
         self._region: Region | None = None
         self.context.windows[self.key >> 8] = self
 

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import iwarp
 from iwarp._device.abi import rxe
 from iwarp._device.abi.verbs import SendFlag, Status, Wc, Wr
 from iwarp._device.identity import MAX_MESSAGE
@@ -11,6 +10,9 @@ from iwarp._device.verbs.domain import Domain, Sge
 from iwarp._device.verbs.immediate import WITH_NEXT_SEND, to_wire
 from iwarp._device.verbs.receive_queue import read_sges
 from iwarp._device.verbs.ring import Ring
+from iwarp._endpoint.engine.results import Completion
+from iwarp._endpoint.verbs.posting import Batch
+from iwarp.ddp import RemoteBuffer
 
 # For each opcode, its name and that of its completion
 KINDS = {
@@ -94,9 +96,7 @@ class Wqe:
         domain.check_writable(self.sges)
         return b""
 
-    def post(
-        self, batch: iwarp.Batch, data: bytes | bytearray, id: object, signalled: bool
-    ) -> None:
+    def post(self, batch: Batch, data: bytes | bytearray, id: object, signalled: bool) -> None:
         opcode, solicited = self.opcode, bool(self.flags & SendFlag.SOLICITED)
         if opcode in SENDS and opcode not in WRITES:
             if opcode == Wr.SEND_WITH_IMM:
@@ -104,7 +104,7 @@ class Wqe:
             stag = self.imm_data if opcode == Wr.SEND_WITH_INV else None
             batch.post_send(data, solicited=solicited, invalidate=stag, id=id, signalled=signalled)
             return
-        remote = iwarp.RemoteBuffer(self.rkey, self.address, self.length)
+        remote = RemoteBuffer(self.rkey, self.address, self.length)
         if opcode == Wr.RDMA_WRITE:
             batch.post_write(data, remote, id=id, signalled=signalled)
         elif opcode == Wr.RDMA_WRITE_WITH_IMM:
@@ -119,7 +119,7 @@ class Wqe:
         else:
             batch.post_cmp_swap(remote, self.operands.compare_add, self.operands.swap, id=id)
 
-    def place_answer(self, domain: Domain, done: iwarp.Completion) -> None:
+    def place_answer(self, domain: Domain, done: Completion) -> None:
         if self.sink is None:
             assert done.original is not None
             self.sink = memoryview(done.original.to_bytes(8, sys.byteorder))
