@@ -18,6 +18,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 def pytest_addoption(parser):
     parser.addoption("--install", action="store_true", help="also install into clean environments")
     parser.addoption("--python-engine", action="store_true", help="never use the C engine")
+    parser.addoption("--limits", action="store_true", help="also fill each limit at its default")
     parser.addoption("--verbs", action="store_true", help="run rdma-core's programs on our device")
     add = parser.getgroup("siw", "tests against Linux siw").addoption
     add("--siw", action="store_true", help="run them in an emulated guest")
@@ -69,6 +70,11 @@ def runner(with_verbs):
     """Starts `iwarp run`. pytest's own folders are private to the user who runs it."""
     with tempfile.TemporaryDirectory(prefix="iwarp-device-") as folder:
         yield importlib.import_module("tests.device.runner").Runner(Path(folder))
+
+
+def pytest_runtest_setup(item):
+    if item.path.parent.name == "limits" and not item.config.getoption("--limits"):
+        pytest.skip("needs --limits, since it is slow")
 
 
 def pytest_collection_finish():

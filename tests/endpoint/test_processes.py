@@ -216,6 +216,8 @@ def test_without_what_only_linux_has(monkeypatch):
     monkeypatch.setattr(waker, "_local", threading.local())
     monkeypatch.setattr(service.selectors, "DefaultSelector", service.selectors.SelectSelector)
     monkeypatch.setattr(service, "_service", None)
+    # Or this second service thread would go on taking the C engine's news from later tests.
+    monkeypatch.setattr(service, "HAS_ENGINE", False)
     data = os.urandom(5 << 20)
     with iwarp.listen() as listener, iwarp.connect(*listener.address, wait=False) as client:
         with listener.next_request(20).accept() as server:
