@@ -41,6 +41,14 @@ class Server:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     @property
+    def sockets(self):
+        """Its threads make their other descriptors only when they first need them."""
+        count = 0
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            count += path.is_socket()
+        return count
+
+    @property
     def cpu_seconds(self):
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().split()
         return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
@@ -111,10 +119,10 @@ def test_a_thousand_stalled_clients_hold_nobody_up(start):
 
 def test_half_open_handshakes(start):
     server = start(timeout=None)
-    before, peers = server.descriptors, [server.client(REQUEST[:10]) for _ in range(3000)]
+    before, peers = server.sockets, [server.client(REQUEST[:10]) for _ in range(3000)]
     assert server.serves()
     assert [peer.until_end() for peer in peers[: 3000 - 1024]] == [[]] * (3000 - 1024)
-    assert server.descriptors - before in range(1023, 1027)
+    assert server.sockets - before in range(1023, 1026)  # the served one may still be closing
     assert "slow to send its MPA Request, and others are waiting" in server.log[0]
     assert (len(server.log), "leaving out further warnings" in server.log[-1]) == (101, True)
 
