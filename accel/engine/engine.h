@@ -363,6 +363,7 @@ bool is_nearly_full(const struct qp *qp);
 
 /* socket.c */
 void qp_start(struct qp *qp, struct iovec unsent, struct iovec early);
+void qp_transmit(struct qp *qp);
 void qp_progress(struct qp *qp, bool readable);
 bool qp_receive(struct qp *qp, int flags);
 void qp_resume(struct qp *qp);

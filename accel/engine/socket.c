@@ -183,7 +183,7 @@ static void follow_mss(struct qp *qp)
         set_emss(qp, (size_t)mss);
 }
 
-static void transmit(struct qp *qp)
+void qp_transmit(struct qp *qp)
 {
     for (size_t turn = 0; turn < TURN && has_output(qp); turn += CALL_COST) {
         const ssize_t sent = qp->unsent.iov_len ? send_rest(qp) : send_record(qp);
@@ -204,7 +204,7 @@ void qp_progress(struct qp *qp, bool readable)
         readable = atomic_exchange(&qp->readable, false);
     if (readable && qp_is_reading(qp))
         qp_receive(qp, MSG_DONTWAIT);
-    transmit(qp);
+    qp_transmit(qp);
 }
 
 /* `unsent` goes before all FPDUs, and `early` is what came behind the peer's MPA frame. */

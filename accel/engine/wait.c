@@ -38,7 +38,7 @@ static enum outcome read_briefly(struct qp *qp, bool spins)
                        !ioctl(qp->fd, FIONBIO, &(int){0});
     if (!qp_receive(qp, spins ? MSG_DONTWAIT : 0))
         return spins ? SPINNING : SILENCE;
-    qp_progress(qp, false);
+    qp_transmit(qp); /* answers go before the next read, which may end the connection */
     return SERVED_SOCKET;
 }
 

@@ -403,7 +403,9 @@ def test_a_handler_that_waits_for_a_completion_is_closed_in_order(rig, serve):
     assert list(conn) == []
 
 
-def test_a_client_that_is_cut_inside_a_posted_answer_gets_an_error(rig, serve):
+def test_a_client_that_is_cut_inside_a_posted_answer_gets_an_error(rig, serve, monkeypatch):
+    # A cancelled handler's close flushes posted work that has not gone by then.
+    monkeypatch.setattr("iwarp._endpoint.connection.QUICK_CLOSE_TIMEOUT", 20)
     served = []
 
     def handler(conn):
