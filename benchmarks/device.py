@@ -4,9 +4,11 @@ uv run python -m benchmarks.device [--rounds N]
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from time import perf_counter
 
@@ -54,11 +56,15 @@ def main() -> None:
     bare = partial(_seconds, f"{sys.executable} -c pass")
     rows["`ibv_devinfo`, from start to exit, s"] = partial(_seconds, f"{_RUN} ibv_devinfo"), bare
     print("| Program | iwarp run | Peer | Ratio |\n|---|---|---|---|")
-    for name, (ours, peer) in rows.items():
-        if not arguments.words or any(word in name for word in arguments.words):
-            mine, peers = compare(ours, {"": peer}, arguments.rounds)
-            shown = digits(mine, 3), digits(peers[""], 3)
-            print(f"| {name} | {' | '.join(shown)} | {ratio_of(*shown)} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        # As in an installed package, whatever this environment says about bytecode.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder)
+        _seconds(f"{_RUN} ibv_devinfo")
+        for name, (ours, peer) in rows.items():
+            if not arguments.words or any(word in name for word in arguments.words):
+                mine, peers = compare(ours, {"": peer}, arguments.rounds)
+                shown = digits(mine, 3), digits(peers[""], 3)
+                print(f"| {name} | {' | '.join(shown)} | {ratio_of(*shown)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,25 +3,29 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import iwarp
-from iwarp._cli import check, demo, dissect, perf, ping, relay, run
 from iwarp._cli.arguments import Parser
 from iwarp._cli.output import complain
 
+_COMMANDS = "demo", "run", "ping", "perf", "dissect", "check", "relay"
 
-def make_parser() -> Parser:
+
+def make_parser(names: Sequence[str] = _COMMANDS) -> Parser:
     parser = Parser(prog="iwarp", description="RDMA over ordinary TCP: an iWARP endpoint.")
     version = f"iwarp {iwarp.__version__} (backend: {iwarp.accel.BACKEND})"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, run, ping, perf, dissect, check, relay):
-        command.add_to(commands)
+    for name in names:
+        import_module(f"iwarp._cli.{name}").add_to(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    named = [word for word in words[:1] if word in _COMMANDS]  # it need not wait for the others
+    arguments = make_parser(named or _COMMANDS).parse_args(words)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()

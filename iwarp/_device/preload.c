@@ -29,6 +29,7 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
 _Static_assert(sizeof(void *) == 8, "the forms that end in 64 are taken to be the same functions");
@@ -393,11 +394,41 @@ struct context {
 
 static int (*_Atomic providers_poll_cq)(void *cq, int most, void *completions);
 
-enum { STREAM = 3, LONG_WAIT = 1000, POLLS_PER_NAP = 16, NAP_MICROSECONDS = 100 };
+enum { STREAM = 3, LONG_WAIT = 1000, POLLS_PER_NAP = 16 };
+enum { GLANCE = 20000, NAP = 100000, TIME_SLICE = 1000000 }; /* in nanoseconds */
 
-/* A program that spins on its queue would starve the supervisor, which is to fill it. So it yields.
- * That still fills a core. So it also naps now and then, where a little delay costs nothing: when
- * completions have been coming in a stream, or none has come for long. */
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static void nap(long nanoseconds)
+{
+    /* libc's would let the thread be cancelled here */
+    syscall(SYS_nanosleep, &(struct timespec){0, nanoseconds}, NULL);
+}
+
+/* On a busy machine a yield gives a whole time slice away, while a sleeper is soon run again. So
+ * after a slow yield the thread sleeps instead, for ten times as long as it lost. */
+static void give_way(void)
+{
+    static _Thread_local int64_t busy_until;
+    const int64_t start = now();
+    if (start < busy_until) {
+        nap(GLANCE);
+        return;
+    }
+    sched_yield();
+    const int64_t lost = now() - start;
+    if (lost > TIME_SLICE)
+        busy_until = start + 10 * (lost < 20 * TIME_SLICE ? lost : 20 * TIME_SLICE);
+}
+
+/* A program that spins on its queue would starve the supervisor, which is to fill it. So it gives
+ * way. That still fills a core. So it also naps now and then, where a little delay costs nothing:
+ * when completions have been coming in a stream, or none has come for long. */
 static int poll_cq(void *cq, int most, void *completions)
 {
     static _Thread_local unsigned long taken, misses;
@@ -406,10 +437,9 @@ static int poll_cq(void *cq, int most, void *completions)
         taken = (misses ? 0 : taken) + (unsigned)count;
         misses = 0;
     } else if (++misses % POLLS_PER_NAP == 2 && (taken >= STREAM || misses > LONG_WAIT)) {
-        const struct timespec nap = {0, 1000 * NAP_MICROSECONDS};
-        syscall(SYS_nanosleep, &nap, NULL); /* libc's would let the thread be cancelled here */
+        nap(NAP);
     } else if (misses > 1) {
-        sched_yield();
+        give_way();
     }
     return count;
 }

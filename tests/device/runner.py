@@ -1,6 +1,5 @@
 """Runs `iwarp run` as a user with no privileges. Root's tests become `nobody` for that."""
 
-import compileall
 import os
 import shutil
 import socket
@@ -32,8 +31,10 @@ class Runner:
             target = site / module.__name__.replace(".", "/")
             ignore = shutil.ignore_patterns("__pycache__", "accel", "mpa", "ddp", "rdmap")
             shutil.copytree(Path(module.__file__).parent, target, ignore=ignore)
-        compileall.compile_dir(site, quiet=2)
         self.environment["PYTHONPATH"] = str(site)
+        self.environment.pop("PYTHONPYCACHEPREFIX", None)  # a folder that only root can enter
+        compiling = [self.python, "-m", "compileall", "-q", site]
+        subprocess.run(compiling, env=self.environment, check=True)
 
     def start(self, *command, options=(), **how):
         line = [self.python, "-m", "iwarp", "run", *options, "--", *command]
