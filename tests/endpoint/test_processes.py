@@ -258,7 +258,7 @@ def test_what_a_closed_socket_was_ready_for_is_not_told_to_the_next_with_its_num
     class Racing(service.selectors.SelectSelector):
         def _select(self, *arguments):
             ready = super()._select(*arguments)
-            if old.fileno() in ready[0]:
+            if not went_on.is_set() and old.fileno() in ready[0]:
                 thread.watch(old, 0, print)
                 os.dup2(new.fileno(), old.fileno())
                 thread.watch(old, 1, told.append)
