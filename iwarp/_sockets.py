@@ -102,11 +102,19 @@ def peer_of(sock: socket.socket) -> Address:
         raise ValueError("sock is not connected") from None
 
 
-def is_connected(sock: socket.socket) -> bool:
+def _is_connected(sock: socket.socket) -> bool:
     try:
         return bool(sock.getpeername())
     except OSError:
         return False
+
+
+def bound_to(sock: socket.socket) -> Any:
+    """Its socket address, or None if it has not been bound."""
+    with suppress(OSError):  # Windows refuses to name an unbound socket
+        if (address := sock.getsockname())[1]:
+            return address
+    return None
 
 
 def short(address: Any) -> Address:
@@ -162,11 +170,34 @@ def listening(address: Address, resolved: Resolution) -> socket.socket:
     raise refusal
 
 
+def is_dual_stack(sock: socket.socket) -> bool:
+    if sock.family != socket.AF_INET6:
+        return False
+    return not sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+
+
+def datagrams_beside(listener: socket.socket, port: int, purpose: str) -> socket.socket:
+    """A UDP socket on a listener's address. This user's other listeners can share its port."""
+    host, _, *scope = listener.getsockname()
+    try:
+        with socket.socket(listener.family, socket.SOCK_DGRAM) as sock:
+            _set(sock, socket.SOL_SOCKET, "SO_REUSEPORT", 1)
+            _set(sock, socket.IPPROTO_IPV6, "IPV6_V6ONLY", not is_dual_stack(listener))
+            sock.bind((host, port, *scope))
+            bound = close_in_children(socket.socket(fileno=sock.detach()))
+    except OSError as error:
+        refusal = ListenError(f"cannot use UDP {show((host, port))} {purpose}: {reason(error)}")
+        refusal.errno = error.errno
+        raise refusal from None
+    bound.setblocking(False)
+    return bound
+
+
 def is_listening(sock: socket.socket) -> bool:
     try:
         return bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     except (AttributeError, OSError):  # macOS will not say, so go by whether it has a peer
-        return not is_connected(sock)
+        return not _is_connected(sock)
 
 
 def stop_listening(sock: socket.socket) -> None:
@@ -236,12 +267,12 @@ def unacknowledged(sock: socket.socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
-def has_input(sock: socket.socket) -> bool:
+def has_input(sock: socket.socket, timeout: float = 0) -> bool:
     """It leaves the socket's error for its next reader, as a peek would not."""
     # Unlike the default kind, these need no descriptor of their own.
     with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
         selector.register(sock, selectors.EVENT_READ)
-        return bool(selector.select(0))
+        return bool(selector.select(timeout))
 
 
 def reset(sock: socket.socket) -> None:

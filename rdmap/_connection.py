@@ -31,7 +31,7 @@ from iwarp.rdmap._headers import Opcode
 from iwarp.rdmap._receiver import Receives
 from iwarp.rdmap._startup import Startup, refusal_of
 from iwarp.rdmap._stream import Stream, terminated
-from iwarp.rdmap._tolerances import check_reply_size
+from iwarp.rdmap._tolerances import check_reply_size, fit_rejection
 from iwarp.rdmap._work import ReadOrAtomic, Receive, SendWork, complete
 
 DEFAULT_MAX_MESSAGE = 64 << 20
@@ -167,7 +167,8 @@ class Connection:
 
     def reject(self, offer: Offer, *, large_reply: bool = False) -> None:
         """Sends an MPA Reply that refuses the Request, with the private data of `offer`."""
-        rejection = make_rejection(request := self._request_to_answer(), offer)
+        request = self._request_to_answer()
+        rejection = fit_rejection(request, make_rejection(request, offer))
         if not large_reply:
             check_reply_size(request, rejection)
         self.abort(Closed("the connection was rejected"))

@@ -3,6 +3,8 @@
 `whole-trailer` is with the framing that it governs, in mpa/_framer.py.
 """
 
+from dataclasses import replace
+
 from iwarp._causes import Violation, meaning
 from iwarp.ddp._headers import L_FLAG, UNTAGGED, VERSION
 from iwarp.mpa._deframer import BadFpdu
@@ -74,6 +76,17 @@ def check_reply_size(request: StartupFrame, reply: StartupFrame) -> None:
             f"a Reply with {len(reply.private_data)} octets of private data crashes the kernel of"
             f" Linux siw, and this client may be siw: send at most {most}, or pass large_reply=True"
         )
+
+
+def fit_rejection(request: StartupFrame, rejection: StartupFrame) -> StartupFrame:
+    """`rejection-ord`: irdma resets if a Reply's ORD exceeds its IRD, before it sees the R flag.
+
+    It always asks for an RTR, and never offers a Send. Others are told the ORD that we need.
+    """
+    theirs, ours = request.enhanced, rejection.enhanced
+    if not (theirs and ours and theirs.peer_to_peer) or Rtr.SEND in theirs.rtr:
+        return rejection
+    return replace(rejection, enhanced=replace(ours, ord=min(ours.ord, theirs.ird)))
 
 
 def inbound_read_limit(ird: int) -> int:

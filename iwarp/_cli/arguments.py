@@ -48,6 +48,7 @@ _NEGOTIATION = (
     "ord",
     "private_data",
     "mulpdu",
+    "port_mapper",
     "timeout",
     "pcap",
 )
@@ -145,9 +146,15 @@ def add_wire_options(parser: argparse.ArgumentParser, *, reads: int) -> Callable
     add("--ird", type=int, metavar="N", help=f"most Reads to serve at once (default: {reads})")
     add("--ord", type=int, metavar="N", help=f"most Reads to have outstanding (default: {reads})")
     add("--mulpdu", type=int, metavar="OCTETS", help="largest ULPDU (default: from TCP's MSS)")
+    add_port_mapper(add)
     add("--timeout", type=float, metavar="SECONDS", help="for each wait on the peer (default: 10)")
     add("--pcap", metavar="FILE", help="record the traffic, for iwarp dissect or Wireshark")
     return add
+
+
+def add_port_mapper(add: Callable[..., object]) -> None:
+    text = "answer port mapper queries when listening; or never make one when connecting"
+    add("--port-mapper", action=argparse.BooleanOptionalAction, help=text)
 
 
 def connection_options(arguments: argparse.Namespace) -> Options:

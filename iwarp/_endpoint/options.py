@@ -36,6 +36,7 @@ class SetupOptions(TypedDict, total=False):
     large_reply: bool
     send_first: bool
     source: str | tuple[str, int] | None
+    port_mapper: bool | None
     timeout: float | None
     resolve_timeout: float | None
     connect_timeout: float | None
@@ -83,6 +84,8 @@ class Settings:
         self.large_reply = bool(get("large_reply"))
         self.send_first = bool(get("send_first"))
         self.source = _source(get("source"))
+        # Unless it is given, an initiator asks and a listener does not answer.
+        self.port_mapper = None if get("port_mapper") is None else bool(get("port_mapper"))
         self.timeout = _timeout(options, "timeout", 10.0)
         self.resolve_timeout = _timeout(options, "resolve_timeout", self.timeout)
         self.connect_timeout = _timeout(options, "connect_timeout", self.timeout)

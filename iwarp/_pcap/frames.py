@@ -10,6 +10,7 @@ from iwarp.mpa._startup import REPLY_KEY, REQUEST_KEY
 
 _FIN, _SYN, _RST, _PSH, _ACK = 0x01, 0x02, 0x04, 0x08, 0x10
 _IPV4, _IPV6 = struct.Struct(">BxHHHBB"), struct.Struct(">B3xHBB")
+_TCP_PROTOCOL, _UDP_PROTOCOL = 6, 17
 _TCP = struct.Struct(">HHIIBBH")
 _MAX_PAYLOAD = 0xFFFF - 43  # what IPv4 has room for, in whole words
 _SYN_OPTIONS = struct.pack(">BBH4B", 2, 4, _MAX_PAYLOAD, 1, 3, 3, 14)  # MSS and window scale
@@ -87,12 +88,25 @@ class Transcript:
         head = _TCP.pack(source.port, sink.port, *numbers, 20 + len(options) << 2, flags, 0xFFFF)
         tail = bytes(2) + options + data
         source.seq = source.seq + len(data) + bool(flags & (_SYN | _FIN)) & 0xFFFFFFFF
-        hosts, size = source.host + sink.host, len(head) + 2 + len(tail)
-        tcp = head + _checksum(hosts + struct.pack(">HH", 6, size) + head + tail) + tail
-        if len(source.host) == 16:
-            return bytes(12) + b"\x86\xdd" + _IPV6.pack(0x60, size, 6, 64) + hosts + tcp
-        ip = _IPV4.pack(0x45, 20 + size, 0, 0x4000, 64, 6)
-        return bytes(12) + b"\x08\x00" + ip + _checksum(ip + hosts) + hosts + tcp
+        return _ip_frame(source.host + sink.host, _TCP_PROTOCOL, head, tail)
+
+
+def datagram(source: Address, sink: Address, data: bytes) -> bytes:
+    head = struct.pack(">HHH", source[1], sink[1], 8 + len(data))
+    return _ip_frame(_packed(source[0]) + _packed(sink[0]), _UDP_PROTOCOL, head, data)
+
+
+def _ip_frame(hosts: bytes, protocol: int, head: bytes, tail: bytes) -> bytes:
+    """TCP's or UDP's checksum goes between `head` and `tail`."""
+    size = len(head) + 2 + len(tail)
+    checksum = _checksum(hosts + struct.pack(">HH", protocol, size) + head + tail)
+    if protocol == _UDP_PROTOCOL and not any(checksum):  # zero means none (RFC 768)
+        checksum = b"\xff\xff"
+    payload = head + checksum + tail
+    if len(hosts) == 32:
+        return bytes(12) + b"\x86\xdd" + _IPV6.pack(0x60, size, protocol, 64) + hosts + payload
+    ip = _IPV4.pack(0x45, 20 + size, 0, 0x4000, 64, protocol)
+    return bytes(12) + b"\x08\x00" + ip + _checksum(ip + hosts) + hosts + payload
 
 
 def _next_size(source: _Direction) -> int:

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import iwarp._log as log
@@ -18,7 +19,7 @@ from iwarp._addresses import Address
 from iwarp._forks import after_fork
 from iwarp._locks import RLock
 from iwarp._outputs import CAPTURE, Output, refusing
-from iwarp._pcap.frames import Transcript
+from iwarp._pcap.frames import Transcript, datagram
 
 _FILE_HEADER = pcap_format.file_header(pcap_format.ETHERNET)
 _EXCERPT = 1 << 20
@@ -79,6 +80,12 @@ class Recording:
 
     def remove(self, ends: frozenset[Address]) -> None:
         self.connections.discard(ends)
+
+    def add_datagrams(self, datagrams: Iterable[tuple[Address, Address, bytes]]) -> None:
+        """For the exchange with a port mapper, by which a reader knows the port that was named."""
+        with self.lock:
+            self.write([datagram(*each) for each in datagrams], time.time_ns())
+            self.remove(frozenset())  # which closes a file that has no connections
 
     def tap(
         self, sock: socket.socket, peer: Address, *, initiator: bool, received: bytes = b""

@@ -270,3 +270,32 @@ def test_warnings_about_clients_are_rationed(rig, caplog, monkeypatch):
     rig.scripted_client(listener, b"GET / HTTP/1.1\r\n").until_end()
     words = ["dropped", "ended", "leaving out further", "2 warnings about clients", "dropped"]
     assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("offered", "needed", "stated"),
+    [
+        ("write read", None, 2),
+        ("write read", 99, 2),
+        ("read", 1, 1),
+        ("send write read", None, 2),
+        ("send write read", 99, 99),
+    ],
+)
+def test_a_rejection_has_no_ord_that_irdma_would_reset(rig, offered, needed, stated):
+    """The tolerance `rejection-ord`"""
+    listener = rig.listen()
+    peer = rig.scripted_client(listener, wire.request(data=wire.block(2, 2, offered)))
+    listener.next_request(20).reject(ord=needed)
+    reply = peer.startup()
+    peer.close()
+    assert (bool(reply[16] & wire.R), int.from_bytes(reply[22:24]) & 0x3FFF) == (True, stated)
+
+
+def test_nor_has_one_that_the_listener_makes(rig):
+    ours, theirs = socket.socketpair()
+    theirs.sendall(wire.request(data=wire.block(2, 2, "write read")))
+    rig.listen(sock=ours, timeout=0.01)
+    with theirs:
+        reply = theirs.recv(4096)
+    assert (bool(reply[16] & wire.R), int.from_bytes(reply[22:24]) & 0x3FFF) == (True, 2)

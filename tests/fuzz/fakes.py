@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 from iwarp._blocking import completion_queue, connection, listener
 from iwarp._endpoint import queue_pair
-from iwarp._endpoint.cm import acceptor, budget, handshake
+from iwarp._endpoint.cm import acceptor, budget, dialer, handshake
 from iwarp._endpoint.runtime import background
 from iwarp._endpoint.transport import exits, linger, transport
 from iwarp.ddp import _stags
 
-TIMED = acceptor, background, budget, handshake, linger, queue_pair, transport
+TIMED = acceptor, background, budget, dialer, handshake, linger, queue_pair, transport
 
 
 class Socket(socket.socket):

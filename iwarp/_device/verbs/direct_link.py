@@ -123,7 +123,12 @@ class DirectLink:
         """Returns why it could not."""
         if not port_of(self._dest):
             return f"no queue pair of ours can have the number {self._dest:#x}"
-        options = {"ird": 0, "ord": MAX_READS, "private_data": greeting.pack()}
+        options = {
+            "ird": 0,
+            "ord": MAX_READS,
+            "private_data": greeting.pack(),
+            "port_mapper": False,
+        }
         conn = self._qp.new_connection(self._on_outbound_event, receives="posted", **options)
         conn.allow(remote_read=False, remote_write=False, remote_atomic=False)
         conn.post_recv(bytearray(), id=self._on_farewell)

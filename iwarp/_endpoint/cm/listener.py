@@ -13,6 +13,7 @@ from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._endpoint.cm.acceptor import Acceptor, Arrival
 from iwarp._endpoint.cm.budget import SharedBudget
+from iwarp._endpoint.cm.mapper import PortMapper
 from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.cm.request import BaseRequest, ListenerShared, PendingRequest, pending_of
 from iwarp._endpoint.options import Settings
@@ -22,7 +23,7 @@ from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HANDLER_GRACE
 from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
-from iwarp._errors import Closed, Error, QueueFull, Timeout
+from iwarp._errors import Closed, Error, ListenError, QueueFull, Timeout
 from iwarp.mpa._negotiation import make_request
 
 R = TypeVar("R", bound=BaseRequest)
@@ -51,9 +52,11 @@ class Requests(Generic[R]):
     ) -> None:
         """Takes a listening socket, or a connected one, which gives one request."""
         self._request_type = kind
-        if settings.connections.pcap:
-            settings.connections.pcap.begin()
         self._loop, self.waitq, self._settings = loop, WaitQueue(), settings.connections
+        self._single = not sockets.is_listening(sock)
+        self._mapper = self._start_mapper(sock) if self._settings.port_mapper else None
+        if self._settings.pcap:
+            self._settings.pcap.begin()
         self._backlog, self._max_connections = settings.backlog, settings.max_connections
         limiter, rejects = log.RateLimiter(), LingeringRejects(loop, self.waitq)
         budget = SharedBudget(loop, settings.max_buffered)
@@ -67,13 +70,21 @@ class Requests(Generic[R]):
         self._unhandled = 0  # REQUEST events that wait for the handler, even if they have timed out
         self.closed = False
         self._end: Error | None = None  # why no more requests will come
-        self._single = not sockets.is_listening(sock)
         self.address = sockets.short(sock.getsockname())
         with self.waitq.lock:
             if self._single:
                 self._acceptor.add(sock, sockets.peer_of(sock))
             else:
                 self._acceptor.listen(sock)
+
+    def _start_mapper(self, sock: socket.socket) -> PortMapper:
+        if self._single or sock.family not in (socket.AF_INET, socket.AF_INET6):
+            raise ValueError("port_mapper needs a listening TCP socket")
+        try:
+            return PortMapper(self._loop, self.waitq, sock)
+        except ListenError:
+            sockets.stop_listening(sock)
+            raise
 
     def _arrived(self, arrival: Arrival) -> None:
         request = PendingRequest(
@@ -142,6 +153,8 @@ class Requests(Generic[R]):
     def close(self) -> Steps[None]:
         self.closed, self._end = True, Closed("the listener is closed")
         self._acceptor.close()
+        if self._mapper:
+            self._mapper.close()
         failed = [request for request in self._taken if request.failed]
         for request in [*self._untaken, *failed]:
             request.auto_reject(Closed("the request was rejected, as its listener closed"))

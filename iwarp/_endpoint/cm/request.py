@@ -22,7 +22,7 @@ from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._errors import Error, Timeout
 from iwarp.mpa import Negotiated, Offer, StartupFrame
 from iwarp.mpa._negotiation import make_rejection, make_reply
-from iwarp.rdmap._tolerances import check_reply_size
+from iwarp.rdmap._tolerances import check_reply_size, fit_rejection
 
 # After an answer has failed, how long the application has to give another before we reject.
 _SECOND_CHANCE = 0.5
@@ -152,16 +152,18 @@ class PendingRequest:
                 self._refuse("rejected", rejection)
 
     def _rejection(self, private_data: Buffer, ird: int | None, ord: int | None) -> StartupFrame:
-        ours = self.settings.offer
+        ours, theirs = self.settings.offer, self.frame.enhanced
+        if ord is None:  # a higher one would say that the client's IRD is why (RFC 6581, 9.1)
+            ord = min(ours.ord, theirs.ird) if theirs else ours.ord
         offer = Offer(
             crc=ours.crc,
             markers=ours.markers,
             rtr=ours.rtr,
             ird=ours.ird if ird is None else ird,
-            ord=ours.ord if ord is None else ord,
+            ord=ord,
             private_data=private_data,
         )
-        return make_rejection(self.frame, offer)
+        return fit_rejection(self.frame, make_rejection(self.frame, offer))
 
 
 class BaseRequest:

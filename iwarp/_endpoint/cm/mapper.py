@@ -1,0 +1,57 @@
+"""Answers port mapper requests, without which a host with an adapter waits 10 s to connect to us.
+
+Our listeners are on the ports that they name, so an answer only says whether there is one. A peer
+repeats its request until it is answered, so nothing is remembered of any peer.
+"""
+
+import socket
+from contextlib import suppress
+
+import iwarp._mapper_format as mapper_format
+import iwarp._sockets as sockets
+from iwarp._endpoint.runtime.loop import READABLE, EventLoop
+from iwarp._endpoint.runtime.wait_queue import WaitQueue
+from iwarp._forks import after_fork
+from iwarp._mapper_format import Host, Kind, MapperMessage, host_of
+
+_REQUESTS_IN_A_TURN = 64
+
+# Each listener has a socket on the one port, and a request may come to any of them.
+_mappers: set["PortMapper"] = set()
+after_fork(_mappers.clear)
+
+
+class PortMapper:
+    """One listener's. It is guarded by that listener's lock."""
+
+    def __init__(self, loop: EventLoop, waitq: WaitQueue, listening: socket.socket) -> None:
+        self._loop, self._waitq = loop, waitq
+        self._host, self._port = host_of(listening.getsockname()), listening.getsockname()[1]
+        self._is_dual = sockets.is_dual_stack(listening)
+        self._sock = sockets.datagrams_beside(listening, mapper_format.PORT, "as the port mapper")
+        _mappers.add(self)
+        loop.watch(self._sock, READABLE, self._on_datagram)
+
+    def close(self) -> None:
+        if self in _mappers:
+            _mappers.discard(self)
+            self._loop.watch(self._sock, 0, self._on_datagram)
+            self._sock.close()
+
+    def has_listener(self, host: Host, port: int) -> bool:
+        is_any = self._host.is_unspecified and (self._is_dual or host.version == self._host.version)
+        return port == self._port and (is_any or host == self._host)
+
+    def _on_datagram(self, events: int) -> None:
+        with self._waitq.lock, suppress(OSError):  # there are no more, or the peer cannot be told
+            for _ in range(_REQUESTS_IN_A_TURN):
+                data, peer = self._sock.recvfrom(65535)
+                request = MapperMessage.parse(data)
+                if request and request.kind is Kind.REQUEST:
+                    self._sock.sendto(_answer(request).pack(), peer)
+
+
+def _answer(request: MapperMessage) -> MapperMessage:
+    wanted = request.accepting_host, request.accepting_port
+    is_ours = any(mapper.has_listener(*wanted) for mapper in _mappers.copy())
+    return request.answer(Kind.ACCEPT if is_ours else Kind.REJECT)
