@@ -53,7 +53,7 @@ def count_visits(address: tuple[str, int]) -> None:
 
 
 def accept(event: iwarp.Event) -> None:
-    if event.kind is iwarp.EventKind.REQUEST:
+    if event.request:
         event.request.accept()
 
 

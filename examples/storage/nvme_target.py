@@ -87,7 +87,7 @@ class Target:
     # Connections. These run on iwarp's handler threads.
 
     def on_event(self, event: iwarp.Event) -> None:
-        if event.kind is iwarp.EventKind.REQUEST:
+        if event.request:
             self.answer(event.request)
         elif event.error and event.connection in self.queues:  # in set-up, or at any later time
             self.forget(event.connection)
@@ -137,7 +137,7 @@ class Target:
                     conn.disconnect(abrupt=True)
 
     def on_completion(self, done: iwarp.Completion, batch: iwarp.Batch) -> None:
-        if done.error:  # its connection has ended
+        if done.error or not done.connection:  # its connection has ended
             return
         if isinstance(done.id, Fetch):
             self.execute(*done.id, batch)

@@ -16,13 +16,14 @@ from iwarp._endpoint.queues.cq import (
     at_most,
     new_completions,
 )
+from iwarp._endpoint.runtime.front_ends import ConnectionT
 from iwarp._endpoint.runtime.loop import deadline_after
 from iwarp._errors import Closed
 
 _STREAK = 3  # so many takings in a row from one connection make it the busiest
 
 
-class CompletionQueue(BaseCompletionQueue):
+class CompletionQueue(BaseCompletionQueue[ConnectionT]):
     """The queue on which one or more connections report posted work that has finished.
 
     Each work request takes one of the `depth` places from when it is posted until its completion is
@@ -35,7 +36,10 @@ class CompletionQueue(BaseCompletionQueue):
     _streak = 0
 
     def __init__(
-        self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
+        self,
+        *,
+        depth: int = 4096,
+        handler: Callable[[Completion[ConnectionT]], object] | None = None,
     ) -> None:
         check_handler(handler)
         self._channel = CompletionChannel(service(), new_completions(depth), handler)
@@ -81,7 +85,9 @@ class CompletionQueue(BaseCompletionQueue):
             run(channel.waitq, steps, polled.poller if polled else None)
         self._label(taken)
 
-    def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
+    def wait(
+        self, timeout: float | None = None, *, solicited: bool = False
+    ) -> Completion[ConnectionT]:
         """Waits for a completion, and takes the oldest.
 
         With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
@@ -96,7 +102,7 @@ class CompletionQueue(BaseCompletionQueue):
 
     def wait_many(
         self, timeout: float | None = None, *, limit: int | None = None
-    ) -> list[Completion]:
+    ) -> list[Completion[ConnectionT]]:
         """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
         taken: list[Completion] = []
         try:
@@ -106,7 +112,7 @@ class CompletionQueue(BaseCompletionQueue):
             self._channel.put_back(taken)
             raise
 
-    def wait_for(self, id: object, timeout: float | None = None) -> Completion:
+    def wait_for(self, id: object, timeout: float | None = None) -> Completion[ConnectionT]:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
 
         Many threads or tasks can each wait for their own work in this way. The work must be
@@ -131,7 +137,7 @@ class CompletionQueue(BaseCompletionQueue):
         if may_close(self._channel.waitq, self.close):
             run(self._channel.waitq, self._channel.close())
 
-    def __iter__(self) -> Iterator[Completion]:
+    def __iter__(self) -> Iterator[Completion[ConnectionT]]:
         """Yields completions until the queue is closed."""
         try:
             while True:

@@ -50,7 +50,7 @@ class Connection(BaseConnection):
         self._poller = self._transport.poller = CallerPoller(self._transport)
 
     @property
-    def cq(self) -> CompletionQueue:
+    def cq(self) -> CompletionQueue["Connection"]:
         """The completion queue on which posted work is reported.
 
         It is the option `cq` if that was given, and otherwise a queue of the connection's own.

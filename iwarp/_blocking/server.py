@@ -31,7 +31,7 @@ from iwarp._endpoint.connection import (
     mark_served,
 )
 from iwarp._endpoint.options import Options
-from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.queues.events import Event
 from iwarp._endpoint.runtime.loop import deadline_after, now
 from iwarp._errors import Error
 from iwarp._locks import RLock
@@ -85,9 +85,9 @@ class Server:
         try:
             self._on_event(event)
         finally:
-            if event.kind is EventKind.REQUEST and (conn := accepted_by(event.request)):
+            if event.request and (conn := accepted_by(event.request)):
                 self._start(event.request, conn)
-        if event.kind is EventKind.REQUEST and let_in(event.request):
+        if event.request and let_in(event.request):
             self._start(event.request)
 
     def _start(self, request: Request, conn: Connection | None = None) -> None:

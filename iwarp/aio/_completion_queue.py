@@ -10,20 +10,24 @@ from iwarp._endpoint.queues.cq import (
     at_most,
     new_completions,
 )
+from iwarp._endpoint.runtime.front_ends import ConnectionT
 from iwarp._endpoint.runtime.loop import Steps, deadline_after
 from iwarp._errors import Closed
 from iwarp.aio._loop import AsyncioLoop
 from iwarp.aio._wait import run, run_fairly
 
 
-class CompletionQueue(BaseCompletionQueue):
+class CompletionQueue(BaseCompletionQueue[ConnectionT]):
     """The queue on which one or more connections report posted work that has finished.
 
     It is like `iwarp.CompletionQueue`, but the `handler` runs on the event loop and may be async.
     """
 
     def __init__(
-        self, *, depth: int = 4096, handler: Callable[[Completion], object] | None = None
+        self,
+        *,
+        depth: int = 4096,
+        handler: Callable[[Completion[ConnectionT]], object] | None = None,
     ) -> None:
         self._channel = CompletionChannel(AsyncioLoop(), new_completions(depth), handler)
 
@@ -36,7 +40,9 @@ class CompletionQueue(BaseCompletionQueue):
             self._channel.put_back(taken)
             raise
 
-    async def wait(self, timeout: float | None = None, *, solicited: bool = False) -> Completion:
+    async def wait(
+        self, timeout: float | None = None, *, solicited: bool = False
+    ) -> Completion[ConnectionT]:
         """Waits for a completion, and takes the oldest.
 
         With `solicited=True`, it waits until the queue holds one that is solicited or flushed.
@@ -47,13 +53,13 @@ class CompletionQueue(BaseCompletionQueue):
 
     async def wait_many(
         self, timeout: float | None = None, *, limit: int | None = None
-    ) -> list[Completion]:
+    ) -> list[Completion[ConnectionT]]:
         """Waits for a completion, and then takes all that there are, or the oldest `limit`."""
         taken: list[Completion] = []
         steps = self._channel.wait(taken, at_most(limit, 1), deadline_after(timeout), False)
         return await self._take(taken, steps)
 
-    async def wait_for(self, id: object, timeout: float | None = None) -> Completion:
+    async def wait_for(self, id: object, timeout: float | None = None) -> Completion[ConnectionT]:
         """Takes the oldest completion that has this `id`, waiting for one, and leaves the rest.
 
         Many threads or tasks can each wait for their own work in this way. The work must be
@@ -74,7 +80,7 @@ class CompletionQueue(BaseCompletionQueue):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Completion:
+    async def __anext__(self) -> Completion[ConnectionT]:
         try:
             return await self.wait()
         except Closed:

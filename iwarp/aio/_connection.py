@@ -44,7 +44,7 @@ class Connection(BaseConnection):
         return AsyncioLoop()
 
     @property
-    def cq(self) -> CompletionQueue:
+    def cq(self) -> CompletionQueue["Connection"]:
         """The completion queue on which posted work is reported."""
         cq: CompletionQueue = self._cq or self._own_cq(CompletionQueue)
         return cq

@@ -28,7 +28,7 @@ from iwarp._endpoint.connection import (
     unmark_cut,
 )
 from iwarp._endpoint.options import Options
-from iwarp._endpoint.queues.events import Event, EventKind
+from iwarp._endpoint.queues.events import Event
 from iwarp._endpoint.runtime.loop import now
 from iwarp._errors import Error
 from iwarp.aio._connection import Connection
@@ -52,9 +52,9 @@ class _Gate:
             if inspect.isawaitable(result := self._on_event(event)):
                 await result
         finally:
-            if event.kind is EventKind.REQUEST and (conn := accepted_by(event.request)):
+            if event.request and (conn := accepted_by(event.request)):
                 await self.start(event.request, conn)
-        if event.kind is EventKind.REQUEST and let_in(event.request):
+        if event.request and let_in(event.request):
             await self.start(event.request)
 
 

@@ -143,7 +143,7 @@ class DirectLink:
         return None
 
     def _on_farewell(self, done: Completion) -> None:
-        if self._outbound and done.connection is self._outbound and not done.error:
+        if done.connection is self._outbound and self._outbound and not done.error:
             self._peer_has_gone = True
             self._outbound.disconnect()  # which still waits for the answers that are owed
 

@@ -122,6 +122,7 @@ class Requests(Generic[R]):
         return request
 
     def _hand_over(self, event: Event) -> object:
+        assert event.request
         request = pending_of(event.request)
         with self.waitq.lock:
             self._unhandled -= 1

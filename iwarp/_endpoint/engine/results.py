@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
+from iwarp._endpoint.runtime.front_ends import ConnectionT
 from iwarp._errors import Error
 from iwarp.rdmap._work import Op
 
@@ -30,7 +31,7 @@ class Status(StrEnum):
 
 
 @dataclass(slots=True)
-class Completion:
+class Completion(Generic[ConnectionT]):
     """The report that a posted work request has finished. Its buffers are yours again.
 
     `id` is what you posted it with, and `length` counts the octets of its payload. If the work was
@@ -43,7 +44,7 @@ class Completion:
 
     id: Any
     op: Op
-    connection: Any  # None for a receive that was flushed from a shared queue
+    connection: ConnectionT | None  # None for a receive that was flushed from a shared queue
     length: int = 0
     error: Error | None = None
     solicited: bool = False

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Generic, Protocol
 
 from iwarp._arguments import integer
 from iwarp._endpoint.engine.interface import Verbs
 from iwarp._endpoint.engine.queues import Completions
 from iwarp._endpoint.engine.results import Completion
 from iwarp._endpoint.runtime.endings import to_raise
+from iwarp._endpoint.runtime.front_ends import ConnectionT
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
 from iwarp._endpoint.runtime.loop import Condition, EventLoop, Steps, now
 from iwarp._endpoint.runtime.wakeup import WakeupFd
@@ -213,7 +214,7 @@ class CompletionChannel(HandlerQueue):
         return (yield from self.seal(drain=False))
 
 
-class BaseCompletionQueue:
+class BaseCompletionQueue(Generic[ConnectionT]):
     """The methods of a completion queue that never wait."""
 
     _channel: CompletionChannel
@@ -230,7 +231,7 @@ class BaseCompletionQueue:
         """Whether `close` has been called."""
         return self._channel.sealed
 
-    def poll(self, limit: int | None = None) -> list[Completion]:
+    def poll(self, limit: int | None = None) -> list[Completion[ConnectionT]]:
         """Takes the completions that are there now, oldest first, and at most `limit` of them.
 
         It never waits, and it still works after `close`.

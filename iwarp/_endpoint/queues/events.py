@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
-from typing import Any
+from typing import Generic
 
+from iwarp._endpoint.runtime.front_ends import ConnectionT, RequestT
 from iwarp._endpoint.runtime.handler_queue import HandlerQueue
 from iwarp._endpoint.runtime.loop import EventLoop
 from iwarp._errors import Closed, Error, Rejected, Unreachable
@@ -25,7 +26,7 @@ class EventKind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Event:
+class Event(Generic[ConnectionT, RequestT]):
     """A step in a connection's life, as the `on_event` handler is told of it.
 
     A REQUEST event has a `request` to answer, and every other kind has a `connection`.
@@ -34,8 +35,8 @@ class Event:
     """
 
     kind: EventKind
-    connection: Any = None
-    request: Any = None  # in a REQUEST event, which has no connection yet
+    connection: ConnectionT | None = None
+    request: RequestT | None = None  # in a REQUEST event, which has no connection yet
     private_data: bytes = b""
     ird: int | None = None
     ord: int | None = None

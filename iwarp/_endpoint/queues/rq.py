@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from iwarp._arguments import Buffers, integer
 from iwarp._endpoint.engine.interface import why_full
 from iwarp._endpoint.engine.queues import Completions, Receives
 from iwarp._endpoint.engine.results import Completion
 from iwarp._endpoint.queues.cq import MAX_DEPTH, BaseCompletionQueue, channel_of
+from iwarp._endpoint.runtime.front_ends import QueueT
 from iwarp._errors import Closed, Error
 from iwarp._pins import unpins
 from iwarp.ddp._sources import MAX_MESSAGE
@@ -61,7 +62,7 @@ class ReceiveQueue:
         return flushed
 
 
-class SharedReceiveQueue:
+class SharedReceiveQueue(Generic[QueueT]):
     """Posted receives that all connections with the option `srq` draw on. They complete on `cq`.
 
     The queue holds at most `depth` receives. If you give a `size`, it is a ring: it keeps `depth`
@@ -69,18 +70,17 @@ class SharedReceiveQueue:
     completion's `data`.
     """
 
-    def __init__(
-        self, cq: BaseCompletionQueue, *, depth: int = 1024, size: int | None = None
-    ) -> None:
+    def __init__(self, cq: QueueT, *, depth: int = 1024, size: int | None = None) -> None:
         if not isinstance(cq, BaseCompletionQueue):
             raise TypeError(f"cq must be a CompletionQueue, not {type(cq).__name__}")
         size = None if size is None else integer("size", size, 0, MAX_MESSAGE)
         depth = integer("depth", depth, 1, MAX_DEPTH)
-        self._cq, self._channel = cq, channel_of(cq)
+        self._cq: QueueT = cq
+        self._channel = channel_of(cq)
         self._queue = ReceiveQueue(self._channel.completions, depth, size)
 
     @property
-    def cq(self) -> Any:
+    def cq(self) -> QueueT:
         """The completion queue on which the receives are reported."""
         return self._cq
 
