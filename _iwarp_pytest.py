@@ -55,9 +55,8 @@ def iwarp_peer(iwarp_pcap: Path) -> Iterator[Callable[..., Peer]]:
 
 
 @pytest.fixture
-def iwarp_relay(iwarp_pcap: Path) -> Iterator[Callable[..., Relay]]:
-    """Makes relays, from the arguments of `iwarp.testing.Relay`."""
-    from iwarp._pytest import fixtures
-    from iwarp.testing import Relay
+def iwarp_relay(pytestconfig: pytest.Config, iwarp_pcap: Path) -> Iterator[Callable[..., Relay]]:
+    """Makes relays, from the arguments of `iwarp.testing.Relay`. Each fault must be made."""
+    from iwarp._pytest.relays import relays
 
-    yield from fixtures.factory(Relay, iwarp_pcap)
+    yield from relays(pytestconfig, iwarp_pcap)

@@ -15,6 +15,8 @@ from iwarp._mapper_format import Kind, MapperMessage, host_of
 
 # For a host whose firewall drops the request. One that has no mapper says so at once.
 PATIENCE = 1.0
+# A port that answers no MPA Request for this long may be another service's, which waits for more.
+SILENCE = 1.0
 # A daemon ignores a request that it has seen, so each try has a handle of its own.
 _TRIES = 2
 

@@ -139,3 +139,29 @@ def test_a_pair_may_have_private_data_that_would_be_too_long_for_siw(tmp_path):
     options = {"private_data": bytes(254), "rtr": None}
     pairs = fixtures.pair(options, tmp_path / "pair.pcap")
     assert [len(client.negotiated.private_data) for client, _ in pairs] == [254]
+
+
+def test_a_fault_that_was_never_made_fails_its_test(project):
+    printed, _ = project("""
+        import iwarp, pytest
+
+        @pytest.fixture
+        def connect(iwarp_relay):
+            with iwarp.serve(list) as server:
+                yield lambda **how: iwarp.connect(*iwarp_relay(*server.address, **how).address)
+
+        def test_never(connect):
+            connect(faults=["cut:op=request", "drop:op=atomic"]).close()
+
+        def test_made(connect):
+            connect(faults=["cut:op=request"]).close()
+
+        def test_allowed(connect):
+            connect(faults=["drop:op=atomic"], allow_unmade=True).close()
+
+        def test_skipped(connect):
+            connect(faults=["drop:op=atomic"]).close()
+            pytest.skip()
+    """)
+    assert "1 failed, 2 passed, 1 skipped in" in printed, printed
+    assert "the relay's fault drop:op=atomic was never made" in printed

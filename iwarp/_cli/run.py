@@ -8,6 +8,7 @@ import iwarp._sockets as sockets
 from iwarp._cli import arguments as common
 from iwarp._cli.output import complain
 from iwarp._endpoint.options import Settings
+from iwarp._mapper_answers import PortMapper
 
 _MAX_READS = 128
 
@@ -73,6 +74,9 @@ def _run(arguments: argparse.Namespace) -> int:
         _checked_host(arguments.address),
         Settings(common.connection_options(arguments)),
     )
+    if settings.port_mapper:  # now, since the program could be told only that `listen` failed
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            PortMapper(probe).close()
     if settings.pcap:
         settings.pcap.begin()
     options = common.connection_options(arguments)

@@ -13,11 +13,13 @@ import iwarp.aio as aio
 from iwarp._addresses import Address, show
 from iwarp._device.network import Arrival, Listening, Network, OnArrival
 from iwarp._errors import Error, SetupTimeout, Unreachable
+from iwarp._mapper_answers import PortMapper
 from iwarp._pcap.writer import recording
 from iwarp.testing._relay.conversation import Conversation, Event
+from iwarp.testing._relay.dialer import Route, Stopped, connect_mapped
 from iwarp.testing._relay.faults import Side
 from iwarp.testing._relay.handshake import Limits
-from iwarp.testing._relay.legs import Legs, Route
+from iwarp.testing._relay.legs import Legs
 from iwarp.testing._relay.rules import Rules
 
 _RETRY_PAUSE, _CLOSE_TIMEOUT = 0.1, 1.0
@@ -38,20 +40,23 @@ class FaultyNetwork(Network):
     ) -> None:
         # The relay records both of its legs, so that the faults are seen whichever way they go.
         self._pcap = recording(options.pop("pcap", None))
+        self._port_mapper: bool | None = options.pop("port_mapper", None)
         super().__init__(options)
         self._rules, self._say = Rules(faults, None, seed), say
-        self._unmade = dict.fromkeys(text.strip() for text in faults)
         self._numbers = itertools.count(1)
         self._stop, self._stopper = socket.socketpair()
         self._threads: set[threading.Thread] = set()
         self._sources: set[Address] = set()  # a connection to ourselves gets its faults only once
+
+    def _route(self, target: Address, *, asks: bool) -> Route:
+        asks = asks and self._port_mapper is not False
+        return Route(target, [], self.timeout, self._pcap, self._stop, asks)
 
     def _relay(
         self, initiator: socket.socket, responder: socket.socket, ends: list[Address]
     ) -> None:
         def report(event: Event) -> None:
             if event["type"] == "fault":
-                self._unmade.pop(event["fault"], None)
                 self._say(f"connection {event['connection']}: {event['text']}")
 
         def run() -> None:
@@ -65,7 +70,7 @@ class FaultyNetwork(Network):
         names: dict[Side, str] = {"initiator": show(ends[0]), "responder": show(ends[1])}
         limits = Limits(None, None, None, None)
         conversation = Conversation(next(self._numbers), names, self._rules, limits, report)
-        legs = Legs(conversation, Route(peers[1], [], self.timeout, self._pcap, self._stop))
+        legs = Legs(conversation, self._route(peers[1], asks=peers[1] == ends[1]))
         self._threads.add(thread := threading.Thread(target=run, daemon=True))
         thread.start()
 
@@ -97,13 +102,19 @@ class FaultyNetwork(Network):
             self._sources.add(source := sockets.short(sock.getsockname()))
             await asyncio.get_running_loop().sock_connect(sock, there)
             return sock
-        except BaseException:
+        except BaseException as error:
             self._sources.discard(source)
             sock.close()
+            if isinstance(error, ConnectionRefusedError):
+                route = self._route(target, asks=True)
+                with suppress(Stopped):
+                    if mapped := await asyncio.to_thread(connect_mapped, route, family, there):
+                        return mapped[0]
             raise
 
     async def listen(self, sock: socket.socket, on_arrival: OnArrival) -> Listening:
-        return _Listener(sock, lambda accepted: self._take(accepted, on_arrival))
+        mapper = PortMapper(sock) if self._port_mapper else None
+        return _Listener(sock, mapper, lambda accepted: self._take(accepted, on_arrival))
 
     async def _take(self, sock: socket.socket, on_arrival: OnArrival) -> None:
         with suppress(Error, ValueError):  # the client has gone, or is no iWARP peer
@@ -121,13 +132,17 @@ class FaultyNetwork(Network):
         self._stopper.close()
         for thread in list(self._threads):
             thread.join()
-        for text in self._unmade:
+        for text in self._rules.unmade:
             self._say(f"the fault {text} was never made")
 
 
 class _Listener:
-    def __init__(self, sock: socket.socket, take: Callable[[socket.socket], Any]) -> None:
-        self._sock, self._take = sock, take
+    def __init__(
+        self, sock: socket.socket, mapper: PortMapper | None, take: Callable[[socket.socket], Any]
+    ) -> None:
+        self._sock, self._mapper, self._take = sock, mapper, take
+        if mapper:
+            asyncio.get_running_loop().add_reader(mapper.sock, mapper.answer)
         self._tasks = {asyncio.create_task(self._accept())}
 
     async def _accept(self) -> None:
@@ -142,3 +157,6 @@ class _Listener:
             task.cancel()
         await asyncio.wait(self._tasks)
         self._sock.close()
+        if self._mapper:
+            asyncio.get_running_loop().remove_reader(self._mapper.sock)
+            self._mapper.close()

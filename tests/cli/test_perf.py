@@ -1,12 +1,14 @@
 import os
 import pty
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import iwarp as library
 from iwarp._cli.perf.plan import Plan, Result
+from iwarp.capture import Message, dissect
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
 
 OPS = ["write", "read", "send"]
@@ -39,6 +41,29 @@ def test_bandwidth(server, op, size, count):
     )
     assert result["bytes_per_second"] == pytest.approx(size * result["messages_per_second"])
     assert "round_trip_us" not in result
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_several_connections_each_carry_the_count(server, op, tmp_path):
+    call = op, server.where, "-q", 3, "--size", 100, "--count", 700, "--pcap", tmp_path / "a.pcap"
+    [result] = results(*call)
+    assert (result["connections"], result["count"]) == (3, 2100)
+    messages = [each for each in dissect(tmp_path / "a.pcap") if isinstance(each, Message)]
+    name = "read_response" if op == "read" else op
+    carried = Counter(each.connection for each in messages if (each.op, each.length) == (name, 100))
+    assert list(carried.values()) == [700] * 3
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_sweep_on_several_connections(server, op):
+    found = results(op, server.where, "--sweep", "--count", 5, "--connections", 2)
+    assert [(result["size"], result["count"]) for result in found] == [
+        (2**n, 10) for n in range(1, 24)
+    ]
+
+
+def test_latency_has_one_connection():
+    assert "takes no -q" in complaint(iwarp("perf", "read", "127.0.0.1:9", "--latency", "-q2"), 2)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -24,7 +24,7 @@ MAPPER_PORT = 10000 + os.getpid() % 20000  # this process's own, below those tha
 def patient(monkeypatch):
     """No test's result is to depend on how soon a model answers."""
     monkeypatch.setattr(mapper_query, "PATIENCE", 20)
-    monkeypatch.setattr(handshake, "_SILENCE", 20)
+    monkeypatch.setattr(handshake, "SILENCE", 20)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_so_does_one_that_another_service_answers(api, rig, mapper, monkeypatch,
     other = rig.scripted_listener()
     listener, accepted = hidden(rig, mapper, other.address[1])
     if service == "waits":
-        monkeypatch.setattr(handshake, "_SILENCE", 0.01)
+        monkeypatch.setattr(handshake, "SILENCE", 0.01)
     connecting = rig.later(api.connect, *other.address, timeout=20)
     for _ in range(2 if service in ("closes", "resets") else 1):  # once for each revision
         peer = other.accept()
@@ -121,7 +121,7 @@ def test_an_option_turns_the_query_off(api, rig, mapper):
 
 
 def test_a_slow_responder_is_still_waited_for(api, rig, mapper, monkeypatch):
-    monkeypatch.setattr(handshake, "_SILENCE", 0.01)
+    monkeypatch.setattr(handshake, "SILENCE", 0.01)
     listener = rig.listen()
     accepted = []
 

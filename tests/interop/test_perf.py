@@ -30,7 +30,7 @@ def untimed(lines):
     )
 
 
-def check(siw, role, op, kind, sizes, count, stock_options, our_options):
+def check(siw, role, op, kind, sizes, count, stock_options, our_options, connections=1):
     siw.use_ip(4)  # all that its -R knows
     port, client = siw.new_port(), role == "initiator"
     stock = f"ib_{op}_{kind} -R -F {stock_options} -n {count} -p {port}"
@@ -48,6 +48,7 @@ def check(siw, role, op, kind, sizes, count, stock_options, our_options):
                 expected = []  # our listener's only figures are the client's
             _, *results = (next(records) for _ in range(1 + len(expected)))
 
+    count *= connections
     shown = [[str(size), str(count)] for size in known_to(not client, op, kind, sizes)]
     assert [row[:2] for row in rows(lines)] == shown
     answers = kind == "lat" and client == (op == "write")  # and so sees one round trip fewer
@@ -70,3 +71,9 @@ def test_one_size(siw, role, op, kind):
 def test_a_sweep(siw, role, op, kind):
     siw.widen_link()
     check(siw, role, op, kind, SWEEP, SWEEP_COUNT, "-a", ["--sweep", "--no-crc"])
+
+
+@matrix.tools("The three for bandwidth with `-q 3`")
+@ops
+def test_several_queue_pairs(siw, role, op):
+    check(siw, role, op, "bw", [SIZE], COUNT, f"-s {SIZE} -q 3", [f"--size={SIZE}", "-q3"], 3)

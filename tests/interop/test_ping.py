@@ -93,3 +93,11 @@ def test_client_with_send_rtr_alone_leaves_siw_standing(siw, pause):
     assert (done.returncode, "(2/0/7)" in done.stderr) == (1, True)
     assert commands.records("ping", where(siw.address, port))[-1]["rounds"] == 5
     assert any("TERMINATE" in line for line in siw.kernel_log())
+
+
+def test_reconnecting_to_one_stock_server(siw):
+    """Only one at a time, since `rping -P` loses clients that come together."""
+    port = siw.new_port()
+    siw.serve(f"rping -s -P -a {siw.address} -p {port}", port)
+    [result] = commands.records("ping", where(siw.address, port), "--reconnect", "--count=3")
+    assert (result["established"], result["failed"], result["rounds"]) == (3, 0, 3)

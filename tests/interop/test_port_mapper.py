@@ -9,8 +9,8 @@ import pytest
 import iwarp
 import iwarp._mapper_query as mapper_query
 from iwarp import aio
-from iwarp._endpoint.cm import mapper
-from iwarp._mapper_format import Kind
+from iwarp._mapper_format import Kind, MapperMessage
+from iwarp.testing import Relay
 from tests.interop import commands, machine
 from tests.interop.commands import where
 from tests.interop.guest import Guest
@@ -47,8 +47,12 @@ def patient(monkeypatch):
 
 
 def serve_rping(siw, port, address=None):
+    return serve(siw, f"rping -s -v -a {address or siw.address} -p {port}", port)
+
+
+def serve(siw, command, port):
     """Returns the server, and the port on which it really listens."""
-    server = siw.start(f"rping -s -v -a {address or siw.address} -p {port}")
+    server = siw.start(command)
     rows = "cat /proc/net/tcp /proc/net/tcp6 | grep ' 0A ' | grep -v ':08AE '"  # not the shell's
     asleep = f"read _ _ state _ </proc/{server.pid}/stat && [ $state = S ]"
     ours = f"grep -v ':{port:04X} '"
@@ -93,6 +97,20 @@ def test_ping_finds_a_mapped_listener(siw):
     assert printed(server.finish()) == list(texts(64, rounds=5))
 
 
+def test_so_does_the_relay(siw):
+    serve_rping(siw, port := siw.new_port())
+    with Relay(siw.address, port) as relay:
+        assert commands.records("ping", where(*relay.address))[-1]["rounds"] == 5
+
+
+def test_so_does_perf_although_the_port_changes_between_its_connections(siw):
+    port = siw.new_port()
+    server, _ = serve(siw, f"ib_write_bw -R -F -n 10 -s 100 -p {port}", port)
+    options = "--count=10", "--size=100", "--timeout=60"
+    assert commands.records("perf", "write", where(siw.address, port), *options)[-1]["count"] == 10
+    server.finish()
+
+
 @pytest.mark.parametrize("version", [4, 6])
 def test_the_guest_takes_our_accept(siw, version):
     """Without one, the kernel would log a timeout, which fails the test."""
@@ -105,13 +123,13 @@ def test_the_guest_takes_our_accept(siw, version):
 
 
 def test_the_guest_acknowledges_an_accept_and_goes_on_after_a_reject(siw, monkeypatch):
-    heard, parse = [], mapper.MapperMessage.parse
+    heard, parse = [], MapperMessage.parse
 
     def noting(data):
         heard.append(message := parse(data))
         return message
 
-    monkeypatch.setattr(mapper.MapperMessage, "parse", noting)
+    monkeypatch.setattr(MapperMessage, "parse", noting)
     with (
         iwarp.listen(siw.host, port_mapper=True) as mapped,
         iwarp.listen(siw.host) as plain,

@@ -1,20 +1,21 @@
-"""The command's arguments, and its two connections."""
+"""The command's arguments, and its connections."""
 
 import argparse
 import itertools
 import time
+from contextlib import ExitStack
 
 import iwarp
 from iwarp._cli import arguments as common
 from iwarp._cli.output import Output, complain
 from iwarp._cli.perf.control import PORT, Control, PerfFailed
 from iwarp._cli.perf.display import Display
-from iwarp._cli.perf.plan import MAX_COUNT, MAX_SIZE, OPS, Plan
+from iwarp._cli.perf.plan import MAX_CONNECTIONS, MAX_COUNT, MAX_SIZE, OPS, Plan
 from iwarp._cli.perf.script import play
 from iwarp._cli.perf.traffic import Traffic
 
 _SPIN = 0.01  # seconds of each wait
-_MISMATCH = "a stock tool must be the same test, with -R and the same size and count"
+_MISMATCH = "a stock tool must be the same test, with -R and the same size, count and -q"
 _RELISTENING = 0.1
 
 
@@ -35,6 +36,14 @@ def add_to(commands: common.Commands) -> None:
     sizes("--sweep", action="store_true", help="each power of two from 2 octets to 8 MiB")
     count = common.whole_number(1, MAX_COUNT)
     add("--count", type=count, metavar="N", help="default: 1000, or 5000 for Write bandwidth")
+    add(
+        "-q",
+        "--connections",
+        type=common.whole_number(1, MAX_CONNECTIONS),
+        default=1,
+        metavar="N",
+        help="data connections for bandwidth, each with --count messages (default: 1)",
+    )
     add("--busy-poll", action="store_true", help="spin, not sleep, while waiting for the peer")
     common.add_large_reply(parser)
     common.add_connection_options(parser)
@@ -47,15 +56,17 @@ def _run(arguments: argparse.Namespace) -> int:
     count = arguments.count or (5000 if op == "write" and not latency else 1000)
     if latency and count < 2:
         raise ValueError("--latency needs a --count of 2 or more")
+    if latency and arguments.connections > 1:
+        raise ValueError("--latency uses one connection, as perftest does, so it takes no -q")
     run = _measure if arguments.listen is None else _listen
-    run(arguments, Plan(op, latency, size, count))
+    run(arguments, Plan(op, latency, size, count, arguments.connections))
     return 0
 
 
 def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
     output, timeout = Output(arguments.json), common.patience(arguments)
     target, options = common.address(arguments.target, PORT), common.connection_options(arguments)
-    with iwarp.connect(*target, **options) as conn:
+    with iwarp.connect(*target, **options) as conn, ExitStack() as stack:
         control = Control(conn, client=True, timeout=timeout)
         is_stock = control.open(plan) is None
         # A stock server stops listening in between, and listens again about now. siw never
@@ -64,23 +75,30 @@ def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
             time.sleep(_RELISTENING)
         options.update({"connect_retries": 50, "max_message": max(plan.sizes)})
         options["busy_poll"] = _SPIN * arguments.busy_poll
-        with iwarp.connect(*target, **options) as data:
-            if not data.negotiated.ord and (
-                plan.op == "read" or (plan.op, plan.latency) == ("write", False)
-            ):
-                raise PerfFailed("this test needs Reads, and the ORD that was agreed is 0")
-            output.connection(1, data, initiator=True)
-            try:
-                _perform(control, data, plan, Display(output, plan, 1), timeout)
-            except iwarp.Error as error:
-                raise PerfFailed(f"{error}; {_MISMATCH}" if is_stock else error) from None
+        options["pd"] = pd = stack.enter_context(iwarp.ProtectionDomain())
+        data = [
+            stack.enter_context(iwarp.connect(*target, **options)) for _ in range(plan.connections)
+        ]
+        needs_reads = plan.op == "read" or (plan.op, plan.latency) == ("write", False)
+        if needs_reads and not data[0].negotiated.ord:
+            raise PerfFailed("this test needs Reads, and the ORD that was agreed is 0")
+        output.connection(1, data[0], initiator=True)
+        try:
+            _perform(control, data, pd, plan, Display(output, plan, 1), timeout)
+        except iwarp.Error as error:
+            raise PerfFailed(f"{error}; {_MISMATCH}" if is_stock else error) from None
 
 
 def _perform(
-    control: Control, data: iwarp.Connection, plan: Plan, display: Display, timeout: float
+    control: Control,
+    data: list[iwarp.Connection],
+    pd: iwarp.ProtectionDomain,
+    plan: Plan,
+    display: Display,
+    timeout: float,
 ) -> None:
     with display:
-        for result in play(control, Traffic(data, plan, timeout, display.progress), plan):
+        for result in play(control, Traffic(data, pd, plan, timeout, display.progress), plan):
             display.add(result)
 
 
@@ -108,20 +126,24 @@ def _serve(
     arguments: argparse.Namespace,
 ) -> None:
     output, timeout = Output(arguments.json), common.patience(arguments)
-    with request.accept(max_message=4096) as conn:
+    with request.accept(max_message=4096) as conn, ExitStack() as stack:
         control = Control(conn, client=False, timeout=timeout)
         theirs = control.open(plan)
         plan = theirs or plan
-        while (second := listener.next_request(timeout)).peer[0] != request.peer[0]:
-            second.reject(b"another test is running")
-        with second.accept(
-            max_message=max(plan.sizes),
-            busy_poll=_SPIN * arguments.busy_poll,
-            send_first=(plan.op, plan.latency) == ("write", True),
-        ) as data:
-            output.connection(id, data, initiator=False)
-            try:
-                _perform(control, data, plan, Display(output, plan, id), timeout)
-            except iwarp.Error as error:
-                raise PerfFailed(error if theirs else f"{error}; {_MISMATCH}") from None
+        pd, data = stack.enter_context(iwarp.ProtectionDomain()), []
+        try:
+            for _ in range(plan.connections):
+                while (another := listener.next_request(timeout)).peer[0] != request.peer[0]:
+                    another.reject(b"another test is running")
+                accepted = another.accept(
+                    pd=pd,
+                    max_message=max(plan.sizes),
+                    busy_poll=_SPIN * arguments.busy_poll,
+                    send_first=(plan.op, plan.latency) == ("write", True),
+                )
+                data.append(stack.enter_context(accepted))
+            output.connection(id, data[0], initiator=False)
+            _perform(control, data, pd, plan, Display(output, plan, id), timeout)
+        except iwarp.Error as error:
+            raise PerfFailed(error if theirs else f"{error}; {_MISMATCH}") from None
     output.say(f"finished: {plan.title}")

@@ -4,15 +4,18 @@ import math
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import iwarp
-from iwarp._cli.perf.plan import Plan, Result
+from iwarp._cli.perf.plan import MAX_CONNECTIONS, Plan, Result
 
 PORT = 18515
 
 # Later versions exchange their options, but not with a peer that announces this one.
 _VERSION = b"6.06\0"
-_RECORD = struct.Struct(">16xI4xQ")  # of its fields, only the STag and offset matter to iWARP
+# Of its fields, only the STag and offset matter to iWARP. In the first, two of ours put the number
+# of connections where a queue pair's number would be.
+_RECORD = struct.Struct(">8xI4xI4xQ")
 # Release 26.04.17 added a field after those. The version does not tell, as 6.28 has had both sizes.
 # Either takes a shorter record than its own, so we begin with the shorter and follow the peer.
 _RECORD_SIZES = 56, 64
@@ -26,7 +29,7 @@ class PerfFailed(iwarp.Error):
 class Control:
     def __init__(self, conn: iwarp.Connection, *, client: bool, timeout: float) -> None:
         self._conn, self.client, self._timeout = conn, client, timeout
-        self.ours = iwarp.RemoteBuffer(0, 0, 0)  # what each record advertises
+        self.ours = [iwarp.RemoteBuffer(0, 0, 0)]  # what is advertised for each data connection
         self._record_size = min(_RECORD_SIZES)
 
     def _receive(self, sizes: tuple[int, ...], *, patient: bool = False) -> bytes:
@@ -55,19 +58,29 @@ class Control:
         self._exchange((4096).to_bytes(4))  # the page size
         self._exchange((64).to_bytes(4))  # the cache line size
         self._exchange(b"3\0")  # an InfiniBand MTU of 1,024
-        self.records(1)
-        return theirs
+        connections, _, _ = self._swap(self.ours[0], plan.connections if theirs else 0)
+        if not theirs:
+            return None
+        if connections > (1 if theirs.latency else MAX_CONNECTIONS):
+            raise PerfFailed(f"the peer asks for {connections} connections, which is too many")
+        return replace(theirs, connections=connections or 1)
 
-    def records(self, count: int, *, patient: bool = False) -> tuple[int, int]:
-        """Exchanges so many, and returns the STag and offset in the last."""
-        for _ in range(count):
-            with self._exchanging(self._record):
-                answer = self._receive(_RECORD_SIZES, patient=patient)
-                self._record_size = len(answer)
+    def meet(self, *, patient: bool = False) -> None:
+        """Exchanges the first connection's record, to show that both sides have come this far."""
+        self._swap(self.ours[0], patient=patient)
+
+    def advertise(self) -> list[tuple[int, int]]:
+        """Exchanges a record for each connection, and returns the peer's STags and offsets."""
+        return [self._swap(ours)[1:] for ours in self.ours]
+
+    def _swap(
+        self, ours: iwarp.RemoteBuffer, number: int = 0, *, patient: bool = False
+    ) -> tuple[int, int, int]:
+        record = _RECORD.pack(number, ours.stag, ours.offset)
+        with self._exchanging(lambda: record.ljust(self._record_size, b"\0")):
+            answer = self._receive(_RECORD_SIZES, patient=patient)
+            self._record_size = len(answer)
         return _RECORD.unpack_from(answer)
-
-    def _record(self) -> bytes:
-        return _RECORD.pack(self.ours.stag, self.ours.offset).ljust(self._record_size, b"\0")
 
     def report(self, ours: Result | None) -> Result | None:
         """Exchanges the figures of a one-sided bandwidth test, and returns the peer's."""

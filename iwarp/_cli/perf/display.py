@@ -18,6 +18,7 @@ class Display:
         from rich.progress import Progress
 
         self._output, self._plan, self._connection = output, plan, connection
+        self._each_size = plan.count * plan.connections
         self._results: list[Result] = []
         self._bar = Progress(
             console=Console(stderr=True),
@@ -26,7 +27,7 @@ class Display:
             redirect_stdout=sys.stdout.isatty(),
             disable=not sys.stderr.isatty(),
         )
-        self._task = self._bar.add_task(plan.title, total=plan.count * len(plan.sizes))
+        self._task = self._bar.add_task(plan.title, total=self._each_size * len(plan.sizes))
         self._drawn = 0.0
 
     def __enter__(self) -> Self:
@@ -37,7 +38,7 @@ class Display:
         if not self._bar.disable and monotonic() > self._drawn + _REFRESH:
             self._drawn, finished = monotonic(), len(self._results)
             text = f"{self._plan.title}, {self._plan.sizes[finished]:,} octets"
-            done = finished * self._plan.count + messages
+            done = finished * self._each_size + messages
             self._bar.update(self._task, description=text, completed=done, refresh=True)
 
     def add(self, result: Result) -> None:
@@ -48,6 +49,7 @@ class Display:
                 "",
                 "result",
                 connection=self._connection,
+                connections=self._plan.connections,
                 op=self._plan.op,
                 size=result.size,
                 count=result.count,

@@ -7,6 +7,7 @@ from typing import Self
 
 OPS = "write", "read", "send"
 MAX_SIZE = 1 << 30
+MAX_CONNECTIONS = 256
 MAX_COUNT = (1 << 31) - 1
 
 _PACKED = struct.Struct(">2sBII")
@@ -19,7 +20,8 @@ class Plan:
     op: str
     latency: bool
     size: int | None  # None sweeps, as perftest's -a does
-    count: int
+    count: int  # on each connection
+    connections: int = 1  # perftest's -q. It is not packed, but goes in the first record.
 
     @property
     def sizes(self) -> list[int]:

@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator
 
-import iwarp
 from iwarp._cli.perf.control import Control
 from iwarp._cli.perf.plan import Plan, Result
 from iwarp._cli.perf.traffic import Traffic
 
 
 def play(control: Control, traffic: Traffic, plan: Plan) -> Iterator[Result]:
-    """Begins once the data connection is up. Yields what this side learns of each size."""
-    control.records(1)
-    control.ours = traffic.region.remote
-    stag, offset = control.records(4 if plan.latency and plan.op != "send" else 3)
-    traffic.remote = iwarp.RemoteBuffer(stag, offset, min(max(*plan.sizes, 4), 2**64 - offset))
+    """Begins once the data connections are up. Yields what this side learns of each size."""
+    control.meet()
+    control.ours = traffic.advertised
+    control.advertise()
+    if plan.op == "send":
+        control.meet()
+    traffic.aim_at(control.advertise())
+    if plan.op != "send":
+        for _ in range(2 if plan.latency else 1):
+            control.meet()
 
     last = None
     for size in plan.sizes:
         if plan.op == "send":
-            control.records(1)
+            control.meet()
         if last := _traffic(control, traffic, plan, size):
             yield last
 
@@ -26,10 +30,10 @@ def play(control: Control, traffic: Traffic, plan: Plan) -> Iterator[Result]:
         return
     if (plan.op, plan.latency) == ("send", False) and plan.size:
         return  # the record that stopped the clock was the last
-    control.records(1, patient=not last)  # the target of one-sided work waits out the whole test
+    control.meet(patient=not last)  # the target of one-sided work waits out the whole test
     if plan.op != "send" and not plan.latency:
         theirs = control.report(last)
-        control.records(1)
+        control.meet()
         if theirs and not control.client:
             yield theirs
 
@@ -41,7 +45,7 @@ def _traffic(control: Control, traffic: Traffic, plan: Plan, size: int) -> Resul
     if plan.op != "send":
         return traffic.stream(size) if client else None
     if client:  # the server answers this record once it has every Send
-        return traffic.stream(size, finish=lambda: control.records(1))
+        return traffic.stream(size, finish=control.meet)
     result = traffic.take_stream(size)
-    control.records(1)
+    control.meet()
     return result

@@ -6,13 +6,18 @@ import mmap
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import iwarp
+import iwarp._sockets as sockets
 from iwarp._addresses import show
 from iwarp._cli import arguments as common
 from iwarp._cli.output import Output, complain
 from iwarp._cli.ping import rping
-from iwarp._endpoint.options import Options
+from iwarp._cli.ping.storm import MAX_CONNECTIONS, Storm
+from iwarp._cli.ping.tally import Tally
+from iwarp._endpoint.options import Options, Settings
+from iwarp.mpa._negotiation import make_request
 
 
 def add_to(commands: common.Commands) -> None:
@@ -34,6 +39,14 @@ def add_to(commands: common.Commands) -> None:
         metavar="OCTETS",
         help="at most a stock server's own -S (default: 64)",
     )
+    parser.add_argument(
+        "--connections",
+        type=common.whole_number(1, MAX_CONNECTIONS),
+        metavar="N",
+        help="open so many together, and report their set-up times and failures",
+    )
+    text = "make a new connection for each round, and report likewise"
+    parser.add_argument("--reconnect", action="store_true", help=text)
     common.add_large_reply(parser)
     common.add_connection_options(parser)
     parser.set_defaults(run=_run)
@@ -41,11 +54,22 @@ def add_to(commands: common.Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     timeout = common.patience(arguments)
-    if arguments.listen is None:
-        return _ping(arguments, timeout)
-    if arguments.count is not None or arguments.size is not None:
-        raise ValueError("--count and --size are the client's to choose, not the listener's")
-    return _listen(arguments, timeout)
+    is_storm = arguments.connections or arguments.reconnect
+    if arguments.listen is not None:
+        if is_storm or arguments.count is not None or arguments.size is not None:
+            names = "--connections and --reconnect" if is_storm else "--count and --size"
+            raise ValueError(f"{names} are the client's to choose, not the listener's")
+        return _listen(arguments, timeout)
+    target = common.address(arguments.target, rping.PORT)
+    connect = partial(iwarp.connect, *target, **_options(arguments))
+    output, size = Output(arguments.json), arguments.size or 64
+    count = 5 if arguments.count is None else arguments.count
+    if not is_storm:
+        return _ping(connect(), count, size, timeout, output)
+    sockets.checked_address(*target, lowest_port=1)  # once, and not in each client's thread
+    make_request(Settings(_options(arguments)).offer)
+    clients = arguments.connections or 1
+    return _storm(Storm(connect, clients, count, arguments.reconnect, size, timeout), output)
 
 
 def _options(arguments: argparse.Namespace) -> Options:
@@ -55,12 +79,22 @@ def _options(arguments: argparse.Namespace) -> Options:
     return options
 
 
-def _ping(arguments: argparse.Namespace, timeout: float) -> int:
-    output, size = Output(arguments.json), arguments.size or 64
-    count = 5 if arguments.count is None else arguments.count
-    target = common.address(arguments.target, rping.PORT)
+def _storm(storm: Storm, output: Output) -> int:
+    tally = Tally()
+    try:
+        storm.run(tally)
+    except KeyboardInterrupt:
+        if storm.rounds:
+            tally.report(output, storm.size)
+            raise
+    failed, tried = tally.report(output, storm.size)
+    if failed:
+        complain(f"{failed} of {tried} connections failed")
+    return 1 if failed else 0
+
+
+def _ping(conn: iwarp.Connection, count: int, size: int, timeout: float, output: Output) -> int:
     rounds, elapsed = 0, 0.0
-    conn = iwarp.connect(*target, **_options(arguments))
     try:
         with conn:
             output.connection(1, conn, initiator=True)
@@ -92,7 +126,7 @@ def _hint(error: iwarp.Error, conn: iwarp.Connection, rounds: int, size: int) ->
 
 def _listen(arguments: argparse.Namespace, timeout: float) -> int:
     output, where = Output(arguments.json), common.listen_address(arguments.listen, rping.PORT)
-    threading.stack_size(512 * 1024)  # the usual 8 MiB would soon use up a limited address space
+    threading.stack_size(rping.STACK_SIZE)
     with common.until_interrupted(), iwarp.listen(*where, **_options(arguments)) as listener:
         output.listening(listener)
         for id, request in enumerate(listener, 1):

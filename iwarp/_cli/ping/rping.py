@@ -17,6 +17,7 @@ import iwarp
 
 PORT = 7174
 MAX_SIZE = 64 << 20  # the stock rping stops at 65,535
+STACK_SIZE = 512 * 1024  # of a thread. The usual 8 MiB would soon use up a limited address space.
 MAX_SEND = 1024  # every Send of the protocol has 16 octets
 
 _DESCRIPTOR = struct.Struct(">QII")  # offset, STag, length

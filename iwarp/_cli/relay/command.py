@@ -23,6 +23,7 @@ A FAULT is ACTION[:key=value,...], such as bad-crc:op=write,nth=3.
 
 actions, with their own keys:
   bad-crc                  give the FPDU a wrong CRC
+  corrupt at=0             invert that octet of the payload, under a good CRC
   drop, duplicate          leave the FPDU out, or send it twice
   delay seconds=0.1        hold it back, with all that follows it
   stall at=0 seconds=      stop that direction, for good unless seconds is given
@@ -30,10 +31,13 @@ actions, with their own keys:
   reset, close at=0        end both legs in its place, or after that many of its octets
   terminate code=0/0/0     send a Terminate in its place; to=receiver, sender or both
   set FIELD=N, +N or -N    change stag, offset, msn, queue, last, opcode, ddp_version,
-                           rdmap_version, or a Read's length, sink_stag or sink_offset
+                           rdmap_version, or a Read's length, sink_stag or sink_offset; or in a
+                           Request or Reply, revision, markers, crc, rejected, enhanced,
+                           pd_length, ird or ord
 
 keys that choose the place (with none, every message gets the fault):
-  op=                      send, write, read, read_response, atomic, immediate, rtr, ...
+  op=                      send, write, read, read_response, atomic, immediate, rtr, ...;
+                           or request or reply, for the frames of the handshake
   sender=                  initiator or responder
   nth=N, every=N           the Nth such message of the whole run, or every Nth
   chance=P                 with this probability, from 0 to 1
@@ -68,6 +72,7 @@ def add_to(commands: common.Commands) -> None:
         metavar="SECONDS",
         help="to connect to the responder, and for a side to close after a fault (default: 10)",
     )
+    common.add_port_mapper(add)
     add = parser.add_argument_group("rewriting the handshake").add_argument
     add("--revision", type=int, choices=(1, 2), help="the highest to let pass; 1 refuses 2")
     add("--rtr", metavar="KINDS", help="leave only these of send,write,read; or none")
@@ -80,11 +85,8 @@ def _run(arguments: argparse.Namespace) -> int:
     from iwarp.testing import Relay  # only here, since the other commands need not wait for it
 
     output_failed = threading.Event()
-    unmade = dict.fromkeys(text.strip() for text in arguments.fault)
 
     def report(event: dict[str, Any]) -> None:
-        if event["type"] == "fault":
-            unmade.pop(event["fault"], None)
         try:
             line = printable(f"connection {event['connection']}: {event['text']}")
             print(json.dumps(event) if arguments.json else line, flush=True)
@@ -103,6 +105,7 @@ def _run(arguments: argparse.Namespace) -> int:
             listen=common.listen_address(arguments.listen, rping.PORT),
             faults=arguments.fault,
             on_event=report,
+            port_mapper=arguments.port_mapper,
             **{name: getattr(arguments, name) for name in names},
         ) as relay,
     ):
@@ -115,6 +118,6 @@ def _run(arguments: argparse.Namespace) -> int:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             after_closing.callback(watchdog.cancel)
             watchdog.start()
-    for text in unmade:
+    for text in relay.unmade:
         complain(f"the fault {text} was never made")
     return 0

@@ -15,6 +15,7 @@ from iwarp._endpoint.options import Settings
 from iwarp._endpoint.runtime.loop import READABLE, WRITABLE, Steps, now
 from iwarp._endpoint.transport.transport import Transport
 from iwarp._errors import ConnectionLost, ProtocolError, Unreachable
+from iwarp._mapper_query import SILENCE
 from iwarp._sockets import SEND_FLAGS
 from iwarp.mpa._negotiation import Negotiated, check_reply, read_reply
 from iwarp.mpa._startup import StartupFrame
@@ -23,7 +24,6 @@ from iwarp.rdmap._startup import Startup, refusal_of
 from iwarp.rdmap._stream import terminated
 
 _REFUSAL_TIMEOUT = 0.5  # how long the responder has to read our Terminate and close
-_SILENCE = 1.0  # after this, the port may be that of some other service, which is waiting for more
 
 
 class Agreed(NamedTuple):
@@ -138,7 +138,7 @@ class Handshake:
                     raise self._startup.timed_out(timeout)
             except ConnectionError:  # a Reply may have come all the same
                 how = "reset"
-            if not (yield from self._until(READABLE, now() + min(_SILENCE, timeout / 2))):
+            if not (yield from self._until(READABLE, now() + min(SILENCE, timeout / 2))):
                 yield from self._ask_mapper()
             while True:
                 if (data := _receive(self._sock)) == b"":

@@ -13,7 +13,6 @@ from iwarp._addresses import Address, show
 from iwarp._arguments import integer
 from iwarp._endpoint.cm.acceptor import Acceptor, Arrival
 from iwarp._endpoint.cm.budget import SharedBudget
-from iwarp._endpoint.cm.mapper import PortMapper
 from iwarp._endpoint.cm.rejects import LingeringRejects
 from iwarp._endpoint.cm.request import BaseRequest, ListenerShared, PendingRequest, pending_of
 from iwarp._endpoint.options import Settings
@@ -21,9 +20,10 @@ from iwarp._endpoint.queues.events import Event, EventKind
 from iwarp._endpoint.runtime.background import Background
 from iwarp._endpoint.runtime.endings import to_raise
 from iwarp._endpoint.runtime.handler_queue import HANDLER_GRACE
-from iwarp._endpoint.runtime.loop import EventLoop, Steps, deadline_after, now
+from iwarp._endpoint.runtime.loop import READABLE, EventLoop, Steps, deadline_after, now
 from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._errors import Closed, Error, ListenError, QueueFull, Timeout
+from iwarp._mapper_answers import PortMapper
 from iwarp.mpa._negotiation import make_request
 
 R = TypeVar("R", bound=BaseRequest)
@@ -81,10 +81,17 @@ class Requests(Generic[R]):
         if self._single or sock.family not in (socket.AF_INET, socket.AF_INET6):
             raise ValueError("port_mapper needs a listening TCP socket")
         try:
-            return PortMapper(self._loop, self.waitq, sock)
+            mapper = PortMapper(sock)
         except ListenError:
             sockets.stop_listening(sock)
             raise
+
+        def answer(events: int) -> None:
+            with self.waitq.lock:
+                mapper.answer()
+
+        self._loop.watch(mapper.sock, READABLE, answer)
+        return mapper
 
     def _arrived(self, arrival: Arrival) -> None:
         request = PendingRequest(
@@ -154,8 +161,10 @@ class Requests(Generic[R]):
     def close(self) -> Steps[None]:
         self.closed, self._end = True, Closed("the listener is closed")
         self._acceptor.close()
-        if self._mapper:
-            self._mapper.close()
+        if mapper := self._mapper:
+            self._mapper = None
+            self._loop.watch(mapper.sock, 0, lambda events: None)
+            mapper.close()
         failed = [request for request in self._taken if request.failed]
         for request in [*self._untaken, *failed]:
             request.auto_reject(Closed("the request was rejected, as its listener closed"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import inf
 from typing import Any, TypeAlias
 
 from iwarp._causes import describe
@@ -16,14 +15,15 @@ from iwarp.testing import _fpdus
 from iwarp.testing._peer import rtr_kind
 from iwarp.testing._relay import fields, handshake
 from iwarp.testing._relay.faults import SIDES, Fault, Side
-from iwarp.testing._relay.outbox import Outbox, Pause
+from iwarp.testing._relay.outbox import Outbox
 from iwarp.testing._relay.rules import Chooser, Fpdu, Rules
+from iwarp.testing._relay.timing import ending_of, schedule
 from iwarp.testing._segment import Segment
 
 Event: TypeAlias = dict[str, Any]
 
 OTHER: dict[Side, Side] = {"initiator": "responder", "responder": "initiator"}
-_DELAY, _CUT_PAUSE = 0.1, 0.02
+_COPIES = {"drop": 0, "duplicate": 2}
 
 
 class Direction:
@@ -80,6 +80,10 @@ class Conversation:
     def needs_responder(self) -> bool:
         """A responder is not troubled with a connection whose Request may yet be refused."""
         return not self._limits.refuses_revision_2 or bool(self.of["initiator"].outbox)
+
+    @property
+    def is_followed(self) -> bool:
+        return not self._is_opaque
 
     def say(self, type: str, text: str, **details: object) -> None:
         self._report({"type": type, "connection": self._number, **details, "text": text})
@@ -147,17 +151,39 @@ class Conversation:
             self._cut_off("close")
             return
         direction.startup, wire = self._limits.apply(frame, wire)
-        direction.outbox.add(wire)
         if (old := frame.enhanced) and (new := direction.startup.enhanced) and new != old:
             text = f"changed the {'Reply' if frame.reply else 'Request'}"
             text += f" from {handshake.describe(old)} to {handshake.describe(new)}"
             self.say("rewrite", text, sender=direction.sender)
+        self._pass_startup(direction, direction.startup, wire, now)
         request, reply = self.of["initiator"].startup, self.of["responder"].startup
         if frame.rejected:
             self._is_opaque = True
             self._react(direction, "reject", "rejected the connection", now)
-        elif request and reply:
+        elif request and reply and not self._is_opaque:
             self._agree(request, reply)
+
+    def _pass_startup(
+        self, direction: Direction, frame: StartupFrame, wire: bytes, now: float
+    ) -> None:
+        faults, copies = self._chooser.faults_for_frame(direction.sender, frame), 1
+        for fault in faults:
+            text = f"{fault.text} at the {direction.sender}'s {str(fault.op).title()}"
+            self._note_fault(fault, text, now, sender=direction.sender, fpdu=None, op=fault.op)
+            for change in fault.changes:
+                wire = fields.changed_frame(wire, change)
+            if fault.action == "corrupt":
+                wire = fields.corrupted(wire, fault.at or 0)
+            copies *= _COPIES.get(fault.action, 1)
+        schedule(direction.outbox, [wire] * copies, faults, now)
+        ending = ending_of(faults)
+        # The receiver frames its FPDUs by what it was told, so that is the frame to follow.
+        passed = handshake.usable(wire, reply=frame.reply) if copies and not ending else None
+        direction.startup = passed or frame
+        if faults and not passed:
+            self._is_opaque = True
+        if ending:
+            self._cut_off(ending.action)
 
     def _agree(self, request: StartupFrame, reply: StartupFrame) -> None:
         crc = request.crc or reply.crc
@@ -206,15 +232,16 @@ class Conversation:
         )
         segments, faults = self._rules.ask(fpdu)
         faults += self._chooser.faults_for(fpdu, self._kind(fpdu))
+        if not any(segment.payload for segment in segments):
+            faults = [fault for fault in faults if fault.action != "corrupt"]
         if segments != [original]:
-            self._note_fault(fpdu, Fault(text="replace", action="replace"), now)
+            self._note_fpdu_fault(fpdu, Fault(text="replace", action="replace"), now)
         elif not faults:
             return False
         for fault in faults:
-            self._note_fault(fpdu, fault, now)
+            self._note_fpdu_fault(fpdu, fault, now)
             segments = _altered(segments, fault)
-        ending = next((f for f in faults if f.action in ("reset", "close", "terminate")), None)
-        if ending:
+        if ending := ending_of(faults):
             segments = segments[: bool(ending.at)]
         wires = [
             direction.forward(wire, ulpdu, came_at)
@@ -224,7 +251,7 @@ class Conversation:
         ]
         if any(fault.action == "bad-crc" for fault in faults):
             wires = [each[:-4] + (crc32c(each[:-4]) ^ 1).to_bytes(4, "little") for each in wires]
-        _schedule(direction.outbox, wires, faults, ending, now)
+        schedule(direction.outbox, wires, faults, now)
         if ending:
             self._end(direction.sender, ending)
         return True
@@ -246,9 +273,13 @@ class Conversation:
         details = dict(zip(("layer", "etype", "code"), meant.code, strict=True))
         self._react(direction, "terminate", words, now, **details)
 
-    def _note_fault(self, fpdu: Fpdu, fault: Fault, now: float) -> None:
+    def _note_fault(self, fault: Fault, text: str, now: float, **place: object) -> None:
         self._faults += 1
         self._last_fault = fault.text, now
+        self._rules.note_made(fault)
+        self.say("fault", text, fault=fault.text, action=fault.action, **place)
+
+    def _note_fpdu_fault(self, fpdu: Fpdu, fault: Fault, now: float) -> None:
         segment = fpdu.segment
         text = f"{fault.text} at the {fpdu.sender}'s FPDU {fpdu.number}"
         text += f" ({segment.op}, {len(segment.payload)} octets)"
@@ -256,8 +287,7 @@ class Conversation:
             text += "; CRCs are off, so the receiver should not notice"
         elif fault.action == "terminate":
             text += f": {describe(fault.code)}"
-        place = {"sender": fpdu.sender, "fpdu": fpdu.number, "op": segment.op}
-        self.say("fault", text, fault=fault.text, action=fault.action, **place)
+        self._note_fault(fault, text, now, sender=fpdu.sender, fpdu=fpdu.number, op=segment.op)
 
     def _end(self, sender: Side, fault: Fault) -> None:
         if fault.action == "terminate":
@@ -277,33 +307,7 @@ class Conversation:
 def _altered(segments: list[Segment], fault: Fault) -> list[Segment]:
     for change in fault.changes:
         segments = [fields.changed(segment, change) for segment in segments]
-    return segments * {"drop": 0, "duplicate": 2}.get(fault.action, 1)
-
-
-def _schedule(
-    outbox: Outbox, wires: list[bytes], faults: list[Fault], ending: Fault | None, now: float
-) -> None:
-    """Queues the FPDUs. The pauses fall in the first, and an `ending` leaves only a part of it."""
-    first, *others = wires or [b""]
-
-    def place(at: int) -> int:
-        """An offset that lies outside the FPDU moves to the nearest one inside it."""
-        return at and max(1, min(at + len(first) * (at < 0), len(first) - 1))
-
-    pauses = []
-    for fault in faults:
-        seconds = fault.seconds
-        if fault.action == "delay":
-            pauses.append((0, Pause(until=now + (_DELAY if seconds is None else seconds))))
-        elif fault.action == "stall":
-            pauses.append((place(fault.at or 0), Pause(inf if seconds is None else seconds)))
-        elif fault.action == "cut":
-            pause = Pause(_CUT_PAUSE if seconds is None else seconds)
-            pauses.append((place(fault.at or len(first) // 2), pause))
-    part, start = first[: place(ending.at or 0)] if ending else first, 0
-    for at, pause in sorted(pauses):
-        outbox.add(part[start:at])
-        outbox.add(pause)
-        start = at
-    for wire in (part[start:], *others):
-        outbox.add(wire)
+    if fault.action == "corrupt":
+        at = fault.at or 0
+        segments = [replace(each, payload=fields.corrupted(each.payload, at)) for each in segments]
+    return segments * _COPIES.get(fault.action, 1)

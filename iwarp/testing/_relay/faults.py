@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from iwarp._causes import Code
+from iwarp.mpa import StartupFrame
 from iwarp.rdmap._headers import FIXED_SIZES, Opcode
 from iwarp.testing._relay import fields
 from iwarp.testing._relay.fields import Change
@@ -18,6 +19,7 @@ SIDES: tuple[Side, Side] = "initiator", "responder"
 # Each action, with the keys that it takes besides those that choose the place.
 ACTIONS: dict[str, tuple[str, ...]] = {
     "bad-crc": (),
+    "corrupt": ("at",),
     "drop": (),
     "duplicate": (),
     "delay": ("seconds",),
@@ -26,7 +28,7 @@ ACTIONS: dict[str, tuple[str, ...]] = {
     "reset": ("at",),
     "close": ("at",),
     "terminate": ("code", "to"),
-    "set": tuple(fields.BITS),
+    "set": tuple(fields.ALL_BITS),
 }
 _PLACE = "op", "sender", "connection", "nth", "every", "chance", "fpdu"
 _OPCODES = {opcode.name.lower(): opcode for opcode in Opcode}
@@ -38,6 +40,9 @@ _FAMILIES = {
 }
 # Stacks send these for their own ends, and some by a timer, so counting them would move `nth`.
 UNCOUNTED = "rtr", "empty"
+FRAMES: dict[str, Side] = {"request": "initiator", "reply": "responder"}  # each, with its sender
+# The payload of these is a header, which `corrupt` spoils only if it is asked to.
+_HEADERS_ONLY = "read_request", "atomic_request", "terminate"
 _LONGEST_WAIT = 86_400
 
 
@@ -65,7 +70,15 @@ class Fault:
         for change in self.changes:
             if not (bits := fields.width(segment, change.field)) or abs(change.value) >> bits:
                 return False
+        has_data = segment.payload and (self.op or kind not in _HEADERS_ONLY)
+        if self.action == "corrupt" and not has_data:
+            return False
         return kind in _FAMILIES.get(self.op, [self.op]) if self.op else kind not in UNCOUNTED
+
+    def counts_frame(self, frame: StartupFrame) -> bool:
+        needs_block = any(change.field in ("ird", "ord") for change in self.changes)
+        is_named = self.op == ("reply" if frame.reply else "request")
+        return is_named and bool(frame.enhanced or not needs_block)
 
     def is_due(self, count: int) -> bool:
         first = self.nth or self.every or 1
@@ -96,10 +109,14 @@ def _parse(text: str, placed: bool) -> Fault:
         if not value:
             raise ValueError(f"{key} needs a value, as in {key}=...")
         values[key] = _READERS.get(key, _change)(key, value)
-    changes = tuple(values.pop(key) for key in fields.BITS if key in values)
+    changes = tuple(values.pop(key) for key in fields.ALL_BITS if key in values)
     fault = Fault(text=text, action=action, changes=changes, **values)
     if action == "set":
         _check_changes(fault)
+    if fault.op in FRAMES:
+        _check_frame(fault, has_fpdu="fpdu" in values)
+    if action == "corrupt" and fault.op == "empty":
+        raise ValueError("op=empty has no payload")
     if action == "cut" and fault.at == 0:
         raise ValueError("at=0 is where the FPDU begins, so it would cut nothing")
     return fault
@@ -107,8 +124,13 @@ def _parse(text: str, placed: bool) -> Fault:
 
 def _check_changes(fault: Fault) -> None:
     if not fault.changes:
-        raise ValueError(f"set needs a field to change: {', '.join(fields.BITS)}")
-    if not fault.op or fault.op in UNCOUNTED:
+        raise ValueError(f"set needs a field to change: {', '.join(fields.ALL_BITS)}")
+    for change in fault.changes:
+        if fault.op in FRAMES and change.field not in fields.OF_FRAMES:
+            raise ValueError(f"op={fault.op} has no {change.field}")
+        if fault.op not in FRAMES and change.field in fields.OF_FRAMES:
+            raise ValueError(f"{change.field} needs op=request or op=reply")
+    if not fault.op or fault.op in (*UNCOUNTED, *FRAMES):
         return
     opcode = _OPCODES[_FAMILIES.get(fault.op, [fault.op])[0]]
     sample = Segment(opcode, bytes(FIXED_SIZES.get(opcode, 0)))
@@ -117,6 +139,15 @@ def _check_changes(fault: Fault) -> None:
             raise ValueError(f"op={fault.op} has no {change.field}")
         if abs(change.value) >> bits:
             raise ValueError(f"the {change.field} of op={fault.op} has only {bits} bits")
+
+
+def _check_frame(fault: Fault, *, has_fpdu: bool) -> None:
+    assert fault.op
+    if has_fpdu or fault.action in ("bad-crc", "terminate"):
+        word = "fpdu" if has_fpdu else fault.action
+        raise ValueError(f"op={fault.op} is no FPDU, so {word} cannot apply to it")
+    if fault.sender not in (None, FRAMES[fault.op]):
+        raise ValueError(f"op={fault.op} is sent only by the {FRAMES[fault.op]}")
 
 
 def _one_of(choices: Collection[str], what: str, word: str) -> str:
@@ -151,7 +182,8 @@ def _real(high: float, key: str, value: str) -> float:
 
 
 def _op(key: str, value: str) -> str:
-    return _one_of(dict.fromkeys([*_OPCODES, *_FAMILIES, *UNCOUNTED]), key, value.replace("-", "_"))
+    names = dict.fromkeys([*_OPCODES, *_FAMILIES, *UNCOUNTED, *FRAMES])
+    return _one_of(names, key, value.replace("-", "_"))
 
 
 def _code(key: str, value: str) -> Code:
@@ -162,7 +194,7 @@ def _code(key: str, value: str) -> Code:
 
 
 def _change(key: str, value: str) -> Change:
-    most, relative = (1 << fields.BITS[key]) - 1, value[0] in "+-"
+    most, relative = (1 << fields.ALL_BITS[key]) - 1, value[0] in "+-"
     return Change(key, _whole(-most * relative, most, key, value), relative)
 
 

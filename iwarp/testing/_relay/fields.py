@@ -1,4 +1,4 @@
-"""The header fields that the action `set` can change."""
+"""The header fields that the action `set` can change, and what `corrupt` does."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +19,18 @@ BITS = {
     "sink_stag": 32,
     "sink_offset": 64,
 }
+# A Request's or Reply's fields, by first bit and width (RFC 5044 section 7.1, RFC 6581 section 9).
+OF_FRAMES = {
+    "markers": (128, 1),
+    "crc": (129, 1),
+    "rejected": (130, 1),
+    "enhanced": (131, 1),
+    "revision": (136, 8),
+    "pd_length": (144, 16),
+    "ird": (162, 14),
+    "ord": (178, 14),
+}
+ALL_BITS = BITS | {name: bits for name, (_, bits) in OF_FRAMES.items()}
 _OF_READS = "length", "sink_stag", "sink_offset"
 
 
@@ -39,6 +51,8 @@ def _request(segment: Segment) -> ReadRequest | AtomicRequest | None:
 
 def width(segment: Segment, field: str) -> int:
     """The bits that a field has in this segment, or 0 if the segment has no such field."""
+    if field in OF_FRAMES:
+        return 0
     if field in _OF_READS and not isinstance(_request(segment), ReadRequest):
         return 0
     if field in ("msn", "queue") and segment.tagged:
@@ -63,3 +77,19 @@ def changed(segment: Segment, change: Change) -> Segment:
     if name == "opcode":
         return replace(segment, op=new(segment.pack()[1] & 0xF))
     return replace(segment, **{name: new(getattr(segment, name))})
+
+
+def changed_frame(wire: bytes, change: Change) -> bytes:
+    first, bits = OF_FRAMES[change.field]
+    number, shift, mask = int.from_bytes(wire), 8 * len(wire) - first - bits, (1 << bits) - 1
+    old = number >> shift & mask
+    new = (old + change.value if change.relative else change.value) & mask
+    return (number ^ (old ^ new) << shift).to_bytes(len(wire))
+
+
+def corrupted(data: bytes, at: int) -> bytes:
+    """With one octet inverted. An offset that lies outside moves to the nearest one inside."""
+    spoilt = bytearray(data)
+    if spoilt:
+        spoilt[max(-len(data), min(at, len(data) - 1))] ^= 0xFF
+    return bytes(spoilt)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from iwarp._arguments import integer
+from iwarp._errors import ProtocolError
 from iwarp.mpa import Enhanced, Offer, StartupFrame
 from iwarp.mpa._startup import UNNEGOTIATED
 
@@ -40,6 +41,15 @@ class Limits:
             return frame, wire
         rewritten = wire[: _BLOCK.start] + block.pack() + wire[_BLOCK.stop :]
         return replace(frame, enhanced=block), rewritten
+
+
+def usable(wire: bytes, *, reply: bool) -> StartupFrame | None:
+    """The frame, unless a fault has made it one on which no connection can be set up."""
+    try:
+        frame, size = StartupFrame.parse(wire, reply=reply) or (None, 0)
+    except ProtocolError:
+        return None
+    return frame if frame and size == len(wire) and not frame.rejected else None
 
 
 def describe(block: Enhanced) -> str:

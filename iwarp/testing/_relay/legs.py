@@ -1,19 +1,20 @@
 """A relayed connection's two sockets, and the loop that moves octets between them."""
 
-import errno
-import os
 import selectors
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from math import inf
 from time import monotonic
+from typing import Any
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
-from iwarp._pcap.writer import Recording
+from iwarp._mapper_query import SILENCE
+from iwarp.mpa._startup import REPLY_KEY
+from iwarp.testing._relay import dialer
 from iwarp.testing._relay.conversation import OTHER, Conversation
+from iwarp.testing._relay.dialer import Route, Stopped
 from iwarp.testing._relay.faults import Side
 
 LIMIT = 256 * 1024  # with this much held for one side, the other side is not read
@@ -21,18 +22,6 @@ LIMIT = 256 * 1024  # with this much held for one side, the other side is not re
 _READ_SIZE = 64 * 1024
 _RESET_TIMEOUT = 1.0  # for a side to take more of what came before a reset
 _TICK, _SHORT_TICK = 0.2, 0.002  # a socket has no event for some things, which are polled
-_UNDER_WAY = 0, errno.EINPROGRESS, errno.EWOULDBLOCK
-
-
-@dataclass(frozen=True)
-class Route:
-    """What all of a relay's connections share."""
-
-    target: Address
-    resolved: Sequence[sockets.AddressInfo]
-    timeout: float
-    pcap: Recording | None
-    stop: socket.socket  # readable once the relay closes
 
 
 class _Leg:
@@ -56,6 +45,9 @@ class Legs:
         self._conversation, self._route = conversation, route
         self._legs: dict[Side, _Leg] = {}
         self._progress = monotonic()  # when a side last took something
+        # Until the responder is seen to speak MPA: its address, all that it was sent, and when.
+        self._named: Any = None
+        self._request, self._silent_at = b"", inf
 
     def run(
         self, sock: socket.socket, peer: Address, responder: socket.socket | None = None
@@ -63,9 +55,10 @@ class Legs:
         """Relays until both sides have ended. What is still open on the way out is reset."""
         try:
             if responder:
+                self._named = self._route.target
                 self._add("responder", responder, self._route.target)
             self._add("initiator", sock, peer)
-            with selectors.DefaultSelector() as self._selector:
+            with suppress(Stopped), selectors.DefaultSelector() as self._selector:
                 self._selector.register(self._route.stop, selectors.EVENT_READ)
                 while self._turn():
                     pass
@@ -91,6 +84,8 @@ class Legs:
                 return self._connect()
             if not self._legs["initiator"].reading:
                 self._conversation.of["responder"].outbox.abandon()
+        if monotonic() >= self._silent_at:
+            self._move()
         for leg in self._open_legs():
             self._write(leg)
         now, wait = monotonic(), self._watch()
@@ -98,7 +93,7 @@ class Legs:
             return False
         if (deadline := self._deadline()) <= now:
             return False
-        wait = min(wait, deadline - now)
+        wait = min(wait, deadline - now, self._silent_at - now)
         for key, events in self._selector.select(None if wait == inf else min(wait, 3600)):
             if not key.data:
                 return False
@@ -107,34 +102,37 @@ class Legs:
         return True
 
     def _connect(self) -> bool:
-        why = ""
-        for family, kind, protocol, _, address in self._route.resolved:
-            try:
-                with socket.socket(family, kind, protocol) as attempt:
-                    if not self._reach(attempt, address):
-                        return False
-                    sock = socket.socket(fileno=attempt.detach())
-            except OSError as error:
-                why = why or sockets.reason(error)
-            else:
-                self._add("responder", sock, sockets.short(address))
-                return True
-        self._conversation.say("error", f"cannot connect to {show(self._route.target)}: {why}")
-        return False
+        try:
+            sock, address = dialer.connect(self._route)
+        except OSError as error:
+            self._say_unreached(error)
+            return False
+        if sockets.short(address)[1] == self._route.target[1]:
+            self._named = address
+        self._add("responder", sock, sockets.short(address))
+        return True
 
-    def _reach(self, sock: socket.socket, address: Address) -> bool:
-        """Connects, unless the relay is closed first."""
-        sock.setblocking(False)
-        if (code := sock.connect_ex(address)) in _UNDER_WAY:
-            with selectors.DefaultSelector() as selector:
-                selector.register(self._route.stop, selectors.EVENT_READ)
-                selector.register(sock, selectors.EVENT_WRITE)
-                ready = [key.fileobj for key, _ in selector.select(min(self._route.timeout, 1e6))]
-            if self._route.stop in ready:
-                return False
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if ready else errno.ETIMEDOUT
-        if code:
-            raise OSError(code, os.strerror(code))
+    def _say_unreached(self, error: OSError) -> None:
+        why = sockets.reason(error)
+        self._conversation.say("error", f"cannot connect to {show(self._route.target)}: {why}")
+
+    def _move(self) -> bool:
+        """What has the port gave no MPA Reply. Returns whether the port mapper knows another."""
+        named, self._named, self._silent_at = self._named, None, inf
+        leg = self._legs["responder"]
+        if not (named and self._conversation.is_followed) or leg.outbox.end:
+            return False
+        try:
+            mapped = dialer.connect_mapped(self._route, leg.sock.family, named)
+        except OSError as error:
+            self._say_unreached(error)
+            return False
+        if not mapped:
+            return False
+        unsent = self._request + leg.record
+        self._close(leg, sockets.reset)
+        self._add("responder", mapped[0], sockets.short(mapped[1]))
+        self._legs["responder"].record = memoryview(unsent)
         return True
 
     def _watch(self) -> float:
@@ -174,12 +172,18 @@ class Legs:
 
     def _read(self, leg: _Leg) -> None:
         try:
-            data = leg.sock.recv(_READ_SIZE)
+            data, was_reset = leg.sock.recv(_READ_SIZE), False
         except BlockingIOError:
             return
         except OSError:
+            data, was_reset = b"", True
+        if leg.side == "responder" and self._named:
+            is_mpa = data and REPLY_KEY.startswith(data[: len(REPLY_KEY)])
+            if not is_mpa and self._move():
+                return
+            self._named, self._silent_at = None, inf
+        if was_reset:
             self._lose(leg)
-            data = b""
         now = monotonic()
         if not (leg.incoming.outbox.end and data):  # what is only discarded is no progress
             self._progress = now
@@ -208,8 +212,11 @@ class Legs:
             mss = sockets.emss(leg.sock) if outbox else 0
             while record := leg.record or memoryview(outbox.take(monotonic(), mss)):
                 leg.record = record
-                leg.record = record[leg.sock.send(record, sockets.SEND_FLAGS) :]
-                self._progress = monotonic()
+                count = leg.sock.send(record, sockets.SEND_FLAGS)
+                leg.record, self._progress = record[count:], monotonic()
+                if leg.side == "responder" and self._named and self._conversation.is_followed:
+                    self._request += record[:count]
+                    self._silent_at = self._progress + SILENCE
         except BlockingIOError:
             return
         except OSError:

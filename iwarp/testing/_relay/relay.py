@@ -13,12 +13,14 @@ import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import seconds
 from iwarp._errors import Timeout, Unreachable
+from iwarp._mapper_answers import PortMapper
 from iwarp._pcap.writer import recording
 from iwarp.testing._peer import Path
 from iwarp.testing._relay.conversation import Conversation, Event
+from iwarp.testing._relay.dialer import Route
 from iwarp.testing._relay.faults import Side
 from iwarp.testing._relay.handshake import Limits
-from iwarp.testing._relay.legs import Legs, Route
+from iwarp.testing._relay.legs import Legs
 from iwarp.testing._relay.rules import Rule, Rules
 
 MAX_CONNECTIONS = 256  # later ones wait in TCP's backlog
@@ -44,6 +46,7 @@ class Relay:
     `ord` lower the initiator's Read depths. `pcap` is a file in which to record both legs.
     `on_event` is called with each of the `events`. `timeout` bounds the connection to the
     responder, and the wait for a side to close after a fault has closed the connection.
+    `port_mapper` is the option of `connect` and `listen`, for the two sides in turn.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Relay:
         pcap: Path | None = None,
         on_event: Callable[[Event], object] | None = None,
         timeout: float = 10,
+        port_mapper: bool | None = None,
     ) -> None:
         self._rules, self._limits = Rules(faults, rule, seed), Limits(revision, rtr, ird, ord)
         if on_event is not None and not callable(on_event):
@@ -78,18 +82,22 @@ class Relay:
         self._server = sockets.listening(where, sockets.look_up(*where))
         self._server.setblocking(False)
         self.address: Address = sockets.short(self._server.getsockname())
+        self._mapper: PortMapper | None = None
         try:
             if any(_is_at(self.address, sockets.short(each[4])) for each in resolved):
                 raise ValueError(f"the relay would connect to itself, at {show(target)}")
+            self._mapper = PortMapper(self._server) if port_mapper else None
             file = recording(pcap)  # last, since a relay that has the port may have this file too
         except BaseException:
-            self._server.close()
+            self._stop_listening()
             raise
         stop, self._stopper = socket.socketpair()
-        self._route = Route(target, resolved, timeout, file, stop)
+        self._route = Route(target, resolved, timeout, file, stop, port_mapper is not False)
         self._selector = selectors.DefaultSelector()
         for each in (self._server, stop):
             self._selector.register(each, selectors.EVENT_READ)
+        if self._mapper:
+            self._selector.register(self._mapper.sock, selectors.EVENT_READ)
         self._on_event = on_event
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._changed = threading.Condition()
@@ -104,6 +112,11 @@ class Relay:
         """The latest 10,000 events, oldest first, as the dictionaries that `--json` prints."""
         with self._changed:
             return list(self._events)
+
+    @property
+    def unmade(self) -> list[str]:
+        """Those of the `faults` that it has not yet had the chance to make."""
+        return self._rules.unmade
 
     def wait_for(self, type: str, *, timeout: float = 10, **fields: Any) -> Event:
         """Returns the first of the `events` that has this type and these values in its fields.
@@ -150,17 +163,26 @@ class Relay:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _stop_listening(self) -> None:
+        sockets.stop_listening(self._server)
+        if self._mapper:
+            self._mapper.close()
+
     def _accept(self) -> None:
         numbers = itertools.count(1)
         with self._selector:
             while True:
-                self._selector.select()
+                ready = [key.fileobj for key, _ in self._selector.select()]
+                if self._mapper:
+                    self._mapper.answer()
+                    if ready == [self._mapper.sock]:
+                        continue
                 with self._changed:
                     self._changed.wait_for(
                         lambda: self._closing or len(self._threads) < MAX_CONNECTIONS
                     )
                     if self._closing:
-                        sockets.stop_listening(self._server)
+                        self._stop_listening()
                         return
                     try:
                         sock, peer = self._server.accept()

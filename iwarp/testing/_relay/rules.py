@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from iwarp._arguments import integer
+from iwarp.mpa import StartupFrame
 from iwarp.testing._relay.faults import Fault, Side, parse
 from iwarp.testing._segment import Segment
 
@@ -43,7 +44,16 @@ class Rules:
         self.seed = integer("seed", seed, 0, (1 << 64) - 1)
         self.counts: Counter[int] = Counter()  # of the messages that each fault has counted
         self.lock = threading.Lock()
+        self._unmade = {fault.text: None for fault in self.faults}
         self._rule = rule
+
+    @property
+    def unmade(self) -> list[str]:
+        return list(self._unmade.copy())
+
+    def note_made(self, fault: Fault) -> None:
+        if fault in self.faults:  # and is not one that the user's function gave
+            self._unmade.pop(fault.text, None)
 
     def ask(self, fpdu: Fpdu) -> tuple[list[Segment], list[Fault]]:
         """The segments that the user's function sends in place of an FPDU, and its actions."""
@@ -82,20 +92,26 @@ class Chooser:
     def faults_for(self, fpdu: Fpdu, kind: str | int) -> list[Fault]:
         """`kind` is the segment's operation, or "rtr" or "empty"."""
         key, last = (fpdu.sender, fpdu.segment.op), fpdu.segment.last
-        before, chosen = self._open.pop(key) if key in self._open else (0, self._choose(fpdu, kind))
+        if key in self._open:
+            before, chosen = self._open.pop(key)
+        else:
+            before, chosen = 0, self._choose(fpdu.sender, lambda f: f.counts(kind, fpdu.segment))
         if not last:
             self._open[key] = before + 1, chosen
         return [each for each in chosen if each.fpdu in (before + 1, "all", "last" * last)]
 
-    def _choose(self, fpdu: Fpdu, kind: str | int) -> list[Fault]:
+    def faults_for_frame(self, sender: Side, frame: StartupFrame) -> list[Fault]:
+        return self._choose(sender, lambda fault: fault.counts_frame(frame))
+
+    def _choose(self, sender: Side, counts_it: Callable[[Fault], bool]) -> list[Fault]:
         chosen = []
         for index, fault in enumerate(self._rules.faults):
             is_here = fault.connection in (None, "each", self._connection)
-            if is_here and fault.sender in (None, fpdu.sender) and fault.counts(kind, fpdu.segment):
+            if is_here and fault.sender in (None, sender) and counts_it(fault):
                 counts = self._counts if fault.connection == "each" else self._rules.counts
                 with self._rules.lock:
                     counts[index] = count = counts[index] + 1
-                if fault.is_due(count) and self._throw(index, fpdu.sender) < fault.chance:
+                if fault.is_due(count) and self._throw(index, sender) < fault.chance:
                     chosen.append(fault)
         return chosen
 

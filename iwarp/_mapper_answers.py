@@ -9,8 +9,6 @@ from contextlib import suppress
 
 import iwarp._mapper_format as mapper_format
 import iwarp._sockets as sockets
-from iwarp._endpoint.runtime.loop import READABLE, EventLoop
-from iwarp._endpoint.runtime.wait_queue import WaitQueue
 from iwarp._forks import after_fork
 from iwarp._mapper_format import Host, Kind, MapperMessage, host_of
 
@@ -22,33 +20,29 @@ after_fork(_mappers.clear)
 
 
 class PortMapper:
-    """One listener's. It is guarded by that listener's lock."""
+    """One listener's. Its owner calls `answer` whenever `sock` is readable."""
 
-    def __init__(self, loop: EventLoop, waitq: WaitQueue, listening: socket.socket) -> None:
-        self._loop, self._waitq = loop, waitq
+    def __init__(self, listening: socket.socket) -> None:
         self._host, self._port = host_of(listening.getsockname()), listening.getsockname()[1]
         self._is_dual = sockets.is_dual_stack(listening)
-        self._sock = sockets.datagrams_beside(listening, mapper_format.PORT, "as the port mapper")
+        self.sock = sockets.datagrams_beside(listening, mapper_format.PORT, "as the port mapper")
         _mappers.add(self)
-        loop.watch(self._sock, READABLE, self._on_datagram)
 
     def close(self) -> None:
-        if self in _mappers:
-            _mappers.discard(self)
-            self._loop.watch(self._sock, 0, self._on_datagram)
-            self._sock.close()
+        _mappers.discard(self)
+        self.sock.close()
 
     def has_listener(self, host: Host, port: int) -> bool:
         is_any = self._host.is_unspecified and (self._is_dual or host.version == self._host.version)
         return port == self._port and (is_any or host == self._host)
 
-    def _on_datagram(self, events: int) -> None:
-        with self._waitq.lock, suppress(OSError):  # there are no more, or the peer cannot be told
+    def answer(self) -> None:
+        with suppress(OSError):  # there are no more, or the peer cannot be told
             for _ in range(_REQUESTS_IN_A_TURN):
-                data, peer = self._sock.recvfrom(65535)
+                data, peer = self.sock.recvfrom(65535)
                 request = MapperMessage.parse(data)
                 if request and request.kind is Kind.REQUEST:
-                    self._sock.sendto(_answer(request).pack(), peer)
+                    self.sock.sendto(_answer(request).pack(), peer)
 
 
 def _answer(request: MapperMessage) -> MapperMessage:
