@@ -2,6 +2,9 @@
 
 The input is a script of the peer's messages, cut anywhere, and of the application's calls. Both
 plays must give the same memory, results, completions, counters, errors and octets on the wire.
+
+One thing is left out. When a region goes while its response is waiting, the Sends and Writes in the
+same record are flushed, and each engine packs records in its own way.
 """
 
 import contextlib

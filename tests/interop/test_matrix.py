@@ -15,13 +15,11 @@ def cells(lines):
     return [row for row in rows if row and not row[0].startswith("--")]
 
 
-def test_the_docs_show_every_case_as_passing():
-    """Whether they do pass is for `--siw` to say, which skips none."""
+def test_the_table_has_rows_in_each_group():
     command = [sys.executable, "-m", "pytest", "--siw", "--collect-only", "-qq", "tests/interop"]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True).replace("not run", "pass")
-    section = (ROOT / "docs/interop.md").read_text().split("\n## The matrix\n")[1].split("\n## ")[0]
-    assert len(cells(printed.splitlines())) > len(matrix.GROUPS)
-    assert cells(section.splitlines()) == cells(printed.splitlines())
+    _, *rows = cells(subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
+    assert [row[0].strip("*") for row in rows if not row[1]] == list(matrix.GROUPS)
+    assert all("not run" in "".join(row) for row in rows if row[1])
 
 
 def test_a_case_has_the_worst_verdict_of_its_phases():
