@@ -155,8 +155,9 @@ if os.fork() == 0:
     os._exit(0)
 with iwarp.listen(sock=shared) as listener:
     os.wait()
-    iwarp.connect(*listener.address, wait=False, private_data=b"heard")
+    conn = iwarp.connect(*listener.address, wait=False, private_data=b"heard")
     print(listener.next_request(20).private_data)
+    conn.close()
 """
     assert python(program).communicate()[0] == "b'heard'\n"
 

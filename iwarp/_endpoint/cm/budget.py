@@ -92,15 +92,16 @@ class SharedBudget:
         with self._lock:
             inside = [each for each in self._members if each.engine.arriving]
         before, self._last_heard = self._last_heard, {}
+        moment = now()  # one for all, or a smaller one's time could run out just before a larger's
         for member in sorted(inside, key=lambda each: each.engine.arriving, reverse=True):
             if member.engine.paused and _has_input(member):  # the silence is our own doing
                 continue
             octets = member.engine.counters(sent=False).octets
             heard, since = before.get(member, (None, 0.0))
             if heard != octets:
-                since = now()
+                since = moment
             self._last_heard[member] = octets, since
-            if now() - since >= STOPPED and self.budget.left <= 0:
+            if moment - since >= STOPPED and self.budget.left <= 0:
                 self._end(member, f"has sent nothing for {STOPPED:g} s")
 
     def _end(self, member: Transport, why: str) -> None:
