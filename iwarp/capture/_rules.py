@@ -57,6 +57,7 @@ class Rule(Enum):
     COMMAND_FAILED = "command-failed", "warning", None
     COMMAND_LIMIT = "command-limit", "warning", None
     STALL = "stall", "note", None
+    UNCHECKED = "unchecked", "note", None
     ENCRYPTED = "encrypted", "note", None
     # The capture itself
     GAP = "gap", "warning", None

@@ -198,9 +198,22 @@ class Framing:
             self._hand_on(seen)
             self._next = window.offset + stop
             if damaged or not (sound or is_header(header)):
-                # Its length may be wrong too, so the next FPDU may be anywhere.
-                self._lose(self._next if fault == BAD_MARKER else window.offset + start + 4)
+                # If its length is wrong too, the next FPDU may be anywhere.
+                sure = fault == BAD_MARKER or (is_header(header) and self._is_boundary(stop))
+                self._lose(self._next if sure else window.offset + start + 4)
                 return
+
+    def _is_boundary(self, at: int) -> bool:
+        """Whether a segment ends at that place in the window, or a header follows it.
+
+        That vouches for a damaged FPDU's length, so its payload is not searched. A Terminate
+        quotes a length and a header, which would pass for an FPDU.
+        """
+        window = self._stream.window
+        if window.offset + at in window.ends:
+            return True
+        following = _boundaries.measure(window.data, at, self._phase(window.offset + at))
+        return following is not None and is_header(following[1])
 
     def _hand_on(self, seen: Sighting) -> None:
         header = seen.run.header

@@ -84,7 +84,7 @@ class Side:
         self._counted.clear()
         if self._upper:
             self._upper.lost(self._sender)
-        self.peer._invalidations.missed()
+        self.peer._invalidations.heard += 1
         self.peer._invalidations.deaf = True
 
     def fpdus(self, seen: Sighting) -> None:
@@ -138,8 +138,8 @@ class Side:
         invalidates = opcode in INVALIDATING
         if (invalidates or message.stag in own.stags) and opcode not in _RESPONSES:
             faults += (None if assembly.abandoned else own.use(message, invalidates),)
-        if theirs.stags:
-            theirs.hear(assembly)
+        if theirs.stags and (message.length or opcode not in _SIGNALS):
+            theirs.heard += 1
         if assembly.headless and message.length:
             message.cut = True
 
@@ -232,7 +232,8 @@ class Side:
             return ""
         text = f", which the {self._sender} sent in packet {found.packet}"
         invalidated = found.stag is not None and self._invalidations.packet(found.stag)
-        if invalidated and invalidated != found.packet:
+        # After any other complaint, the STag was valid, so it had been registered again.
+        if invalidated and invalidated != found.packet and "STag" in describe(terminate.code):
             text += f" after invalidating that STag of the {PEER[self._sender]}'s"
             text += f" in packet {invalidated}"
         return text

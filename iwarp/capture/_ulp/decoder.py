@@ -38,6 +38,9 @@ class Decoder(ABC):
     def read(self, party: Party, message: Message, body: bytes) -> None:
         """Takes a Send of the party's, of which `body` may be only the start."""
 
+    def asking(self, owner: Party, request: Message) -> None:  # noqa: B027
+        """Sees a Read Request for the owner's memory, before its bounds are checked."""
+
     def fetched(self, entry: Entry, message: Message, body: bytes) -> None:  # noqa: B027
         """Takes the first octets that were moved to or from a buffer that holds a header."""
 

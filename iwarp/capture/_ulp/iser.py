@@ -21,6 +21,8 @@ _REQUEST = struct.Struct(">52xI4xBB").unpack_from  # CmdSN, and the start of a C
 _RESPONSE = struct.Struct(">60xI").unpack_from  # MaxCmdSN
 _LOGIN_STATUS = struct.Struct(">64xH").unpack_from
 _REJECTED_TAG = struct.Struct(">92xI").unpack_from
+_AHS = struct.Struct(">HBxI").unpack_from  # an additional header's length, type and next word
+_READ_LENGTH_AHS = 2
 _IMMEDIATE, _NO_TAG = 0x40, 0xFFFFFFFF
 
 SCSI_COMMAND, _TASK, _LOGIN, _DATA_OUT, _LOGOUT = 0x01, 0x02, 0x03, 0x05, 0x06
@@ -76,6 +78,26 @@ def _size(lengths: int) -> int:
     return _BOTH_HEADERS + 4 * (lengths >> 24) + (lengths & 0xFFFFFF)
 
 
+def _read_length(body: bytes, lengths: int) -> int | None:
+    """That of a command which both writes and reads (RFC 7143 section 11.2.2.4)."""
+    at = _BOTH_HEADERS
+    while at < _BOTH_HEADERS + 4 * (lengths >> 24):
+        size, kind, length = _AHS(body, at)
+        if kind == _READ_LENGTH_AHS:
+            return int(length)
+        at += 3 + size + 3 & ~3
+    return None
+
+
+class _Outgoing:
+    """The data that a command writes."""
+
+    __slots__ = "length", "unsolicited"
+
+    def __init__(self, length: int, unsolicited: int) -> None:
+        self.length, self.unsolicited = length, unsolicited
+
+
 class Iser(Decoder):
     protocol, title, ports, head = "iser", "iSER", (3260,), 512
 
@@ -105,7 +127,7 @@ class Iser(Decoder):
         first, _, response, status, lengths, tag, expected = _ISCSI(body)
         opcode, size = first & 0x3F, lengths & 0xFFFFFF
         if opcode in _VENDORS:
-            self._table.doubt()
+            self._table.stop_checking(message, f"the peer uses a vendor's opcode, {opcode:#04x}")
             return
         if opcode not in OPCODES:
             raise Malformed(f"has the unknown iSCSI opcode {opcode:#04x}")
@@ -115,17 +137,20 @@ class Iser(Decoder):
             buffers: list[Buffer] = []
             if flags & _WRITE_STAG_VALID:
                 buffers.append((write_stag, write_offset, expected, READABLE))
-            if flags & _READ_STAG_VALID:  # with both, this one's length is in a further header
-                buffers.append((read_stag, read_offset, 1 << 32 if buffers else expected, WRITABLE))
+            if flags & _READ_STAG_VALID:
+                length = _read_length(body, lengths) if lengths >> 24 else None
+                buffers.append((read_stag, read_offset, length or expected, WRITABLE))
             self._request(party, message, body, tag, buffers, size)
         elif opcode == _DATA_OUT:
             self._table.more(party, message, tag, size)
+            if (entry := party.open.get(tag)) and entry.context:
+                entry.context.unsolicited += size
         elif opcode >= _TO_RESPONSE:
             if opcode == _REJECT:
                 rejected, why = _REJECTED_TAG(body)[0], f"Reject, reason {response:#04x}"
                 if rejected in party.peer.open:
                     self._table.respond(party, message, rejected, why, True)
-                self._table.doubt()  # if only its data was rejected, a response is still to come
+                party.peer.lapsed.append(rejected)  # if only its data was, a response is to come
             elif opcode - _TO_RESPONSE not in REQUESTS:
                 self._table.more(party.peer, message, tag, size)
             elif tag != _NO_TAG:
@@ -133,6 +158,16 @@ class Iser(Decoder):
                 outcome = _outcome(opcode - _TO_RESPONSE, response, status, body, sense)
                 self._table.respond(party, message, tag, *outcome)
             self._slide(party.peer, message, _RESPONSE(body)[0], opcode != _LOGIN + _TO_RESPONSE)
+
+    def asking(self, owner: Party, request: Message) -> None:
+        """A buffer may leave out the unsolicited data (RFC 7145 section 6.9), as Linux's does.
+
+        Otherwise that data is at its start, where the target has no need to read.
+        """
+        for entry in owner.by_stag.get(request.stag or 0, ()):
+            stag, start, _, access = entry.buffers[0]
+            if (data := entry.context) and 0 <= (request.offset or 0) - start < data.unsolicited:
+                entry.buffers[0] = stag, start, max(0, data.length - data.unsolicited), access
 
     def _request(
         self,
@@ -146,11 +181,14 @@ class Iser(Decoder):
         table, first = self._table, body[HEADER_SIZE]
         number, *cdb = _REQUEST(body)
         if first & 0x3F == SCSI_COMMAND:
-            table.request(party, message, tag, _scsi.command_name(*cdb), buffers, size)
+            entry = table.request(party, message, tag, _scsi.command_name(*cdb), buffers, size)
+            if buffers and buffers[0][3] == READABLE:
+                entry.context = _Outgoing(buffers[0][2], size)
         elif tag != _NO_TAG:
             table.request(party, message, tag, REQUESTS[first & 0x3F], buffers, 0)
-        if first & 0x3F == _TASK:
-            table.doubt()  # the tasks that it aborts may end without a response
+        if first & 0x3F == _TASK:  # the tasks that it aborts may end without a response
+            for entry in party.open.values():
+                entry.may_lapse = entry.may_lapse or entry.command.id != tag
         self._next = number + (not first & _IMMEDIATE)
         if self._most is None or first & _IMMEDIATE:
             return

@@ -1,4 +1,7 @@
-"""NFS versions 3 (RFC 1813) and 4 (RFC 7530, 8881, 7862): a call's name, and its status."""
+"""NFS versions 3 (RFC 1813) and 4 (RFC 7530, 8881, 7862): a call's name, and its status.
+
+Version 3 reads and sets access control lists through a second program, NFSACL.
+"""
 
 import struct
 from contextlib import suppress
@@ -8,6 +11,7 @@ from typing import NamedTuple
 from iwarp.capture._ulp.xdr import Reader
 
 _NFS, _CALLBACK = 100003, 0x40000000  # the second is the client's choice, and this is Linux's
+_NFSACL = 100227
 _MAX_OPERATIONS = 64
 
 
@@ -46,6 +50,7 @@ _ERROR_NAMES = """
     UNION_NOTSUPP OFFLOAD_DENIED WRONG_LFS BADLABEL OFFLOAD_NO_REQS NOXATTR XATTR2BIG
 """
 PROCEDURES, OPERATIONS = _numbered(0, _PROCEDURE_NAMES), _numbered(3, _OPERATION_NAMES)
+_ACL_PROCEDURES = _numbered(1, "GETACL SETACL GETXATTRDIR")
 _ERRNOS = (
     _numbered(1, "PERM NOENT - - IO NXIO")
     | _numbered(17, "EXIST XDEV NODEV NOTDIR ISDIR INVAL - - - - FBIG NOSPC - ROFS MLINK")
@@ -88,6 +93,8 @@ class Procedure(NamedTuple):
             return "NULL"
         if self[:2] == (_NFS, 3) and self.number in PROCEDURES:
             return PROCEDURES[self.number]
+        if self[:2] == (_NFSACL, 3) and self.number in _ACL_PROCEDURES:
+            return f"NFSACL {_ACL_PROCEDURES[self.number]}"
         if self == (_NFS, 4, 1):
             return "COMPOUND"
         if (self.program, self.number) == (_CALLBACK, 1):
@@ -105,11 +112,13 @@ class Procedure(NamedTuple):
         reader.skip(8)
         return name, reader.word()
 
-    def results(self, reader: Reader) -> tuple[str, bool, int]:
+    def results(self, reader: Reader) -> tuple[str | None, bool, int]:
         """The status, whether it is a failure, and the size of the data that was read."""
         name = self.name()
-        if name == "NULL" or name.startswith("program"):
+        if name == "NULL":
             return "SUCCESS", False, 0
+        if name.startswith("program"):  # RPC delivered it, which does not say that it succeeded
+            return None, False, 0
         version = 4 if name.endswith("COMPOUND") else 3
         if code := reader.word():
             error = ERRORS[version].get(code)

@@ -14,6 +14,8 @@ from iwarp.capture._ulp.table import Table
 
 COMMAND_SIZE, RESPONSE_SIZE = 64, 16
 FABRICS, _CONNECT = 0x7F, 0x01
+_EVENT_REQUEST = "Asynchronous Event Request"
+_ABORTED = 0x007, 0x008  # the statuses with which a controller that shuts down may end one
 # The type and subtype of an SGL descriptor
 IN_CAPSULE, LIST_IN_CAPSULE, KEYED, KEYED_INVALIDATE = 0x01, 0x31, 0x40, 0x4F
 
@@ -39,7 +41,7 @@ ADMIN_COMMANDS = {
     0x08: "Abort",
     0x09: "Set Features",
     0x0A: "Get Features",
-    0x0C: "Asynchronous Event Request",
+    0x0C: _EVENT_REQUEST,
     0x0D: "Namespace Management",
     0x10: "Firmware Commit",
     0x11: "Firmware Image Download",
@@ -176,9 +178,7 @@ class Nvme(Decoder):
         elif length == RESPONSE_SIZE and party is not host:
             id, status = _RESPONSE(body)
             if code := status >> 1 & 0x7FF:
-                entry = party.peer.open.get(id)
-                names = _FABRICS_STATUSES if entry and entry.context else STATUSES
-                table.respond(party, message, id, names.get(code, f"status {code:#05x}"), True)
+                self._failure(party, message, id, code)
             else:
                 table.respond(party, message, id, "Success")
         elif host and party is not host:
@@ -192,6 +192,16 @@ class Nvme(Decoder):
                 if left == -2 and party is host and table.has_all(host):
                     text = f"the peer has {len(host.open)} commands outstanding on a queue of"
                     table.report(message, Rule.QUEUE_DEPTH_EXCEEDED, f"{text} {self._depth + 1}")
+
+    def _failure(self, party: Party, message: Message, id: int, code: int) -> None:
+        entry = party.peer.open.get(id)
+        aborted_event = code in _ABORTED and entry is not None and entry.may_lapse
+        if code in _ABORTED and not aborted_event and id in party.peer.lapsed:
+            party.peer.lapsed.remove(id)  # it is not for the command that has taken the identifier
+            return
+        names = _FABRICS_STATUSES if entry and entry.context else STATUSES
+        status = names.get(code, f"status {code:#05x}")
+        self._table.respond(party, message, id, status, not aborted_event)
 
     def _command(self, party: Party, message: Message, body: bytes) -> None:
         table = self._table
@@ -216,7 +226,10 @@ class Nvme(Decoder):
                 text = f"puts {size} octets at offset {address} of a capsule that holds {room}"
                 raise Malformed(f"({name} {id:#x}) {text}")
             if size and kind != IN_CAPSULE and 16 * len(buffers) != size:
-                table.doubt()  # its buffers are not all known
+                why = f"the buffers of the peer's {name} {id:#x} cannot all be read"
+                table.stop_checking(message, why)
+            # SPDK's host abandons these when it detaches, and shuts down with their identifiers.
+            entry.may_lapse = name == _EVENT_REQUEST
         if opcode == FABRICS:
             entry.context = True
             if namespace & 0xFF == _CONNECT and len(body) >= 46:

@@ -3,11 +3,12 @@
 from collections import deque
 from typing import Any
 
-from iwarp.capture._records import Command, Sender, Stamp
+from iwarp.capture._records import Command, Message, Sender, Stamp
 
 READABLE, WRITABLE = 1, 2  # by the peer
 HOLDS_HEADER = 4  # the request or the response itself travels in this buffer
 Buffer = tuple[int, int, int, int]  # STag, offset, length, and the flags above
+Span = Buffer  # what one transfer moves, and which way
 
 MAX_OPEN, MAX_BUFFERS = 4096, 16384
 _MAX_CLOSED, MAX_CLOSED_BUFFERS = 256, 32  # answered commands are remembered if they have so few
@@ -19,13 +20,36 @@ PATIENT = frozenset({"Asynchronous Event Request", "CHANGE_NOTIFY"})
 class Entry:
     """An open command."""
 
-    __slots__ = "buffers", "command", "context", "exclusive", "ord_mark", "ord_wait", "serial"
+    __slots__ = (
+        "buffers",
+        "command",
+        "context",
+        "exclusive",
+        "may_lapse",
+        "moved",
+        "ord_mark",
+        "ord_wait",
+        "reading",
+        "serial",
+    )
 
     def __init__(self, command: Command, buffers: list[Buffer], serial: int) -> None:
         self.command, self.buffers, self.serial = command, buffers, serial
         self.exclusive = False  # it asks for invalidation, so no other command shares its STag
         self.context: Any = None  # whatever its decoder needs to read the response
         self.ord_mark = self.ord_wait = 0.0
+        self.may_lapse = False  # its sender may give it up, and use its identifier again
+        # Unless it is exclusive: its latest transfers, and its Reads that await their data.
+        self.moved: tuple[Span, ...] = ()
+        self.reading: tuple[Message, ...] = ()
+
+    def buffer_for(self, span: Span) -> Buffer | None:
+        stag, offset, length, access = span
+        for buffer in self.buffers:
+            named, start, size, allowed = buffer
+            if named == stag and start <= offset <= start + size - length and allowed & access:
+                return buffer
+        return None
 
     def buffer_at(self, stag: int, offset: int) -> Buffer | None:
         for buffer in self.buffers:
@@ -64,6 +88,7 @@ class Party:
         "deaf",
         "due",
         "gap_at",
+        "lapsed",
         "open",
         "ord",
         "peer",
@@ -77,6 +102,7 @@ class Party:
         self.open: dict[int, Entry] = {}  # by identifier, the oldest first
         self.by_stag: dict[int, list[Entry]] = {}
         self.closed: deque[Entry] = deque(maxlen=_MAX_CLOSED)  # the latest that had buffers
+        self.lapsed: deque[int] = deque(maxlen=_MAX_CLOSED)  # closed, yet they may be answered
         self._buffers = 0
         self.due = 1  # the MSN of its next Send
         self.deaf = True  # the capture may lack Sends of its own since the last that it has

@@ -11,13 +11,18 @@ HEADER_SIZE = 64
 READ, WRITE, CANCEL = 8, 9, 12
 PENDING, UNSOLICITED = 0x103, (1 << 64) - 1  # an interim status, and an oplock break's MessageId
 
-_HEADER = struct.Struct("<8xIH2xIIQ32x").unpack_from
+_HEADER = struct.Struct("<8xIH2xIIQQ24x").unpack_from
 _READ = struct.Struct("<68xI28xI4xHH").unpack_from  # Length, Channel, and the channel's buffer
 _WRITE = struct.Struct("<68xI24xI4xHH").unpack_from
-_DATA_LENGTH = struct.Struct("<68xI").unpack_from
+_READ_RESPONSE = struct.Struct("<68xI4xI").unpack_from  # DataLength and Flags
+_TRANSFORM = struct.Struct("<HHI").unpack_from  # section 2.2.43: the descriptors, and their Channel
 _DESCRIPTOR = struct.Struct("<QII")  # MS-SMBD section 2.2.3.1
-_RDMA, _RDMA_INVALIDATE = 1, 2
-_MORE_PROCESSING_REQUIRED = 0xC0000016
+_RDMA, _RDMA_INVALIDATE, _RDMA_TRANSFORM = 1, 2, 3
+_ASYNC, _HOLDS_TRANSFORM = 0x2, 0x1  # flags of a header, and of a READ response
+CANCELLED = 0xC0000120
+# Warnings and errors that only say how to go on: there is more to read, a list is at its end, a
+# link is to be followed, or a login has another step.
+_ROUTINE = {0x80000005, 0x80000006, 0x80000012, 0x8000001A, 0x8000002D, 0xC0000016}
 
 _COMMAND_NAMES = """
     NEGOTIATE SESSION_SETUP LOGOFF TREE_CONNECT TREE_DISCONNECT CREATE CLOSE FLUSH READ WRITE LOCK
@@ -31,6 +36,13 @@ STATUSES = {
     0x0000010C: "STATUS_NOTIFY_ENUM_DIR",
     0x80000005: "STATUS_BUFFER_OVERFLOW",
     0x80000006: "STATUS_NO_MORE_FILES",
+    0x8000000D: "STATUS_PARTIAL_COPY",
+    0x80000011: "STATUS_DEVICE_BUSY",
+    0x80000012: "STATUS_NO_MORE_EAS",
+    0x80000013: "STATUS_INVALID_EA_NAME",
+    0x80000014: "STATUS_EA_LIST_INCONSISTENT",
+    0x80000015: "STATUS_INVALID_EA_FLAG",
+    0x8000001A: "STATUS_NO_MORE_ENTRIES",
     0x8000002D: "STATUS_STOPPED_ON_SYMLINK",
     0xC0000001: "STATUS_UNSUCCESSFUL",
     0xC0000002: "STATUS_NOT_IMPLEMENTED",
@@ -87,6 +99,11 @@ class Header(NamedTuple):
     flags: int
     next: int  # how far on the next header of a compound message is, or 0
     id: int
+    async_id: int  # if it `is_async`
+
+    @property
+    def is_async(self) -> bool:
+        return bool(self.flags & _ASYNC)
 
     @property
     def is_response(self) -> bool:
@@ -98,8 +115,8 @@ class Header(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        """The top two bits are the severity. One error only asks for the next step of a login."""
-        return self.status >> 30 == 3 and self.status != _MORE_PROCESSING_REQUIRED
+        """The top two bits are the severity: 2 is a warning, and 3 an error (MS-ERREF 2.3)."""
+        return self.status >> 30 >= 2 and self.status not in _ROUTINE
 
 
 class Data(NamedTuple):
@@ -119,12 +136,18 @@ def header(pdu: bytes) -> Header:
 
 def data(found: Header, pdu: bytes) -> Data:
     if found.is_response:
-        return Data(_DATA_LENGTH(pdu)[0] if found.command == READ and not found.status else 0)
+        if found.command != READ or found.status:
+            return Data()
+        length, flags = _READ_RESPONSE(pdu)
+        return Data(0 if flags & _HOLDS_TRANSFORM else length)
     if found.command not in (READ, WRITE):
         return Data()
     length, channel, start, size = (_READ if found.command == READ else _WRITE)(pdu)
     if not channel:
         return Data(length if found.command == WRITE else 0)
+    if channel == _RDMA_TRANSFORM:  # a signature comes first
+        offset, size, channel = _TRANSFORM(pdu, start)
+        start += offset
     if channel not in (_RDMA, _RDMA_INVALIDATE):
         return Data(buffers=None)
     access = WRITABLE if found.command == READ else READABLE

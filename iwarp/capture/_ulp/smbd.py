@@ -6,7 +6,7 @@ from iwarp.capture._records import PEER, Message
 from iwarp.capture._rules import Rule
 from iwarp.capture._ulp import smb2 as _smb2
 from iwarp.capture._ulp.decoder import Decoder, Malformed
-from iwarp.capture._ulp.parties import Party
+from iwarp.capture._ulp.parties import Entry, Party
 from iwarp.capture._ulp.private_data import SMB, SMB_PORTS, Fields
 from iwarp.capture._ulp.table import Table
 
@@ -18,6 +18,22 @@ _GRANT = struct.Struct("<10xHI").unpack_from  # of a Negotiate Response: credits
 _DATA = struct.Struct("<2xH2xHIII").unpack_from
 _MAX_HELD = 8192  # of an SMB2 request that is not yet whole enough to read
 _MAX_RESPONSES = 256  # in one compound message
+
+
+class _Waiting:
+    """What is known of a command that the server has put off, or the client has cancelled."""
+
+    def __init__(self, async_id: int | None = None, *, cancelled: bool = False) -> None:
+        self.async_id, self.cancelled = async_id, cancelled
+
+
+def _to_cancel(party: Party, header: _smb2.Header) -> Entry | None:
+    """After an interim response, the AsyncId names it (MS-SMB2 section 3.2.4.24)."""
+    if header.is_async:
+        for entry in party.open.values():
+            if entry.context and entry.context.async_id == header.async_id:
+                return entry
+    return party.open.get(header.id)
 
 
 class _Direction:
@@ -114,8 +130,16 @@ class SmbDirect(Decoder):
             own.forget()
             own.remaining = 0
             for header, octets in responses:
-                outcome = _smb2.status_name(header.status), header.failed, octets
+                outcome = _smb2.status_name(header.status), self._failed(party, header), octets
                 self._table.respond(party, message, header.id, *outcome, alone=len(responses) == 1)
+
+    def _failed(self, party: Party, header: _smb2.Header) -> bool:
+        if header.status != _smb2.CANCELLED:
+            return header.failed
+        entry = party.peer.open.get(header.id)
+        if not entry or not self._table.has_all_since(party, entry):
+            return False  # the CANCEL may be among what the capture lacks
+        return not (entry.context and entry.context.cancelled)
 
     def _hidden(self, own: _Direction, message: Message) -> None:
         own.skip = None
@@ -155,16 +179,23 @@ class SmbDirect(Decoder):
         if header.is_response:
             if message.command_id is None:
                 table.more(party.peer, message, header.id)
-            if header.id != _smb2.UNSOLICITED and header.status != _smb2.PENDING:
+            if header.status == _smb2.PENDING:
+                if (entry := party.peer.open.get(header.id)) and not entry.context:
+                    entry.context = _Waiting(header.async_id)
+            elif header.id != _smb2.UNSOLICITED:
                 if len(own.responses) < _MAX_RESPONSES:
                     own.responses.append((header, data.octets))
                 else:
-                    table.doubt()
+                    why = f"the peer sends over {_MAX_RESPONSES} responses in one message"
+                    table.stop_checking(message, why)
         elif header.command == _smb2.CANCEL:  # it has no response of its own
-            table.more(party, message, header.id)
+            if entry := _to_cancel(party, header):
+                entry.context = _Waiting(cancelled=True)
+                table.more(party, message, entry.command.id)
         else:
             buffers = list(data.buffers or ())
             entry = table.request(party, message, header.id, header.name, buffers, data.octets)
             entry.exclusive = data.invalidate
             if data.buffers is None:
-                table.doubt()
+                why = f"the peer's {header.name} {header.id:#x} uses an unknown channel"
+                table.stop_checking(message, why)

@@ -7,6 +7,7 @@ Send, and a Send that cannot be read counts as lacking.
 from iwarp.capture._records import PEER, Command, Message, Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.capture._tcp.delays import Delays
+from iwarp.capture._ulp import sharing as _sharing
 from iwarp.capture._ulp.parties import (
     MAX_BUFFERS,
     MAX_CLOSED_BUFFERS,
@@ -45,6 +46,13 @@ class Table:
     def doubt(self) -> None:
         """Something that was said is not known."""
         self._doubt_at = self._serial
+
+    def stop_checking(self, message: Message, why: str) -> None:
+        """As `doubt`, where the capture has the message and so no other finding tells the user."""
+        if self.has_all(self.parties[message.sender]) and not message.cut:
+            text = f"{why}, so identifiers, credits and unknown STags are not checked from here on"
+            self.report(message, Rule.UNCHECKED, text)
+        self.doubt()
 
     def gap(self, party: Party) -> None:
         """The capture lacks Sends of the party's."""
@@ -119,6 +127,8 @@ class Table:
             return
         command = entry.command
         requester.remove(entry)
+        if entry.buffers and requester.by_stag and not entry.exclusive:
+            _sharing.settle(requester, entry, failed=failed)
         if 0 < len(entry.buffers) <= MAX_CLOSED_BUFFERS:
             requester.closed.append(entry)
         command.status, command.failed, command.response_packet = status, failed, message.packet
@@ -164,7 +174,14 @@ class Table:
         self.doubt()
 
     def _displace(self, party: Party, old: Entry, message: Message) -> None:
-        if self.has_all(party) and not self.repeats_ids:
+        if old.may_lapse:
+            party.remove(old)
+            party.lapsed.append(old.command.id)
+            self.results.append(old.command)
+            return
+        if self.repeats_ids:
+            self.stop_checking(message, f"the peer sends {title(old.command)} again")
+        elif self.has_all(party):
             text = f"the peer uses the identifier of {title(old.command)}, which is still open"
             self.report(message, Rule.WRONG_COMMAND_ID, text)
         self._give_up(party, old)
@@ -183,6 +200,9 @@ class Table:
         return both and self.reuses_ids and response.stag not in entry.command.stags
 
     def _stray(self, party: Party, message: Message, id: int, failure: str | None) -> None:
+        if id in party.peer.lapsed:
+            party.peer.lapsed.remove(id)
+            return
         if not self.has_all(party):
             self.doubt()
         elif not self.repeats_ids:

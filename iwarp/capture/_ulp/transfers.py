@@ -3,7 +3,8 @@
 from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._records import PEER, Message
 from iwarp.capture._rules import Rule
-from iwarp.capture._ulp.parties import READABLE, WRITABLE, Buffer, Entry, Party
+from iwarp.capture._ulp import sharing as _sharing
+from iwarp.capture._ulp.parties import READABLE, WRITABLE, Buffer, Entry, Party, Span
 from iwarp.capture._ulp.table import Table, title
 
 
@@ -11,21 +12,22 @@ def place(
     table: Table, owner: Party, message: Message, access: int, exact: bool
 ) -> tuple[Entry, Buffer] | None:
     """Takes a Write or a Read Request. If it is not `exact`, its extent is partly a guess."""
-    stag, offset, length = message.stag or 0, message.offset or 0, message.length
-    entries = owner.by_stag.get(stag, ())
-    for entry in entries:
-        for buffer in entry.buffers:
-            named, start, size, allowed = buffer
-            if named == stag and start <= offset <= start + size - length and allowed & access:
-                _count(entry, message)
-                return entry, buffer
+    span = message.stag or 0, message.offset or 0, message.length, access
+    stag, offset, length, _ = span
+    entries = owner.by_stag.get(stag)
+    if entries and len(entries) == 1 and (buffer := entries[0].buffer_for(span)):
+        _count(entries[0], message, span)
+        return entries[0], buffer
+    if entries and (found := _sharing.choose(entries, span)):
+        _count(found[0], message, span)
+        return found
     if entries:
         entry = next((each for each in entries if each.buffer_at(stag, offset)), entries[0])
         if _spans_buffers(entry, stag, offset, length, access):
-            _count(entry, message)
-            return entry, (stag, offset, length, access)
+            _count(entry, message, span)
+            return entry, span
         if exact and not _is_late(table, owner, message) and _is_sure(table, owner, entry):
-            _count(entry, message)
+            _count(entry, message, None)
             table.report(message, Rule.OUTSIDE_BUFFER, _outside(entry, message, access))
     elif exact and not _is_late(table, owner, message) and table.has_all(owner):
         text = f"{_words(message)} is to no buffer that an open command has advertised"
@@ -40,8 +42,14 @@ def fetch(table: Table, owner: Party, request: Message, response: Message) -> En
         return None
     response.command_packet, response.command_id = packet, id
     entry = owner.open.get(id)
-    if entry and entry.command.packet == packet:
-        entry.command.octets += request.length
+    if entry and entry.command.packet != packet:
+        entry = None
+    if not (entry and entry.exclusive):
+        entry = _sharing.end_read(owner, entry, request)
+    if entry:
+        command = entry.command
+        response.command_packet, response.command_id = command.packet, command.id
+        command.octets += request.length
         return entry
     # Without a latency the pairing is a guess, and what is cut may be handed on late.
     if response.latency is not None and not response.cut and table.has_all(owner):
@@ -51,10 +59,16 @@ def fetch(table: Table, owner: Party, request: Message, response: Message) -> En
     return None
 
 
-def _count(entry: Entry, message: Message) -> None:
+def _count(entry: Entry, message: Message, span: Span | None) -> None:
+    """`span` is None for a transfer that is out of bounds."""
     command = entry.command
     command.transfers += 1
     message.command_packet, message.command_id = command.packet, command.id
+    if span and not entry.exclusive:
+        if span[3] == READABLE:
+            _sharing.note_read(entry, message)
+        else:
+            _sharing.note_moved(entry, span)
 
 
 def _spans_buffers(entry: Entry, stag: int, offset: int, length: int, access: int) -> bool:

@@ -80,8 +80,12 @@ class Upper:
         party.due, party.deaf = (message.msn or 0) + 1 & MSN_MASK, False
         if not (message.length or message.cut) or message.op[0] != "s":  # an RTR, or Immediate Data
             return
-        if message.damaged or not (decoder := decoder or self._recognise(assembly)):
+        if message.damaged:
             self._missed(party)
+            return
+        if not (decoder := decoder or self._recognise(assembly)):
+            if message.cut:
+                self._missed(party)
             return
         table.ended = assembly.ended
         try:
@@ -107,7 +111,8 @@ class Upper:
 
     def read_request(self, message: Message, outstanding: int) -> None:
         party = self._parties[message.sender]
-        if message.length:
+        if message.length and self.decoder:
+            self.decoder.asking(party.peer, message)
             found = _transfers.place(
                 self._table, party.peer, message, READABLE, not message.damaged
             )
@@ -155,6 +160,9 @@ class Upper:
             if self.has_given_up:
                 self._heads.untagged = HEAD
             return None
+        if self._unrecognised:
+            why = f"Sends before this one of the peer's were not recognised as {kind.title}"
+            self._table.stop_checking(assembly.message, why)
         self._table.protocol = kind.protocol
         self._heads.untagged, self._heads.tagged = kind.head, kind.transfer_head
         asked = self._asked if self._asked.get("protocol") == kind.title else {}
