@@ -40,8 +40,8 @@ class Analyser:
         self._reassembler = Reassembler(self._observe, prompt=prompt)
         records, unwrap, add = self._records, self._unwrapper.segment, self._reassembler.add
         packet, time = 0, 0.0
-        for packet, (link_type, data, length, time) in enumerate(frames, 1):
-            if (segment := unwrap(link_type, data, length)) is not None:
+        for packet, (link_type, data, length, time, vantage) in enumerate(frames, 1):
+            if (segment := unwrap(link_type, data, length, vantage)) is not None:
                 add(segment, packet, time)
                 if records:
                     yield from records

@@ -133,7 +133,7 @@ def _chosen(frames: Iterator[Frame], part: _Part, unwrapper: Unwrapper) -> Itera
     since, until = part.span
     for packet, frame in zip(range(1, part.packets + 1), frames, strict=False):
         unwrapper.fragments.frames = [frame]
-        segment = unwrapper.segment(*frame[:3])
+        segment = unwrapper.segment(*frame[:3], frame[4])
         extents = wanted.get(segment[0]) if segment else None
         while extents and packet >= (extents[-1][0].stop or packet + 1):
             extents.pop()

@@ -5,10 +5,16 @@ import ipaddress
 from iwarp._addresses import Address
 
 
+def _fields(key: bytes) -> tuple[bytes, ...]:
+    """A segment's key is its two addresses, its two ports, and perhaps a number of 8 octets."""
+    size = 4 if len(key) < 36 else 16
+    at = 2 * size
+    return key[:size], key[size:at], key[at : at + 2], key[at + 2 : at + 4], key[at + 4 :]
+
+
 def reverse(key: bytes) -> bytes:
-    """A segment's key is its source and destination addresses, and then its two ports."""
-    size = len(key) // 2 - 2
-    return key[size:-4] + key[:size] + key[-2:] + key[-4:-2]
+    source, sink, source_port, sink_port, number = _fields(key)
+    return sink + source + sink_port + source_port + number
 
 
 class Extent:
@@ -22,11 +28,12 @@ class Extent:
 
     @property
     def ports(self) -> tuple[int, int]:
-        return int.from_bytes(self.key[-4:-2]), int.from_bytes(self.key[-2:])
+        _, _, source, sink, _ = _fields(self.key)
+        return int.from_bytes(source), int.from_bytes(sink)
 
     def addresses(self) -> tuple[Address, Address]:
-        key, size, (source, sink) = self.key, len(self.key) // 2 - 2, self.ports
+        hosts, (source, sink) = _fields(self.key), self.ports
         return (
-            (str(ipaddress.ip_address(key[:size])), source),
-            (str(ipaddress.ip_address(key[size:-4])), sink),
+            (str(ipaddress.ip_address(hosts[0])), source),
+            (str(ipaddress.ip_address(hosts[1])), sink),
         )

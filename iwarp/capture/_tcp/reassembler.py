@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from iwarp.capture._mpa.exchange import Exchange
-from iwarp.capture._net.packets import Segment
+from iwarp.capture._net.paths import Segment
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Stamp
 from iwarp.capture._tcp.extent import Extent, reverse
