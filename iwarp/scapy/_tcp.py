@@ -7,6 +7,7 @@ from typing import Any
 
 from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
+from scapy.layers.l2 import Ether
 from scapy.packet import Packet
 from scapy.sessions import DefaultSession
 from scapy.supersocket import IterSocket
@@ -16,11 +17,12 @@ from iwarp.capture._mpa import boundaries as _boundaries
 from iwarp.capture._mpa import startup as _startup
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._net.esp import Decryptor
-from iwarp.capture._net.links import RAW_IP
+from iwarp.capture._net.links import ETHERNET, RAW_IP
 from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._observer import Sighting
 from iwarp.capture._records import PEER, Sender, Stamp
 from iwarp.capture._rules import Rule
+from iwarp.capture._tcp.flow import MASK
 from iwarp.capture._tcp.reassembler import Reassembler
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
@@ -47,21 +49,31 @@ class _Collector:
 
     def __init__(self, found: deque[Packet], exchange: Exchange) -> None:
         self._found, self._exchange = found, exchange
+        self._ends = dict.fromkeys(PEER, 0)  # the offset at which each side's last packet ended
 
-    def _add(self, sender: Sender, layer: Packet, stamp: Stamp) -> None:
+    def _add(self, sender: Sender, layer: Packet, offset: int, size: int, stamp: Stamp) -> None:
         (source, sport), (sink, dport) = map(self._exchange.address, (sender, PEER[sender]))
         network = IPv6 if ":" in source else IP
-        packet = network(src=source, dst=sink) / TCP(sport=sport, dport=dport, flags="PA")
+        seq, ack = 1 + offset & MASK, 1 + self._ends[PEER[sender]] & MASK
+        tcp = TCP(sport=sport, dport=dport, seq=seq, ack=ack, flags="PA", window=0xFFFF)
+        packet = network(src=source, dst=sink) / tcp
         packet.add_payload(layer)
         packet.time = stamp.time
+        self._ends[sender] = offset + size
         self._found.append(packet)
 
     def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None:
-        self._add(sender, (MPAReply if frame.reply else MPARequest)(wire), stamp)
+        layer = (MPAReply if frame.reply else MPARequest)(wire)
+        self._add(sender, layer, self._exchange.stream(sender).window.offset, len(wire), stamp)
 
     def fpdus(self, sender: Sender, seen: Sighting) -> None:
+        window = self._exchange.stream(sender).window
+        offset = window.offset + seen.start
+        if seen.present is not None:  # it is cut, and `data` is the end of the window
+            offset += len(window.data) - len(seen.data)
         for fpdu in split(bytes(seen.data[seen.start : seen.run.stop]), seen.phase):
-            self._add(sender, fpdu, seen.last)
+            self._add(sender, fpdu, offset, len(fpdu), seen.last)
+            offset = self._ends[sender]
 
     def report(self, sender: Sender, stamp: Stamp, rule: Rule, text: str) -> None:
         pass
@@ -79,7 +91,8 @@ class _Collector:
 class MPASession(DefaultSession):
     """Makes `sniff` yield one IP / TCP packet for each startup frame and FPDU, and nothing else.
 
-    The addresses, ports and time are real; the other TCP and IP fields are not.
+    The addresses, ports and time are real. Sequence numbers count each direction's octets from 1,
+    so `wrpcap` saves a file that can be followed. The other TCP and IP fields are made up.
     """
 
     def __init__(self, supersession: Any = None) -> None:
@@ -116,13 +129,14 @@ class MPASession(DefaultSession):
 
     def _take(self, packet: Packet) -> None:
         self._count += 1
-        if network := next((each for each in packet.iterpayloads() if _is_ip(each)), None):
+        if network := next((each for each in packet.iterpayloads() if _is_link(each)), None):
             # What was captured, if it was: building it again would fill in a cut FPDU.
             data = network.original if network.raw_packet_cache else bytes(network)
             cut = max(0, (packet.wirelen or 0) - len(packet.original or b""))
-            if segment := self._unwrapper.segment(RAW_IP, data, len(data) + cut):
+            link_type = ETHERNET if isinstance(network, Ether) else RAW_IP
+            if segment := self._unwrapper.segment(link_type, data, len(data) + cut):
                 self._reassembler.add(segment, self._count, float(packet.time))
 
 
-def _is_ip(layer: Packet) -> bool:
-    return isinstance(layer, IP | IPv6)
+def _is_link(layer: Packet) -> bool:
+    return isinstance(layer, Ether | IP | IPv6)

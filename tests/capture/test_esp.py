@@ -1,14 +1,17 @@
 """ESP as scapy's own IPsec encrypts it, and keys as people write them."""
 
+import subprocess
 import warnings
 
 import pytest
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from iwarp._cli.text_files import read_text
 from iwarp.capture._net import keys as _keys
 from tests import wire
-from tests.capture.packets import Result, Talk, ethernet, ip
+from tests.capture.packets import Result, Talk, ethernet, ip, pcap
 from tests.capture.test_files import V4, V6, check
+from tests.programs import require
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # it names ciphers that cryptography has deprecated
@@ -91,6 +94,63 @@ def test_keys_as_people_write_them(text, encoding, tmp_path):
     assert _keys.parse(read_text(str(path), max_mib=1)) == [(0x1001, "aes-gcm", KEY)]
 
 
+def row(spi, cipher, key):
+    return (
+        f'"IPv4","*","*","{spi}","{cipher}","{key}","ANY 96 bit authentication [no checking]",""\n'
+    )
+
+
+TEXT, AES = b'a #key, "quoted"', "AES-CBC [RFC3602]"
+TEXT_ROW = row("0x00001001", AES, r"a #key, \x22quoted\x22")
+TRIPLE_DES = row("0x00002002", "TripleDES-CBC [RFC2451]", "0x" + "12" * 24)
+
+
+def in_cbc(key):
+    frames = []
+    for each in V4:
+        padding = bytes(range(1, 1 + -(len(each.tcp()) + 2) % 16))
+        cipher = Cipher(algorithms.AES(key), modes.CBC(bytes(16))).encryptor()
+        body = cipher.update(each.tcp() + padding + bytes([len(padding), 6]))
+        esp = b"\0\0\x10\x01" + bytes(20) + body + b"\xff" * 12
+        frames.append(ethernet(ip(each.source[0], each.sink[0], 50, esp)))
+    return frames
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        (TEXT, TEXT_ROW),
+        (TEXT, TRIPLE_DES + row("0x3003", "NULL", "left over") + TEXT_ROW),
+        (b"0123456789abcdef" * 2, row("4097", AES, "0123456789abcdef" * 2)),
+    ],
+)
+def test_wiresharks_keys_are_read_as_tshark_reads_them(key, text, tmp_path):
+    check(in_cbc(key), esp_keys=text)
+    (tmp_path / "esp").write_bytes(pcap(in_cbc(key)))
+    command = [require("tshark"), "-r", tmp_path / "esp", "-oesp.enable_encryption_decode:TRUE"]
+    command += [f"-ouat:esp_sa:{each}" for each in text.splitlines()]
+    lengths = subprocess.check_output([*command, "-Tfields", "-etcp.len"], text=True).split()
+    assert lengths == [str(len(each.data)) for each in V4]
+
+
+@pytest.mark.parametrize(
+    "other", ["enc cbc(des3_ede) 0x1234", f"aead rfc4543(gcm(aes)) 0x{HEX} 128"]
+)
+def test_another_cipher_matters_only_to_the_packets_that_need_it(other):
+    listing = f"proto esp spi 0x00002002 reqid 1\n\t{other}\n"
+    check(encrypted(), esp_keys=listing + XFRM)
+    swapped = listing.replace("2002", "1001") + XFRM.replace("1001", "2002")
+    finding = Result(encrypted(), esp_keys=swapped).finding
+    assert (finding.rule, "not one of aes-gcm" in finding.text) == ("esp-failed", True)
+
+
+def test_a_text_key_in_a_command_of_ips():
+    command = (
+        "ip xfrm state add proto esp spi 0x1001 enc 'cbc(aes)' 'sixteen octets!!' mode transport"
+    )
+    check(in_cbc(b"sixteen octets!!"), esp_keys=command)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -101,6 +161,9 @@ def test_keys_as_people_write_them(text, encoding, tmp_path):
         (f"0x1001:des:{HEX}", "not one of aes-gcm"),
         (f"1:{HEX}\nfirst:{HEX}", "line 2: the SPI"),
         (XFRM.replace(f"0x{HEX}", "<<Keys hidden>>"), "hidden"),
+        (TRIPLE_DES, "not one of aes-gcm"),
+        (TRIPLE_DES + row("1", AES, HEX), "line 2: .* not 40; a key without 0x is text"),
+        ('"IPv4","*","*","0x1001"', "lacks"),
         ("# nothing", "no ESP key"),
     ],
 )

@@ -186,7 +186,7 @@ CASES = [
         "initiator",
         8,
         "Read Request uses",
-        invalidated().send(1, wire.send(1, b"ok")).send(0, READ(1, 0xABCDEF01, 0, 1)),
+        invalidated().send(1, wire.write(1, 0)).send(0, READ(1, 0xABCDEF01, 0, 1)),
     ),
     (
         "missing-rtr",
@@ -298,6 +298,10 @@ def test_one_fault_gives_one_finding(rule, sender, packet, words, talk):
         invalidated()
         .send(1, wire.send(1, b"use \x01\xef\xcd\xab"))
         .send(0, wire.write(0xABCDEF01, 0, b"a")),
+        # A fixed STag that has been registered again need not be named.
+        invalidated().send(1, wire.send(1, b"go")).send(0, wire.write(0xABCDEF01, 0, b"a")),
+        invalidated().send(1, wire.send(1)).send(0, READ(1, 0xABCDEF01, 0, 1)),
+        invalidated().send(1, wire.write(1, 0, b"go")).send(0, wire.write(0xABCDEF01, 0, b"a")),
         invalidated().send(1, wire.send(1, bytes(999))).send(0, wire.write(0xABCDEF01, 0, b"a")),
         invalidated().send(0, wire.write(0xABCDEF01, 0)).send(1, wire.write(0xABCDEF01, 0, b"a")),
         Talk()
@@ -431,3 +435,27 @@ def test_a_transfer_may_end_at_the_last_offset():
     result = Result(talk.send(1, *response(b"data")).close().segments)
     assert [each.offset for each in result.messages[:2]] == [offset, offset]
     assert result.findings == []
+
+
+def with_bad_crc(ulpdu):
+    return flipped(wire.fpdu(ulpdu), len(wire.fpdu(ulpdu)) - 1)
+
+
+@pytest.mark.parametrize("close", [False, True])
+def test_the_header_that_a_damaged_terminate_quotes_is_no_fpdu(close):
+    quoted = wire.send(1, bytes(16))
+    body = struct.pack(">BBHH", 0x12, 3, 0xC000, len(quoted)) + quoted[:18]
+    terminate = struct.pack(">BB4xIII", 0x41, 0x47, 2, 1, 0) + body
+    link = talk().send(0, quoted).raw(1, with_bad_crc(terminate))
+    result = (link.close(1) if close else link).read()
+    assert (result.ops, result.rules) == ({"send": 1, "terminate": 1}, ["bad-crc", "terminate"])
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_nor_are_the_fpdus_that_a_damaged_send_carries(together):
+    pieces = with_bad_crc(wire.send(1, wire.fpdu(wire.send(7, b"x")) * 3)), wire.fpdu(wire.send(2))
+    link = (
+        talk().raw(0, b"".join(pieces)) if together else talk().raw(0, pieces[0]).raw(0, pieces[1])
+    )
+    result = link.read()
+    assert ([each.msn for each in result.messages], result.rules) == ([1, 2], ["bad-crc"])

@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import tarfile
+import zlib
 from random import Random
 
 import pytest
@@ -178,11 +179,67 @@ def test_an_interfaces_time_offset(order, resolution):
 
 def test_an_ip_length_of_0_and_a_frame_check_sequence():
     frames = [each.ethernet() for each in V4]
-    frames = [frame[:16] + bytes(2) + frame[18:] + b"\1\2\3\4" for frame in frames]
+    frames = [frame[:16] + bytes(2) + frame[18:] for frame in frames]
+    frames = [frame + zlib.crc32(frame).to_bytes(4, "little") for frame in frames]
     check(pcap(frames, link_type=0x24000001))
     check(with_options({13: b"\x20"}, frames))
     check(with_options({13: b"\x04"}, frames))
     check(with_options({}, frames, flags=struct.pack("<HHI", 2, 4, 4 << 5)))
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_frame_check_sequence_that_is_claimed_and_absent(offloaded):
+    frames = [each.ethernet() for each in V4]
+    if offloaded:
+        frames = [frame[:16] + bytes(2) + frame[18:] for frame in frames]
+    check(pcap(frames, link_type=0x24000001))
+    check(with_options({13: b"\4\0\0\0"}, frames))
+    check(with_options({}, frames, flags=struct.pack("<HHI", 2, 4, 4 << 5)))
+    snapped = Result(pcap(frames, link_type=0x24000001, snap=128))
+    assert snapped.records == Result(pcap(frames, snap=128)).records
+
+
+def tshark_packets(folder, data):
+    """Those that hold a message."""
+    (folder / "shown").write_bytes(data)
+    command = [require("tshark"), "-r", folder / "shown", "-Yiwarp_rdma", "-Tfields"]
+    return [int(each) for each in subprocess.check_output([*command, "-eframe.number"]).split()]
+
+
+OTHER_BLOCKS = [
+    block(0xBAD, struct.pack("<I", 32473) + b"a vendor's"),
+    block(0x40000BAD, struct.pack("<I", 32473) + b"another"),
+    block(9, b"__REALTIME_TIMESTAMP=1\nMESSAGE=from the journal\n"),
+    block(0x204, struct.pack("<HQQIH", 0, 1, 1, 22, 1)),
+    block(0x216, struct.pack("<HQQIHI", 0, 1, 1, 26, 1, 0)),
+    block(0x221, struct.pack("<HQQIHI", 0, 1, 1, 26, 1, 0)),
+    block(4, bytes(4)),  # names
+    block(10, struct.pack("<II", 0x544C534B, 0)),  # secrets
+    block(0x7777, b"unknown"),
+]
+
+
+def test_packets_have_tsharks_numbers_after_other_blocks(tmp_path):
+    data = section([1], [])
+    for each, other in zip(V4, [*OTHER_BLOCKS[3:], b"", *OTHER_BLOCKS[:3]], strict=True):
+        frame = each.ethernet()
+        packet = block(6, struct.pack("<5I", 0, 0, 7, len(frame), len(frame)) + frame)
+        data += other + (b"".join(OTHER_BLOCKS) if each.data else b"") + packet
+    assert [each.packet for each in check(data).messages] == tshark_packets(tmp_path, data)
+
+
+@pytest.mark.parametrize("record", [bytes(16), struct.pack("<4I", 0, 4000, 0, 0)], ids=bytes.hex)
+@pytest.mark.parametrize("before", [0, 5, 6])
+def test_an_empty_record_takes_a_number(tmp_path, record, before):
+    data = pcap(V4[:before]) + record * 2 + pcap(V4[before:])[24:]
+    assert [each.packet for each in check(data).messages] == tshark_packets(tmp_path, data)
+
+
+@pytest.mark.parametrize("size", [16, 100, 1 << 20])
+def test_a_tail_of_zeros_is_damage(size):
+    result = Result(PLAIN + bytes(size))
+    assert (result.ops, result.finding.rule) == ({"send": 2}, "cut-off")
+    assert "zeros in place of packets" in result.finding.text
 
 
 def test_the_obsolete_packet_block():

@@ -471,7 +471,6 @@ def test_each_rule(rule, text, link):
         queued(4),
         calls(2, 3),
         calls(2, 3).say(TARGET, rpc(2, reply(2), credits=1)).say(HOST, rpc(4, call(4))),
-        calls(2, 2).say(TARGET, rpc(2, reply(2))).say(TARGET, rpc(2, reply(2))),
         closing(smb_link(2), 1, 2).say(TARGET, smbd(granted=1)).say(HOST, smbd()),
         reading().write(0x101, b"a", at=511).write(0, b"").ask(0, 0).answer(b""),
     ],

@@ -38,6 +38,25 @@ def routing(headers):
     return lambda packet: headers(int.from_bytes(ethertype(packet))) / packet
 
 
+def tagged(tag):
+    """`tag` is in hex, from its own EtherType up to the packet's."""
+    return lambda packet: bytes(ETHER)[:12] + bytes.fromhex(tag) + ethertype(packet) + packet
+
+
+def after(header):
+    return Ether(bytes(ETHER)[:12] + bytes.fromhex(header)[:2]) / bytes.fromhex(header)[2:]
+
+
+def in_snap(packet):
+    length = (8 + len(packet)).to_bytes(2).hex()
+    return tagged(f"{length} aaaa03 000000")(packet)
+
+
+def in_pppoe(packet):
+    protocol = 0x21 if packet[0] >> 4 == 4 else 0x57
+    return after(f"8864 1100 0001 {len(packet) + 2:04x} {protocol:04x}") / packet
+
+
 OPTION = GeneveOptions(classid=0x108, type=1, data=bytes(8))
 ERSPAN = GRE(proto=0x88BE, seqnum_present=1) / ERSPAN_II(session_id=7)
 THIRD = OUTER / GRE(proto=0x22EB, seqnum_present=1)
@@ -61,6 +80,29 @@ TUNNELS = {
     "erspan III with a subheader": bridging(
         THIRD / ERSPAN_III(o=1) / ERSPAN_PlatformSpecific(platf_id=3)
     ),
+    "erspan III under type II's number": bridging(
+        OUTER / GRE(proto=0x88BE, seqnum_present=1) / bytes(ERSPAN_III())
+    ),
+    "erspan II under type III's number": bridging(THIRD / bytes(ERSPAN_II())),
+    "gre with the older number for Ethernet": bridging(OUTER / GRE(proto=0x6400)),
+    "vn-tag": tagged("8926 80010002"),
+    "cisco metadata": tagged("8909 0101 0001 0005"),
+    "cisco metadata in a vlan behind a vn-tag": tagged("8926 80010002 8100 0005 8909 010100010005"),
+    "e-tag": tagged("893f 0000 0001 0000"),
+    "r-tag": tagged("f1c1 0000 0001"),
+    "hsr": tagged("892f 0000 0001"),
+    "vmlab": tagged("88de" + "00" * 22),
+    "arista's long timestamp": tagged("d28b 0001 0010 00000001 00000002"),
+    "arista's short timestamp": tagged("d28b 0001 0020 0001 00000002"),
+    "snap": in_snap,
+    "pppoe": in_pppoe,
+    "provider backbone": bridging(after("88e7 00000005")),
+    "trill": bridging(after("22f3 003f 0001 0002")),
+    "trill with options": bridging(after("22f3 007f 0001 0002 00000000")),
+    "nsh": bridging(after("894f 0fc2 0203 000001ff")),
+    "nsh in vxlan-gpe": bridging(udp(4790) / bytes.fromhex("0c000004 00000100 0fc2 0203 000001ff")),
+    "tzsp": bridging(udp(37008) / bytes.fromhex("01000001 00 0a01ff 01")),
+    "juniper's mirror": routing(lambda _: udp(30030) / bytes(range(8))),
     "mpls": routing(lambda _: LABELS),
     "mpls in udp": routing(lambda _: udp(6635) / MPLS(s=1)),
     "mpls in gre": routing(lambda _: OUTER / GRE(proto=0x8847) / MPLS(s=1)),
@@ -73,6 +115,10 @@ TUNNELS = {
 # tshark has to be told of these.
 UNANNOUNCED = {
     "vxlan on another port": bridging(udp(10000) / VXLAN(flags=8, vni=5)),
+    "fabricpath": bridging(after("8903 0060")),
+    "macsec that only signs": lambda packet: (
+        tagged("88e5 2000 00000001" + "00" * 8)(packet) + bytes(16)
+    ),
     "erspan III of IP": routing(lambda _: THIRD / ERSPAN_III(ft=2)),
     **{
         f"pseudowire to {first}, with no control word": bridging(LABELS, f"{first}0743000003")

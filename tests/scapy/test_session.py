@@ -2,6 +2,7 @@
 
 import io
 import socket
+import subprocess
 from random import Random
 
 import pytest
@@ -9,13 +10,14 @@ from scapy.layers.inet import TCP
 from scapy.layers.l2 import Ether
 from scapy.sendrecv import sniff
 from scapy.supersocket import SimpleSocket
-from scapy.utils import rdpcap
+from scapy.utils import rdpcap, wrpcap
 
 from iwarp.scapy import FPDU, MPAReply, MPARequest, MPASession, RDMAAtomicRequest
 from tests import wire
 from tests.capture import mangling
-from tests.capture.packets import PCAPS, Talk, pcap
+from tests.capture.packets import PCAPS, Result, Talk, pcap
 from tests.capture.test_tcp import MODES, traffic
+from tests.programs import require
 
 
 def sniffed(segments, **options):
@@ -68,6 +70,41 @@ def test_a_live_socket_yields_each_fpdu_as_it_is_whole(missed, count):
         source = SimpleSocket(near, Ether)
         packets = sniff(opened_socket=source, session=MPASession, count=count, timeout=20)
     assert packets[count - 1].data == b"hello"
+
+
+def saved(packets, folder):
+    wrpcap(str(folder / "saved"), packets)
+    return folder / "saved"
+
+
+def gist(source):
+    result = Result(source, max_payload=1 << 20)
+    return [(each.sender, each.op, each.payload) for each in result.messages], result.errors
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mangle", [mangling.recut, mangling.everything])
+def test_its_packets_can_be_saved_and_read_again(mode, mangle, tmp_path):
+    talk, _ = traffic(random := Random(7), MODES[mode], count=6)
+    path = saved(sniffed(mangle(talk.segments, random)), tmp_path)
+    assert (gist(path), Result(path).findings) == (gist(talk.segments), [])
+
+
+def test_a_gap_is_still_one_when_they_are_saved(tmp_path):
+    talk = Talk().start()
+    for msn in range(1, 6):
+        talk.send(0, wire.send(msn, b"data"))
+    del talk.segments[7]
+    result = Result(saved(sniffed(talk.segments), tmp_path))
+    assert ([each.msn for each in result.messages], result.errors) == ([1, 2, 4, 5], [])
+    assert "gap" in result.rules
+
+
+def test_tshark_follows_the_saved_packets(tmp_path):
+    packets = sniff(offline=str(PCAPS / "siw-nfs.pcap"), session=MPASession)
+    command = [require("tshark"), "-r", saved(packets, tmp_path), "-Tfields", "-eframe.number"]
+    shown = subprocess.check_output([*command, "-Y", "iwarp_mpa && !tcp.analysis.flags"])
+    assert len(shown.split()) == len(packets)
 
 
 def test_rdpcap():

@@ -35,7 +35,6 @@ _CLOSED: dict[Kind, str] = {
     ("EtherType", 0x880B): "PPP",
     ("EtherType", 0x8864): "PPPoE",
     ("EtherType", 0x88E5): "MACsec",
-    ("EtherType", 0x8926): "VN-Tag",
     ("EtherType", 0x894F): "NSH",
     ("IP protocol", 50): "ESP",
     ("IP protocol", 115): "L2TP",

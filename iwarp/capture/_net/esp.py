@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from iwarp.capture._net.keys import ANY_SPI, Key
+from iwarp.capture._net.keys import ANY_SPI, NO_CIPHER, OTHER_CIPHER, Key
 from iwarp.capture._rules import Fault, Rule
 
 _MAX_NAMED = 16  # SPIs that get a finding of their own
@@ -73,8 +73,12 @@ class _Association:
 class Decryptor:
     def __init__(self, keys: Iterable[Key]) -> None:
         self._keys: dict[int, list[Key]] = {}
+        self._other_ciphers: set[int] = set()  # by SPI
         for key in keys:
-            self._keys.setdefault(key.spi, []).append(key)
+            if key.algorithm == OTHER_CIPHER:
+                self._other_ciphers.add(key.spi)
+            else:
+                self._keys.setdefault(key.spi, []).append(key)
         self._associations: dict[tuple[int, bytes], _Association] = {}  # oldest first
         self._unread: Counter[tuple[int | None, str]] = Counter()
 
@@ -89,6 +93,8 @@ class Decryptor:
             if found := association.open(addresses, packet):
                 return found
         why = "no key" if not keys else "cut" if cut else "wrong key"
+        if spi in self._other_ciphers and spi not in self._keys:
+            why = OTHER_CIPHER
         named = (spi, why) in self._unread or len(self._unread) < _MAX_NAMED
         self._unread[spi if named else None, why] += 1
         return None
@@ -99,6 +105,8 @@ class Decryptor:
             packets = f"ESP packets with {which} ({count} in all)"
             if why == "no key":
                 yield Rule.ESP_NO_KEY, f"{packets} were not read, since no key was given for them"
+            elif why == OTHER_CIPHER:
+                yield Rule.ESP_FAILED, f"{packets} cannot be decrypted: {NO_CIPHER}"
             elif why == "cut":
                 yield Rule.ESP_FAILED, f"{packets} are cut short, and so cannot be decrypted"
             else:

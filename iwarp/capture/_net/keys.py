@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 ANY_SPI = 0  # never on the wire (RFC 4303 section 2.1)
+# A machine's list of associations may have ciphers that we lack, and the capture may not need them.
+OTHER_CIPHER = "another cipher"
 
 # The octets of key material that each takes, salt or nonce included.
 _SIZES = {
@@ -18,7 +20,9 @@ _SIZES = {
     "chacha20-poly1305": (36,),
     "null": (0,),
 }
+NO_CIPHER = f"the algorithm is not one of {', '.join(_SIZES)}"
 _SPELLINGS = {
+    "rfc4543": None,  # GMAC, which Linux also calls gcm(aes)
     "gcm": "aes-gcm",
     "chacha": "chacha20-poly1305",
     "cbc(aes)": "aes-cbc",
@@ -28,7 +32,9 @@ _SPELLINGS = {
     "null": "null",
 }
 _XFRM_STATE = re.compile(r"\bproto\s+esp\s+spi\s+(\w+)((?:(?!\bproto\s+\w+\s+spi\b).)*)", re.DOTALL)
-_XFRM_CIPHER = re.compile(r"""\b(?:aead|enc)\s+['"]?([^\s'"]+)['"]?[ \t]*(0x\w*|<<)?""")
+_XFRM_CIPHER = re.compile(r"""\b(?:aead|enc)\s+['"]?([^\s'"]+)['"]?[ \t]*(".*?"|'.*?'|\S*)""")
+_ESP_SA_ROW = re.compile(r'"?(?:ipv[46]|any)"? *([,;\t])', re.IGNORECASE)
+_ESCAPE = re.compile(rb"\\x([0-9a-fA-F]{2})")  # how Wireshark saves a quote or a backslash
 _SEPARATORS = re.compile(r"[\s:,;=|]+")
 _HEADINGS = re.compile(r"\W*spi\b(?!.*\d)", re.IGNORECASE)
 
@@ -46,33 +52,60 @@ def parse(text: str) -> list[Key]:
     keys = list(_xfrm(text) if _XFRM_STATE.search(text) else _lines(text))
     if not keys:
         raise ValueError("it holds no ESP key")
+    if all(key.algorithm == OTHER_CIPHER for key in keys):
+        raise ValueError(NO_CIPHER)
     return keys
 
 
 def _xfrm(text: str) -> Iterator[Key]:
     for spi, state in _XFRM_STATE.findall(text):
         if cipher := _XFRM_CIPHER.search(state):
-            if cipher[2] == "<<":
+            if cipher[2].startswith("<<"):
                 raise ValueError(f"the key of SPI {spi} is hidden; run ip xfrm state as root")
-            yield _key(spi, cipher[1], cipher[2] or "")
+            yield _listed(spi, cipher[1], cipher[2].strip("\"'"))
 
 
 def _lines(text: str) -> Iterator[Key]:
     lines = text.splitlines()
     for number, line in enumerate(lines, 1):
-        line = line.partition("#")[0].strip()
-        if not line.strip(" \t,;|\"'\x1a") or _HEADINGS.match(line):
+        row, typed = _ESP_SA_ROW.match(line := line.strip()), line.partition("#")[0].strip()
+        if not typed.strip(" \t,;|\"'\x1a") or _HEADINGS.match(typed):
             continue
         try:
-            yield _line(line)
+            yield _row(line, row[1]) if row else _typed(typed)
         except ValueError as error:
             where = f"line {number}: " if len(lines) > 1 else ""
-            raise ValueError(f"{where}{error} (the form is SPI:KEY or SPI:ALGORITHM:KEY)") from None
+            form = "" if row else " (the form is SPI:KEY or SPI:ALGORITHM:KEY)"
+            raise ValueError(f"{where}{error}{form}") from None
 
 
-def _line(line: str) -> Key:
-    if line.lower().startswith(('"ipv', '"any"')) and len(row := next(csv.reader([line]))) >= 6:
-        return _key(*row[3:6])
+def _row(line: str, separator: str) -> Key:
+    """Of Wireshark's `esp_sa`: the protocol, two addresses, the SPI, the cipher and its key."""
+    try:
+        spi, name, key = next(csv.reader([line], delimiter=separator, skipinitialspace=True))[3:6]
+    except (ValueError, csv.Error):
+        raise ValueError("the row lacks the SPI, the cipher or the key") from None
+    spi = spi.strip()
+    is_decimal = spi.isdecimal() and not spi.startswith("0")
+    return _listed(hex(int(spi)) if is_decimal else spi, name, key)
+
+
+def _listed(spi: str, name: str, key: str) -> Key:
+    """To Wireshark and to `ip`, a key without 0x is text, even if it is all hex digits."""
+    if not (algorithm := _algorithm(name)):
+        return Key(_spi(spi), OTHER_CIPHER, b"")
+    if algorithm == "null":
+        return _key(spi, name, "")
+    if key.strip().lower().startswith("0x"):
+        return _key(spi, name, key.strip())
+    text = _ESCAPE.sub(lambda found: bytes.fromhex(found[1].decode()), key.encode())
+    try:
+        return _key(spi, name, text.hex())
+    except ValueError as error:
+        raise ValueError(f"{error}; a key without 0x is text") from None
+
+
+def _typed(line: str) -> Key:
     words = [word.strip("\"'") for word in _SEPARATORS.split(line) if word.strip("\"'")]
     if len(words) < 2:
         raise ValueError("the SPI or the key is missing")
@@ -89,7 +122,7 @@ def _algorithm(name: str) -> str | None:
 
 def _key(spi: str, name: str, digits: str) -> Key:
     if not (algorithm := _algorithm(name)):
-        raise ValueError(f"the algorithm is not one of {', '.join(_SIZES)}")
+        raise ValueError(NO_CIPHER)
     try:
         material = bytes.fromhex(digits.lower().removeprefix("0x"))
     except ValueError:

@@ -1,8 +1,18 @@
 """Frames as files hold them, and the link types that say how each begins."""
 
+import zlib
+
 from iwarp.capture._net.files.foreign import ERF_CURE, ETL_CURE
 
-Frame = tuple[int, bytes, int, float]  # link type, octets, length on the wire, time
+
+class Vantage:
+    """One of several files or interfaces, which may each have captured the same packet."""
+
+    ended = False  # it has no more frames
+
+
+# Link type, octets, length on the wire, time, and its vantage if the capture has several.
+Frame = tuple[int, bytes, int, float, Vantage | None]
 
 ETHERNET, RAW_IP, WIFI, ETW = 1, 101, 105, 290
 NO_PACKET = -1  # a note about the capture, which takes a packet's number
@@ -26,8 +36,13 @@ def unknown_link_type(number: int) -> str:
     return f"link type {number}{name} is not Ethernet, Linux cooked, BSD loopback or raw IP{cure}"
 
 
-def without_fcs(frame: Frame, size: int) -> Frame:
-    """An IP length of 0 means the rest of the frame, which must not take in the check sequence."""
-    link_type, data, length, time = frame
-    length = max(length - size, len(data) - size, 0)
-    return link_type, data[:length], length, time
+def without_fcs(frame: Frame) -> Frame:
+    """An IP length of 0 means the rest of the frame, which must not take in the check sequence.
+
+    Some files claim one that their frames lack, so it is removed only if it is right. A wrong one
+    lies beyond the IP length, and does no harm.
+    """
+    link_type, data, _, time, vantage = frame
+    if len(data) > 4 and zlib.crc32(data[:-4]) == int.from_bytes(data[-4:], "little"):
+        return link_type, data[:-4], len(data) - 4, time, vantage
+    return frame

@@ -8,16 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from iwarp.capture._net import census as _census
+from iwarp.capture._net import tags as _tags
 from iwarp.capture._net import tunnels as _tunnels
 from iwarp.capture._net.esp import Decryptor
 from iwarp.capture._net.fragments import Fragments
-from iwarp.capture._net.links import ETHERNET, LINK_TYPES, NO_PACKET, unknown_link_type
-from iwarp.capture._net.tunnels import BRIDGED, IPV4, IPV6, MAX_PREFIX, MPLS, VLANS, word
+from iwarp.capture._net.links import ETHERNET, LINK_TYPES, NO_PACKET, Vantage, unknown_link_type
+from iwarp.capture._net.paths import MAX_VIEWS, Paths, Segment
+from iwarp.capture._net.tunnels import IPV4, IPV6, MAX_PREFIX, word
 from iwarp.capture._rules import Fault, Rule
-
-# Addresses and ports, sequence and acknowledgment numbers, flags, window, payload, and the octets
-# that the capture cut from it.
-Segment = tuple[bytes, int, int, int, int, bytes, int]
+from iwarp.capture._tcp.flow import ACK, SYN
 
 MAX_HEADERS = 32  # of IP, its extensions, UDP and GRE, in one packet
 
@@ -25,8 +24,6 @@ _TCP, _UDP, _FRAGMENT, _GRE, _ESP, _AH, _MPLS_IN_IP = 6, 17, 44, 47, 50, 51, 137
 _IP = 4, 41
 _IPV6_OPTIONS = 0, 43, 60
 _NAT_TRAVERSAL = 4500  # RFC 3948
-_MPLS_TYPES = MPLS, 0x8848
-_MAX_LENGTH = 1500  # an EtherType up to this is IEEE 802.3's length
 
 _IPV4 = struct.Struct(">BxHHHxB2x8s").unpack_from
 _IPV6 = struct.Struct(">4xHBx32s").unpack_from
@@ -52,6 +49,10 @@ class Unwrapper:
         self.unknown_links: Counter[int] = Counter()
         self.others: Counter[_census.Kind] = Counter()  # the packets that gave no segment
         self.notes = 0
+        # Most captures have one vantage, and no tag or tunnel. While that holds, only each
+        # direction's latest numbers are kept, for `Paths` to start from.
+        self._paths: Paths | None = None
+        self._latest: dict[bytes, tuple[int, int, int]] = {}
 
     def faults(self) -> Iterator[Fault]:
         yield from self._esp.faults()
@@ -62,7 +63,10 @@ class Unwrapper:
             text = f"packets with over {MAX_HEADERS} nested headers, or over {MAX_PREFIX} octets"
             yield Rule.LIMIT, f"{text} of tunnels' headers and tags, were not read ({count} in all)"
 
-    def segment(self, link_type: int, data: bytes, length: int) -> Segment | None:
+    def segment(
+        self, link_type: int, data: bytes, length: int, vantage: Vantage | None = None
+    ) -> Segment | None:
+        """None if the frame holds no TCP, or holds a copy of what was seen in another place."""
         if link_type == ETHERNET:
             try:
                 kind, total, fragment, protocol, key, seq, ack, words, flags, window = _USUAL(data)
@@ -76,7 +80,11 @@ class Unwrapper:
                     and (fragment == _DONT_FRAGMENT or fragment == 0)
                     and start <= end <= len(data)
                 ):
-                    return key, seq, ack, flags, window, data[start:end], 0
+                    segment = key, seq, ack, flags, window, data[start:end], 0
+                    if vantage is None and key in self._latest:
+                        self._latest[key] = seq, ack, flags
+                        return segment
+                    return self._place(segment, vantage, b"")
         elif link_type == NO_PACKET:
             self.notes += 1
             return None
@@ -85,24 +93,41 @@ class Unwrapper:
             return None
         at, type_at = LINK_TYPES[link_type]
         try:
+            network = b""
             if type_at is not None:
-                at = _to_ip(data, word(data, type_at), at)
-            return self._network(data, at, length if length > len(data) else len(data))
+                at, network = _to_ip(data, word(data, type_at), at, network)
+            segment, network = self._network(data, at, max(length, len(data)), network)
         except (struct.error, IndexError):
             self.others[_census.CUT] += 1
         except _NoSegment as other:
             self.others[other.kind] += 1
+        else:
+            return self._place(segment, vantage, network)
         return None
 
-    def _network(self, data: bytes, at: int, end: int) -> Segment:
+    def _place(self, segment: Segment, vantage: Vantage | None, network: bytes) -> Segment | None:
+        if not self._paths:
+            if vantage is None and not network:
+                if len(self._latest) >= MAX_VIEWS:
+                    self._latest.clear()
+                self._latest[segment[0]] = segment[1:4]
+                return segment
+            self._paths = Paths()
+            for key, (seq, ack, flags) in self._latest.items():
+                self._paths.take((key, seq, ack, flags & (SYN | ACK), 0, b"", 0), None, b"")
+            self._latest.clear()
+        return self._paths.take(segment, vantage, network)
+
+    def _network(self, data: bytes, at: int, end: int, network: bytes) -> tuple[Segment, bytes]:
         """Peels one header a turn. `end` is where the packet ends, captured or not."""
         protocol, addresses, mirrored = _IP[0], b"", False
         for _ in range(MAX_HEADERS + 1):
             if protocol == _TCP:
-                return _tcp(addresses, data, at, end)
+                return _tcp(addresses, data, at, end), network
             fragment: tuple[int, int, bool] | None = None
             tunnel: _tunnels.Opener | None = None
             if protocol in _IP:
+                network += addresses  # the ends of the tunnel, if this is in one
                 if (version := data[at] >> 4) == 4:
                     first, total, identifier, bits, protocol, addresses = _IPV4(data, at)
                     stop, at = at + total, at + (first & 15) * 4
@@ -142,10 +167,11 @@ class Unwrapper:
                 raise _NoSegment(("IP protocol", protocol))
             if tunnel:
                 data, protocol, mirrored = data[:end], _IP[0], True
-                at = _to_ip(data, *tunnel(data, at))
+                ethertype, at, name = tunnel(data, at)
+                at, network = _to_ip(data, ethertype, at, network + name)
             elif fragment:
                 identifier, offset, last = fragment
-                key = addresses, protocol, identifier
+                key = network, addresses, protocol, identifier
                 whole = end <= len(data) and self.fragments.add(key, offset, data[at:end], last)
                 if not whole:
                     raise _NoSegment(_census.FRAGMENT)
@@ -153,20 +179,18 @@ class Unwrapper:
         raise _NoSegment(_census.TOO_DEEP)
 
 
-def _to_ip(data: bytes, ethertype: int, at: int) -> int:
-    """Passes VLAN tags, MPLS labels and the Ethernet headers inside tunnels."""
+def _to_ip(data: bytes, ethertype: int, at: int, network: bytes) -> tuple[int, bytes]:
+    """Passes tags, labels and the Ethernet headers inside tunnels, and adds what they name."""
     while ethertype != IPV4 and ethertype != IPV6:
         if at > MAX_PREFIX:
             raise _NoSegment(_census.TOO_DEEP)
-        if ethertype == BRIDGED:
-            ethertype, at = word(data, at + 12), at + 14
-        elif ethertype in VLANS:
-            ethertype, at = word(data, at + 2), at + 4
-        elif ethertype in _MPLS_TYPES:
-            ethertype, at = _tunnels.mpls(data, at)
-        else:
-            raise _NoSegment(("EtherType", ethertype if ethertype > _MAX_LENGTH else 0))
-    return at
+        is_length = ethertype <= _tags.MAX_LENGTH
+        opener = _tags.snap if is_length else _tags.OPENERS.get(ethertype)
+        inner, at, name = opener(data, at) if opener else (_tags.UNKNOWN, at, b"")
+        if inner == _tags.UNKNOWN:
+            raise _NoSegment(("EtherType", 0 if is_length else ethertype))
+        ethertype, network = inner, network + name
+    return at, network
 
 
 def _is_esp(data: bytes, at: int, end: int) -> bool:

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import IO
 
 from iwarp.capture._net.files.capture import BOMB, EMPTY, CaptureFile, is_live, size_of
-from iwarp.capture._net.links import Frame
+from iwarp.capture._net.links import Frame, Vantage
 from iwarp.capture._records import Unreadable
 from iwarp.capture._rules import Fault, Rule
 
@@ -36,6 +36,12 @@ def opened(source: Input) -> AbstractContextManager[IO[bytes]]:
         return open(source, "rb")
     except OSError as error:
         raise Unreadable(str(error.strerror).lower()) from error
+
+
+def _seen_from(file: Vantage, frames: Iterator[Frame]) -> Iterator[Frame]:
+    for link_type, data, length, time, interface in frames:
+        yield link_type, data, length, time, interface or file
+    file.ended = True
 
 
 class _Member:
@@ -115,7 +121,10 @@ class Files:
                 if self._several and capture.is_empty:  # as a ring's newest file may be
                     member.problem = EMPTY
                     return
-                yield from capture.frames()
+                if self._several:
+                    yield from _seen_from(Vantage(), capture.frames())
+                else:
+                    yield from capture.frames()
                 member.problem = capture.problem
         except Unreadable as error:
             if self._several:

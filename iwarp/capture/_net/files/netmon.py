@@ -82,7 +82,7 @@ def frames(file: IO[bytes], base: int, progress: Callable[[int], object]) -> Ite
             time = seconds - _FILETIME_OF_1970 + ticks / 1e7
         else:  # ten times the field is a signed number, for a frame may precede the start
             time = start + ((delta * 10 + (1 << 63)) % (1 << 64) - (1 << 63)) / 1e7
-        yield _link_type(medium), data[:captured], length, time
+        yield _link_type(medium), data[:captured], length, time, None
     progress(size)
 
 

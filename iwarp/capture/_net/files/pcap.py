@@ -2,10 +2,11 @@
 
 import struct
 from collections.abc import Iterator
+from itertools import repeat
 
 from iwarp._pcap_format import KUZNETSOV, MICROSECONDS, NANOSECONDS
 from iwarp.capture._net.files.source import BAD_HEADER, CUT, MAX_BLOCK, Damaged, Read
-from iwarp.capture._net.links import LINK_TYPES, Frame, unknown_link_type, without_fcs
+from iwarp.capture._net.links import LINK_TYPES, NO_PACKET, Frame, unknown_link_type, without_fcs
 from iwarp.capture._records import Unreadable
 
 # Ticks in a second, and the layout of a packet's header. The last is Alexey Kuznetsov's, which
@@ -18,6 +19,8 @@ MAGICS = {
 }
 _HEADER_SIZE = 24
 _HAS_FCS = 1 << 26  # in the link type, whose top four bits then count the FCS's 16-bit words
+_MAX_BLANKS = 64  # records of nothing but zeros, in a row
+_ZEROS = "is damaged (it has zeros in place of packets)"
 
 
 def frames(read: Read) -> Iterator[Frame]:
@@ -28,21 +31,30 @@ def frames(read: Read) -> Iterator[Frame]:
     if (link_type := bits & 0xFFFF) not in LINK_TYPES:
         raise Unreadable(unknown_link_type(link_type))
     found = _packets(read, struct.Struct(order + layout), link_type, per_second)
-    fcs = 2 * (bits >> 28) if bits & _HAS_FCS else 0
-    return (without_fcs(frame, fcs) for frame in found) if fcs else found
+    return map(without_fcs, found) if bits & _HAS_FCS and bits >> 28 else found
 
 
 def _packets(
     read: Read, record: struct.Struct, link_type: int, per_second: float
 ) -> Iterator[Frame]:
-    size, unpack = record.size, record.unpack
+    """A blank record takes a number, and the next packet's time. A crash leaves a tail of them."""
+    size, unpack, blanks = record.size, record.unpack, 0
     while len(header := read(size)) == size:
         seconds, ticks, captured, length = unpack(header)
-        if captured > MAX_BLOCK or not (length or captured):
+        if captured > MAX_BLOCK:
             raise Damaged(f"is damaged (a packet claims {captured} octets)")
-        data = read(captured)
-        yield link_type, data, length, seconds + ticks / per_second
+        if not captured and not any(header):
+            if (blanks := blanks + 1) > _MAX_BLANKS:
+                break
+            continue
+        data, time = read(captured), seconds + ticks / per_second
+        if blanks:
+            yield from repeat((NO_PACKET, b"", 0, time, None), blanks)
+            blanks = 0
+        yield link_type, data, length, time, None
         if len(data) < captured:
             break
+    if blanks:
+        raise Damaged(_ZEROS)
     if header:
         raise Damaged(CUT)

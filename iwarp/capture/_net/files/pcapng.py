@@ -1,11 +1,12 @@
-"""The pcapng format (draft-ietf-opsawg-pcapng). Blocks that say nothing of packets are skipped."""
+"""The pcapng format (draft-ietf-opsawg-pcapng). Frames are numbered as Wireshark numbers them."""
 
 import struct
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from iwarp.capture._net.files.source import BAD_HEADER, CUT, MAX_BLOCK, Damaged, Read
-from iwarp.capture._net.links import Frame, without_fcs
+from iwarp.capture._net.links import NO_PACKET, Frame, Vantage, without_fcs
 from iwarp.capture._records import Unreadable
 
 MAX_INTERFACES = 1 << 16
@@ -14,6 +15,8 @@ SECTION, INTERFACE, ENHANCED_PACKET = 0x0A0D0D0A, 1, 6
 BYTE_ORDER = 0x1A2B3C4D
 TSRESOL = 9
 _OLD_PACKET, _SIMPLE_PACKET = 2, 3
+# Wireshark lists these among the packets: journal entries, custom blocks, and Sysdig's events.
+_NUMBERED = {9, 0xBAD, 0x40000BAD, 0x204, 0x216, 0x221}
 _FLAGS, _FCSLEN, _TSOFFSET = 2, 13, 14
 _ORDERS = {struct.pack(f"{order}I", BYTE_ORDER): order for order in "<>"}
 _HEAD = 12  # the type, the length and one word: no block is shorter
@@ -28,18 +31,32 @@ class _Interface(NamedTuple):
     link_type: int
     per_second: int
     offset: int  # seconds to add to each time
-    fcs: int
+    fcs: bool
     snap: int
+    vantage: Vantage
 
 
 class Reader:
     def __init__(self, read: Read) -> None:
         self._read = read
         self.others = 0  # blocks that held no packet
+        self._interfaces: list[_Interface] = []  # of the present section
 
     def frames(self) -> Iterator[Frame]:
+        try:
+            yield from self._frames()
+        finally:
+            self._end_section()
+
+    def _end_section(self) -> None:
+        for interface in self._interfaces:
+            interface.vantage.ended = True
+        self._interfaces.clear()
+
+    def _frames(self) -> Iterator[Frame]:
         read, time, begun = self._read, 0.0, False
-        order, interfaces = "<", list[_Interface]()
+        order, interfaces = "<", self._interfaces
+        notes = 0  # numbered blocks that wait for the next packet, to take its time
         block, packet = _structs(order)
         while head := read(_HEAD):
             try:
@@ -50,7 +67,8 @@ class Reader:
                     if not (order := _ORDERS.get(head[8:], "")):
                         raise Damaged("is damaged (a section has no byte order)")
                     block, packet = _structs(order)
-                    size, interfaces = block(head)[1], []
+                    size = block(head)[1]
+                    self._end_section()
                 if not _SMALLEST.get(kind, _HEAD) <= size <= MAX_BLOCK:
                     raise Damaged(f"is damaged (a block claims {size} octets)")
                 if len(body := read(size - _HEAD)) < size - _HEAD:
@@ -65,7 +83,7 @@ class Reader:
             if kind == ENHANCED_PACKET or kind == _OLD_PACKET:  # noqa: SIM109 (this is faster)
                 if kind == _OLD_PACKET:
                     [number] = struct.unpack_from(f"{order}H", head, 8)
-                link_type, per_second, offset, fcs, _ = _known(interfaces, number)
+                link_type, per_second, offset, fcs, _, vantage = _known(interfaces, number)
                 high, low, captured, length = packet(body)
                 if (spare := size - 32 - captured) < 0:
                     raise Damaged(_DISAGREE)
@@ -73,29 +91,33 @@ class Reader:
                     fcs = _packet_fcs(body[16 + captured + -captured % 4 : -4], order) or fcs
                 seconds, ticks = divmod(high << 32 | low, per_second)
                 time = offset + seconds + ticks / per_second
-                frame = link_type, body[16 : 16 + captured], length, time
+                data = body[16 : 16 + captured]
             elif kind == _SIMPLE_PACKET:  # it has no time, and its one word is its length
-                link_type, _, _, fcs, snap = _known(interfaces, 0)
-                frame = link_type, body[: min(number, snap, size - 16)], number, time
+                link_type, _, _, fcs, snap, vantage = _known(interfaces, 0)
+                data, length = body[: min(number, snap, size - 16)], number
             else:
                 self.others += 1
-                if kind == INTERFACE:
+                if kind in _NUMBERED:
+                    notes += 1
+                elif kind == INTERFACE:
                     if len(interfaces) >= MAX_INTERFACES:
                         raise Damaged(f"is damaged (it has over {MAX_INTERFACES} interfaces)")
                     interfaces.append(self._interface(head[8:] + body[:-4], order))
                 continue
-            yield without_fcs(frame, fcs) if fcs else frame
+            if notes:
+                yield from repeat((NO_PACKET, b"", 0, time, None), notes)
+                notes = 0
+            frame = link_type, data, length, time, vantage if len(interfaces) > 1 else None
+            yield without_fcs(frame) if fcs else frame
 
     def _interface(self, body: bytes, order: str) -> _Interface:
         link_type, snap = struct.unpack_from(f"{order}H2xI", body)
         options = _options(body[8:], order)
-        resolution, fcs = (options.get(TSRESOL) or b"\6")[0], (options.get(_FCSLEN) or b"\0")[0]
+        resolution, fcs = (options.get(TSRESOL) or b"\6")[0], any(options.get(_FCSLEN, b""))
         per_second = 2 ** (resolution & 0x7F) if resolution & 0x80 else 10**resolution
         offset = options.get(_TSOFFSET, b"")
         seconds = struct.unpack(f"{order}q", offset)[0] if len(offset) == 8 else 0
-        # The draft counts the FCS in bits, and gives an example in octets. Writers do both.
-        fcs = fcs // 8 if fcs >= 8 else fcs
-        return _Interface(link_type, per_second, seconds, fcs, snap or MAX_BLOCK)
+        return _Interface(link_type, per_second, seconds, fcs, snap or MAX_BLOCK, Vantage())
 
 
 def _structs(order: str) -> tuple[_Unpack, _Unpack]:
@@ -120,6 +142,6 @@ def _options(data: bytes, order: str) -> dict[int, bytes]:
     return found
 
 
-def _packet_fcs(options: bytes, order: str) -> int:
+def _packet_fcs(options: bytes, order: str) -> bool:
     flags = _options(options, order).get(_FLAGS, b"")
-    return int.from_bytes(flags, "little" if order == "<" else "big") >> 5 & 15
+    return bool(int.from_bytes(flags, "little" if order == "<" else "big") >> 5 & 15)

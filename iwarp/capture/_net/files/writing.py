@@ -22,7 +22,7 @@ def _nanoseconds(time: float) -> int:
 
 def as_pcap(frames: Iterable[Frame]) -> Iterator[bytes]:
     first = None
-    for link_type, data, length, time in frames:
+    for link_type, data, length, time, _ in frames:
         if first is None:
             first = link_type
             yield pcap_format.file_header(link_type)
@@ -34,7 +34,7 @@ def as_pcap(frames: Iterable[Frame]) -> Iterator[bytes]:
 def as_pcapng(frames: Iterable[Frame]) -> Iterator[bytes]:
     yield _block(_pcapng.SECTION, struct.pack("<IHHq", _pcapng.BYTE_ORDER, 1, 0, -1))
     interfaces: dict[int, int] = {}
-    for link_type, data, length, time in frames:
+    for link_type, data, length, time, _ in frames:
         if link_type not in interfaces:
             interfaces[link_type] = len(interfaces)
             body = struct.pack("<H6xHHB7x", link_type, _pcapng.TSRESOL, 1, 9)
