@@ -33,7 +33,7 @@ _SPELLINGS = {
 }
 _XFRM_STATE = re.compile(r"\bproto\s+esp\s+spi\s+(\w+)((?:(?!\bproto\s+\w+\s+spi\b).)*)", re.DOTALL)
 _XFRM_CIPHER = re.compile(r"""\b(?:aead|enc)\s+['"]?([^\s'"]+)['"]?[ \t]*(".*?"|'.*?'|\S*)""")
-_ESP_SA_ROW = re.compile(r'"?(?:ipv[46]|any)"? *([,;\t])', re.IGNORECASE)
+_ESP_SA_ROW = re.compile(r'"?(?:ipv[46]|any) *"? *([,;\t])', re.IGNORECASE)
 _ESCAPE = re.compile(rb"\\x([0-9a-fA-F]{2})")  # how Wireshark saves a quote or a backslash
 _SEPARATORS = re.compile(r"[\s:,;=|]+")
 _HEADINGS = re.compile(r"\W*spi\b(?!.*\d)", re.IGNORECASE)

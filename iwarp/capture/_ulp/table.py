@@ -163,7 +163,8 @@ class Table:
         for party in parties:
             for entry in party.open.values():
                 self.results.append(entry.command)
-                if self.has_all_since(party, entry):  # else it may have been answered long ago
+                # Otherwise it may have been answered, or given up, long ago.
+                if self.has_all_since(party, entry) and not entry.may_lapse:
                     self.stalls.unanswered(entry, party.peer, last)
 
     # The unusual
