@@ -32,6 +32,7 @@ _TCP_HEADER = struct.Struct(">4sIIBBH").unpack_from
 # Nearly every frame is Ethernet, IPv4 with no options, and TCP: one call reads all three.
 _USUAL: Callable[[bytes], tuple[bytes, int, int, int, bytes, int, int, int, int, int]]
 _USUAL = struct.Struct(">12x3sxH2xHxB2x12sIIBBH").unpack_from
+_VLAN = b"\x81\0"  # without this one tag, the frame may well be a usual one
 _DONT_FRAGMENT = 0x4000
 # By the octet that has TCP's data offset. One that is too small is beyond any packet's end.
 _PAYLOAD_START = [34 + (octet >> 4 << 2) if octet >= 0x50 else 1 << 17 for octet in range(256)]
@@ -49,9 +50,10 @@ class Unwrapper:
         self.unknown_links: Counter[int] = Counter()
         self.others: Counter[_census.Kind] = Counter()  # the packets that gave no segment
         self.notes = 0
-        # Most captures have one vantage, and no tag or tunnel. While that holds, only each
+        # Most captures see everything in one place. Until this one shows a second, only each
         # direction's latest numbers are kept, for `Paths` to start from.
         self._paths: Paths | None = None
+        self._home: bytes | None = None  # the network of that place
         self._latest: dict[bytes, tuple[int, int, int]] = {}
 
     def faults(self) -> Iterator[Fault]:
@@ -64,9 +66,17 @@ class Unwrapper:
             yield Rule.LIMIT, f"{text} of tunnels' headers and tags, were not read ({count} in all)"
 
     def segment(
-        self, link_type: int, data: bytes, length: int, vantage: Vantage | None = None
+        self,
+        link_type: int,
+        data: bytes,
+        length: int,
+        vantage: Vantage | None = None,
+        network: bytes = b"",
     ) -> Segment | None:
-        """None if the frame holds no TCP, or holds a copy of what was seen in another place."""
+        """None if the frame holds no TCP, or holds a copy of what was seen in another place.
+
+        `network` names a VLAN whose tag has been taken off.
+        """
         if link_type == ETHERNET:
             try:
                 kind, total, fragment, protocol, key, seq, ack, words, flags, window = _USUAL(data)
@@ -81,10 +91,14 @@ class Unwrapper:
                     and start <= end <= len(data)
                 ):
                     segment = key, seq, ack, flags, window, data[start:end], 0
-                    if vantage is None and key in self._latest:
+                    if vantage is None and network == self._home and key in self._latest:
                         self._latest[key] = seq, ack, flags
                         return segment
-                    return self._place(segment, vantage, b"")
+                    return self._place(segment, vantage, network)
+                if kind[:2] == _VLAN and not network and (network := _tags.vlan_name(data, 14)):
+                    return self.segment(
+                        ETHERNET, data[:12] + data[16:], length - 4, vantage, network
+                    )
         elif link_type == NO_PACKET:
             self.notes += 1
             return None
@@ -93,10 +107,10 @@ class Unwrapper:
             return None
         at, type_at = LINK_TYPES[link_type]
         try:
-            network = b""
+            end = length if length > len(data) else len(data)
             if type_at is not None:
                 at, network = _to_ip(data, word(data, type_at), at, network)
-            segment, network = self._network(data, at, max(length, len(data)), network)
+            segment, network = self._network(data, at, end, network)
         except (struct.error, IndexError):
             self.others[_census.CUT] += 1
         except _NoSegment as other:
@@ -107,14 +121,16 @@ class Unwrapper:
 
     def _place(self, segment: Segment, vantage: Vantage | None, network: bytes) -> Segment | None:
         if not self._paths:
-            if vantage is None and not network:
+            if self._home is None:
+                self._home = network
+            if vantage is None and network == self._home:
                 if len(self._latest) >= MAX_VIEWS:
                     self._latest.clear()
                 self._latest[segment[0]] = segment[1:4]
                 return segment
             self._paths = Paths()
             for key, (seq, ack, flags) in self._latest.items():
-                self._paths.take((key, seq, ack, flags & (SYN | ACK), 0, b"", 0), None, b"")
+                self._paths.take((key, seq, ack, flags & (SYN | ACK), 0, b"", 0), None, self._home)
             self._latest.clear()
         return self._paths.take(segment, vantage, network)
 

@@ -11,10 +11,14 @@ UNKNOWN = -1  # stands for the EtherType of what cannot be read
 _SNAP = b"\xaa\xaa\x03\0\0\0"
 
 
-def _vlan(data: bytes, at: int) -> Inner:
+def vlan_name(data: bytes, at: int) -> bytes:
     """IEEE 802.1Q. A tag of VLAN 0 gives only a priority."""
-    number = (word(data, at) & 0xFFF).to_bytes(2)
-    return word(data, at + 2), at + 4, number if any(number) else b""
+    number = (data[at] & 15) << 8 | data[at + 1]
+    return number.to_bytes(2) if number else b""
+
+
+def _vlan(data: bytes, at: int) -> Inner:
+    return word(data, at + 2), at + 4, vlan_name(data, at)
 
 
 def _of_size(size: int) -> Opener:
