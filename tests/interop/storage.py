@@ -1,6 +1,7 @@
 """The kernel's storage services in the guest, and the examples that talk to them."""
 
 import base64
+import gzip
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ NQN = "nqn.2026-01.org.example:disk"
 NFS_PORT, EXPORT = 20049, "/run/export"
 _HOST_ID = "0c8f5f7e-2a3c-4b1d-9e57-6d1f0a4b7c21"
 _NVMET = "/sys/kernel/config/nvmet"
+_RPC_HELPERS = Path(__file__).parent / "image" / "rpc_helpers.py"
+PYTHON = "/usr/bin/python3 -I -S"
 
 
 def command(name, *arguments):
@@ -53,16 +56,48 @@ def logging_only(siw, *expected):
 
 
 @contextmanager
-def kernel_host(siw, port):
-    """Connects the kernel to a target on our side, and yields the namespace's device."""
+def kernel_host(siw, port, address=None):
+    """Connects the kernel to a target, by default on our side. Yields the namespace's device."""
     siw.run("load nvme-rdma")
-    ours = f"-a {siw.host} -s {port} -n {NQN} -I {_HOST_ID}"
+    ours = f"-a {address or siw.host} -s {port} -n {NQN} -I {_HOST_ID}"
     host = f"-q nqn.2014-08.org.nvmexpress:uuid:{_HOST_ID}"
     siw.run(f"nvme connect -t rdma {ours} {host} --reconnect-delay 1 --ctrl-loss-tmo {PATIENCE}")
     try:
         yield siw.run("until ls /dev/nvme*n1 2>/dev/null; do sleep 0.1; done")[0]
     finally:
         siw.run(f"nvme disconnect -n {NQN}")
+
+
+@contextmanager
+def registering(siw, *, always):
+    """Sets `register_always`, which the kernel's NVMe-oF host takes only when it is loaded."""
+    setting = "Y" if always else "N"
+    siw.run(
+        f"echo options nvme_rdma register_always={setting} >/run/nvme.conf"
+        " && { [ ! -d /sys/module/nvme_rdma ] || rmmod nvme_rdma; }"
+        " && load -C /run/nvme.conf nvme-rdma"
+    )
+    try:
+        yield
+    finally:
+        siw.run("until rmmod nvme_rdma; do sleep 0.1; done")
+
+
+@contextmanager
+def recorded(siw, port, path):
+    """Saves what the kernel's two ends say to each other on that port, over the loopback link."""
+    file, mark = "/run/recorded.pcap", "the-recording-ends-here"
+    tcpdump = f"tcpdump -Z root -U -p -B 65536 -i lo -w {file} port {port}"
+    recorder = siw.start(f"{tcpdump} 2>&1")
+    while "listening on" not in (line := recorder.line()):
+        print(line)
+    yield
+    # Once this datagram is in the file, so is all that came before it.
+    siw.run(f"bash -c 'echo {mark} >/dev/udp/127.0.0.1/{port}'")
+    siw.run(f"until tail -c 4096 {file} | grep -q {mark}; do sleep 0.1; done; kill {recorder.pid}")
+    assert "0 packets dropped by kernel" in recorder.finish()
+    packed = "".join(siw.run(f"gzip -1 <{file} | base64 && rm {file}"))
+    path.write_bytes(gzip.decompress(base64.b64decode(packed)))
 
 
 def fio(device, *options):
@@ -128,18 +163,23 @@ def iser_between_the_kernels_own_ends(siw, line):
 
 
 @contextmanager
-def kernel_nfsd(siw):
+def kernel_nfsd(siw, *, version_3=False):
     """Exports an empty EXPORT. It fills the kernel's caches itself, in place of rpc.mountd."""
     forever, rpc = 2**31 - 1, "/proc/net/rpc"
     flags = 0x2000 | 0x400 | 0x2  # a fixed fsid, no subtree check, any port
     siw.run(f"load nfsd rpcrdma && mkdir {EXPORT} && mount -t tmpfs - {EXPORT}")
+    if version_3:
+        handle = "0100010000000000"  # of Linux's version 1, for the root of fsid 0
+        assert siw.start(f"{PYTHON} {_RPC_HELPERS} {handle}").line() == "listening"
+    versions = "+3 +4" if version_3 else "-3 +4"
     siw.run(
-        "mount -t nfsd - /proc/fs/nfsd && cd /proc/fs/nfsd && echo '-3 +4' >versions"
+        f"mount -t nfsd - /proc/fs/nfsd && cd /proc/fs/nfsd && echo '{versions}' >versions"
         f" && echo 10 >nfsv4gracetime && echo 'rdma {NFS_PORT}' >portlist && echo 2 >threads"
     )
     siw.run("until grep -q Y /proc/fs/nfsd/v4_end_grace; do sleep 0.5; done")
     siw.run(
         f"echo 'nfsd {siw.host} {forever} us' >{rpc}/auth.unix.ip/channel"
+        f" && echo 'nfsd {siw.address} {forever} us' >{rpc}/auth.unix.ip/channel"
         f" && echo 'us {EXPORT} {forever} {flags} 0 0 0' >{rpc}/nfsd.export/channel"
         f" && printf '%s\\n' 'us 1 \\x00000000 {forever} {EXPORT}' >{rpc}/nfsd.fh/channel"
     )
@@ -148,3 +188,22 @@ def kernel_nfsd(siw):
     finally:
         siw.run("echo 0 >/proc/fs/nfsd/threads && umount /proc/fs/nfsd")
         siw.run(f"umount -l {EXPORT} && rmdir {EXPORT}")
+
+
+@contextmanager
+def kernel_nfs_client(siw, version):
+    """Mounts the guest's own export over RDMA, and yields the folder."""
+    folder, options = "/run/mounted", f"vers={version},proto=rdma,port={NFS_PORT}"
+    if version == "3":
+        options += ",nolock,mountaddr=127.0.0.1,mountport=111,mountproto=tcp"
+    else:
+        options += f",clientaddr={siw.address}"
+    siw.run(
+        f"load nfsv3 nfsv4 && mkdir {folder}"
+        f" && mount -i -t nfs -o {options},addr={siw.address} {siw.address}:/ {folder}"
+    )
+    try:
+        yield folder
+    finally:
+        siw.run(f"umount -i {folder} && rmdir {folder}")
+        siw.run(f"while ss -Htn state established | grep -q :{NFS_PORT}; do sleep 0.1; done")
