@@ -20,7 +20,7 @@ def delays(segments, sender="initiator"):
             exchanges.append(exchange)
             return super()._observe(exchange)
 
-    frames = [(1, each.ethernet(), 0, each.time) for each in segments]
+    frames = [(1, each.ethernet(), 0, each.time, None) for each in segments]
     list(Watching(detail=Detail()).read(frames))
     return exchanges[0].stream(sender).delays
 
