@@ -112,8 +112,11 @@ def _mount_configfs(siw):
 
 
 @contextmanager
-def kernel_target(siw):
-    """Yields the port of a target in the guest, whose namespace is 16 MiB of /dev/ram0."""
+def kernel_target(siw, inline=4096):
+    """Yields the port of a target in the guest, whose namespace is 16 MiB of /dev/ram0.
+
+    A command may bring `inline` octets of data with it, and Linux's default is a page.
+    """
     port, subsystem = siw.new_port(), f"{_NVMET}/subsystems/{NQN}"
     siw.run("load brd nvmet-rdma")
     _mount_configfs(siw)
@@ -122,6 +125,7 @@ def kernel_target(siw):
         " && echo 1 >attr_allow_any_host && printf /dev/ram0 >namespaces/1/device_path"
         f" && echo 1 >namespaces/1/enable && cd {_NVMET}/ports/1 && echo rdma >addr_trtype"
         f" && echo ipv4 >addr_adrfam && echo {siw.address} >addr_traddr"
+        f" && echo {inline} >param_inline_data_size"
         f" && echo {port} >addr_trsvcid && ln -s {subsystem} subsystems/"
     )
     try:

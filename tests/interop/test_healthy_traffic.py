@@ -107,11 +107,11 @@ def test_the_kernels_nvme(siw, tmp_path, always):
     with (
         logging_only(siw, "nvme", "brd", "Key type"),
         storage.registering(siw, always=always),
-        storage.kernel_target(siw) as port,
+        storage.kernel_target(siw, inline=KIB) as port,  # so that a page has to be read
         storage.recorded(siw, port, path := tmp_path / "nvme"),
         storage.kernel_host(siw, port, siw.address) as device,
     ):
-        siw.run(load(device, "--bssplit=4k/50:32k/50"))
+        siw.run(load(device, "--bssplit=1k/50:32k/50"))
         siw.run(f"echo 4 >/sys/block/{device.removeprefix('/dev/')}/queue/max_sectors_kb")
         siw.run(f"{PYTHON} -c {shlex.quote(ONE_PAGE)} {device}")
     result = healthy(path)
@@ -120,9 +120,11 @@ def test_the_kernels_nvme(siw, tmp_path, always):
     assert sum(each.octets for each in writes) == JOBS * EACH + PAGES * 4096
     assert sum(each.octets for each in reads) >= JOBS * EACH + PAGES * 4096  # and the partitions
     assert [each.octets for each in writes[-PAGES:] + reads[-PAGES:]] == [4096] * 2 * PAGES
+    assert {bool(each.transfers) for each in writes} == {False, True}
     assert most_open(writes[-PAGES:] + reads[-PAGES:]) > 1
     # Without `register_always`, that page is one place in the STag of all memory.
     queue = reads[-1].connection
-    moves = [each for each in result.messages if (each.op, each.connection) == ("write", queue)]
-    places = {(each.stag, each.offset) for each in moves[-PAGES:]}
-    assert len(places) == (PAGES if always else 1)
+    on_queue = [each for each in result.messages if each.connection == queue]
+    for op in "read_request", "write":
+        moves = [each for each in on_queue if each.op == op][-PAGES:]
+        assert len({(each.stag, each.offset) for each in moves}) == (PAGES if always else 1)
