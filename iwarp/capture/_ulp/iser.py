@@ -160,7 +160,7 @@ class Iser(Decoder):
             self._slide(party.peer, message, _RESPONSE(body)[0], opcode != _LOGIN + _TO_RESPONSE)
 
     def asking(self, owner: Party, request: Message) -> None:
-        """A buffer may leave out the unsolicited data (RFC 7145 section 6.9), as Linux's does.
+        """A buffer may leave out the unsolicited data, as Linux's does.
 
         Otherwise that data is at its start, where the target has no need to read.
         """
