@@ -46,6 +46,11 @@ class Rule(Enum):
     WRONG_ATOMIC_RESPONSE = "wrong-atomic-response", "error", "RFC 7306 section 5.2.2"
     SWAPPED_READ = "swapped-read", "warning", "RFC 5040 section 4.4"
     NO_RESPONSE = "no-response", "warning", "RFC 5040 section 5.2.2"
+    # Waits, and TCP
+    LONG_WAIT = "long-wait", "warning", None
+    PACKET_LOSS = "packet-loss", "warning", None
+    ZERO_WINDOW = "zero-window", "warning", None
+    UNANSWERED_COMMANDS = "unanswered-commands", "warning", None
     # The upper layers
     MALFORMED_COMMAND = "malformed-command", "error", None
     WRONG_COMMAND_ID = "wrong-command-id", "error", None

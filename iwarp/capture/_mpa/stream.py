@@ -10,6 +10,7 @@ from iwarp.capture._observer import Observer
 from iwarp.capture._records import Sender, Stamp
 from iwarp.capture._rules import Rule
 from iwarp.capture._tcp.delays import Delays
+from iwarp.capture._tcp.health import Health
 from iwarp.capture._tcp.window import Batch, Window
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY
@@ -46,6 +47,7 @@ class Stream:
         "ending",
         "framing",
         "from_start",
+        "health",
         "sender",
         "window",
     )
@@ -60,6 +62,7 @@ class Stream:
         self.from_start = False  # the capture has its SYN
         self.ending: tuple[Stamp, bool] | None = None  # and whether that was a reset
         self.delays = Delays()
+        self.health = Health()
         self.window = Window()
         self.framing = Framing(self, exchange, batch.seen)
 

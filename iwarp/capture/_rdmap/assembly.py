@@ -107,6 +107,10 @@ class Assembler:
         for assembly in self._open.values():
             assembly.slack = _ANY if octets is None else octets
 
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
     def unfinished(self) -> Iterator[Assembly]:
         while self._open:
             yield self._abandon(next(iter(self._open)))

@@ -72,6 +72,10 @@ class Side:
         self.rtr: Rtr | None = None
         self.terminate: Message | None = None
 
+    @property
+    def is_inside_message(self) -> bool:
+        return self._assembler.has_open
+
     def begin(self) -> None:
         self.whole = self.requests.all_asked = self.peer.requests.all_answered = True
         self._assembler.begin()

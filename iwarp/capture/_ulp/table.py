@@ -18,7 +18,7 @@ from iwarp.capture._ulp.parties import (
 )
 from iwarp.capture._ulp.stalls import Stalls
 
-Result = Command | tuple[Sender, Stamp, Rule, str]
+Result = Command | tuple[Sender, Stamp, Rule, str] | tuple[Sender, Stamp, Rule, str, float]
 _new = object.__new__
 
 

@@ -42,6 +42,7 @@ class Upper:
         self._ports, self._heads, self._emit, self._report = ports, heads, emit, report
         self._table = Table(connection, delays)
         self._parties, self.results = self._table.parties, self._table.results
+        self.stalls = self._table.stalls
         self._chosen = DECODERS[protocol] if protocol else None
         self._asked: Fields = {}
         self._depths: dict[Sender, tuple[int, int]] = {}  # IRD and ORD
@@ -128,6 +129,7 @@ class Upper:
             party.peer.reads.end(Stamp(message.last_packet, assembly.ended))
         if not request or not (entry := _transfers.fetch(self._table, party, request, message)):
             return
+        entry.read_wait += message.latency or 0.0
         stag, start, _, flags = entry.buffers[0]
         if not (flags & HOLDS_HEADER and self.decoder):
             return
