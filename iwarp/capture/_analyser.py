@@ -11,7 +11,7 @@ from iwarp.capture._net.keys import Key
 from iwarp.capture._net.links import Frame, unknown_link_type
 from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._rdmap.conversation import Conversation
-from iwarp.capture._records import Record, Stamp, Unreadable
+from iwarp.capture._records import Event, Stamp, Unreadable
 from iwarp.capture._rules import Fault, Rule
 from iwarp.capture._tcp.extent import Extent
 from iwarp.capture._tcp.reassembler import MAX_FLOWS, Reassembler
@@ -29,13 +29,13 @@ class Analyser:
         self._detail = detail
         self._unwrapper = Unwrapper(Decryptor(keys))
         self._reassembler = Reassembler(self._observe, prompt=False)
-        self._records: list[Record] = []
+        self._records: list[Event] = []
         self._suspended: list[Conversation] = []  # hung up on, so a fallback may follow
         self.ids = ids  # the number of the latest connection
         self.on_connection: Callable[[int, Extent], object] | None = None
         self.last = Stamp(0, 0.0)
 
-    def read(self, frames: Iterable[Frame], *, prompt: bool = False) -> Iterator[Record]:
+    def read(self, frames: Iterable[Frame], *, prompt: bool = False) -> Iterator[Event]:
         """With `prompt`, each record comes as soon as its last frame has, which is slower."""
         self._reassembler = Reassembler(self._observe, prompt=prompt)
         records, unwrap, add = self._records, self._unwrapper.segment, self._reassembler.add
@@ -50,7 +50,7 @@ class Analyser:
         unknown = self._unwrapper.unknown_links
         if unknown and unknown.total() + self._unwrapper.notes == packet:
             raise Unreadable(unknown_link_type(next(iter(unknown))))
-        for _ in self._reassembler.finish():
+        for _ in self._reassembler.finish(time):
             yield from records
             records.clear()
         while self._suspended:

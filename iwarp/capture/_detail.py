@@ -10,3 +10,4 @@ class Detail(NamedTuple):
     commands: bool = False
     protocol: str | None = None  # of every connection, in place of the one that is recognised
     messages: bool = True  # without them, most of the work for each one is saved
+    closings: bool = False  # a `Closing` for each FIN and RST

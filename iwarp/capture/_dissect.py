@@ -4,14 +4,14 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from iwarp._arguments import integer
 from iwarp.capture._analyser import Analyser
 from iwarp.capture._detail import PROTOCOLS, Detail
 from iwarp.capture._net import keys as _keys
 from iwarp.capture._net.files.merge import Files, Input, Progress
-from iwarp.capture._records import Record
+from iwarp.capture._records import Event, Record
 from iwarp.capture._tcp.extent import Extent
 
 
@@ -44,7 +44,7 @@ def dissect(
     if protocol not in (None, *PROTOCOLS):
         raise ValueError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {protocol!r}")
     detail = Detail(integer("max_payload", max_payload, 0, 1 << 62), commands, protocol)
-    return Dissection(sources, keys, detail, progress).records()
+    return cast(Iterator[Record], Dissection(sources, keys, detail, progress).records())
 
 
 def _sources(source: Any) -> list[Input]:
@@ -81,7 +81,7 @@ class Dissection:
         *,
         on_start: Callable[[float], object] | None = None,
         on_connection: Callable[[int, Extent], object] | None = None,
-    ) -> Iterator[Record]:
+    ) -> Iterator[Event]:
         """`on_start` is given the time of the first packet, and `on_connection` the number and
         the packets of each TCP connection that is iWARP. Both come before the records concerned.
         """

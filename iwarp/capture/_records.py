@@ -1,6 +1,6 @@
 """What `dissect` yields. docs/captures.md explains each field."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from iwarp._errors import Error
@@ -46,6 +46,13 @@ class _Fields:
 
 _NAMES: dict[type, list[str]] = {}
 _PLAIN = {int, str, bool, float}
+
+
+def _restore(record: _Fields, state: tuple[None, dict[str, Any]]) -> None:
+    """Unpickles a record. A field that is newer than the pickle gets its default."""
+    defaults = {each.name: each.default for each in fields(record) if each.default is not MISSING}
+    for name, value in (defaults | state[1]).items():
+        setattr(record, name, value)
 
 
 def _plain(value: object) -> object:
@@ -158,9 +165,13 @@ class Command(_Fields):
 
 @dataclass(slots=True, kw_only=True)
 class Finding(_Fields):
-    """A rule that was broken, or something to know. One about the file has no connection."""
+    """A rule that was broken, or something to know. One about the file has no connection.
+
+    `duration` is how many seconds it lasted, if it is about a wait or a span of time.
+    """
 
     _type = "finding"
+    __setstate__ = _restore
 
     connection: int | None
     sender: Sender | None
@@ -170,6 +181,14 @@ class Finding(_Fields):
     rule: str
     section: str | None
     text: str
+    duration: float | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """The record as `iwarp dissect --json` prints it."""
+        found = _Fields.as_dict(self)
+        if self.duration is None:
+            del found["duration"]
+        return found
 
 
 @dataclass(slots=True, kw_only=True)
@@ -196,9 +215,15 @@ class Totals(_Fields):
 
 @dataclass(slots=True, kw_only=True)
 class Connection(_Fields):
-    """A whole connection. What was agreed is as the initiator sees it, and None where unknown."""
+    """A whole connection. What was agreed is as the initiator sees it, and None where unknown.
+
+    `retransmissions` and `zero_windows` count TCP's packets in both directions. `longest_silence`
+    is the most seconds between two packets. It began at `silence_time`, and `silence_ended_by`
+    ended it with `silence_packet`.
+    """
 
     _type = "connection"
+    __setstate__ = _restore
 
     id: int
     initiator: str
@@ -226,6 +251,24 @@ class Connection(_Fields):
     findings: dict[str, int]  # how often each rule was found, reported or not
     end: Literal["closed", "reset", "terminated", "rejected", "unanswered", "open"]
     ended_by: Sender | None
+    retransmissions: int = 0
+    zero_windows: int = 0
+    longest_silence: float = 0.0
+    silence_time: float | None = None
+    silence_ended_by: Sender | None = None
+    silence_packet: int | None = None
+
+
+@dataclass(slots=True)
+class Closing:
+    """A FIN or an RST. Only the timeline and the page ask for these."""
+
+    connection: int
+    sender: Sender
+    packet: int
+    time: float
+    reset: bool
 
 
 Record = Startup | Message | Command | Finding | Connection
+Event = Record | Closing

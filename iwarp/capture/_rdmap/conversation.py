@@ -1,6 +1,7 @@
 """One iWARP connection, from its startup frames to the record that sums it up."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._observer import Sighting
 from iwarp.capture._rdmap.assembly import TITLES, Heads
 from iwarp.capture._rdmap.side import Side
-from iwarp.capture._records import PEER, Connection, Record, Sender, Stamp, Startup
+from iwarp.capture._rdmap.waits import Waits, is_adrift, tcp_fields
+from iwarp.capture._records import PEER, Closing, Connection, Event, Message, Sender, Stamp, Startup
 from iwarp.capture._rules import Rule
 from iwarp.capture._ulp import private_data as _private_data
 from iwarp.capture._ulp.upper import Upper
@@ -39,7 +41,7 @@ class Conversation:
         id: int,
         exchange: Exchange,
         detail: Detail,
-        emit: Callable[[Record], None],
+        emit: Callable[[Event], None],
         hung_up: Callable[["Conversation"], None],
         earlier: "Conversation | None",
     ) -> None:
@@ -53,6 +55,10 @@ class Conversation:
         }
         for sender, side in self._sides.items():
             side.peer = self._sides[PEER[sender]]
+        self._waits = Waits(
+            exchange, self._sides, self.report, lambda: bool(upper and upper.decoder)
+        )
+        self._tells_closings = detail.closings
         self._frames: dict[Sender, Startup] = {}
         self._findings: dict[str, int] = earlier._findings if earlier else {}
         self._first: Stamp | None = earlier._first if earlier else None
@@ -73,18 +79,25 @@ class Conversation:
         if stamp > self._last:
             self._last = stamp
 
-    def report(self, sender: Sender, stamp: Stamp, rule: Rule, text: str) -> None:
+    def report(
+        self, sender: Sender, stamp: Stamp, rule: Rule, text: str, duration: float | None = None
+    ) -> None:
         self._note(stamp)
         count = self._findings[rule.label] = self._findings.get(rule.label, 0) + 1
         if count == MAX_REPORTS + 1:
-            rule, text = Rule.REPEATED, f"from here on, {rule.label} is only counted"
+            rule, text, duration = (
+                Rule.REPEATED,
+                f"from here on, {rule.label} is only counted",
+                None,
+            )
         if count <= MAX_REPORTS + 1:
-            self._emit(rule.finding(text, stamp, self.id, sender))
+            self._emit(replace(rule.finding(text, stamp, self.id, sender), duration=duration))
 
     def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None:
         self._note(stamp)
         shown = self._frames[sender] = self._startup(sender, frame, len(wire), stamp)
         self._emit(shown)
+        self._waits.frames[sender] = stamp
         self._sides[sender].begin()
         if self._upper:
             self._upper.startup(shown)
@@ -157,6 +170,8 @@ class Conversation:
 
     def ended(self, sender: Sender, stamp: Stamp, *, reset: bool) -> None:
         self._note(stamp)
+        if self._tells_closings:
+            self._emit(Closing(self.id, sender, stamp.packet, stamp.time, reset))
         if not self.ending:
             self.ending = _Ending(sender, stamp, reset)
             request = self.exchange.request
@@ -175,14 +190,29 @@ class Conversation:
         self.over = True
         if self.suspended:
             return
+        end = self._waits.finish(self._last)
         for sender, side in self._sides.items():
             self._check_end(sender, side)
         if self._upper:
             self._upper.finish(self._last)
+            self._check_commands(self._upper, end)
         if self.ending and self._unanswered and (request := self.exchange.request):
             by, stamp, _ = self.ending
             self.report(by, stamp, *_handshake.unanswered(request, by, self.ending.how))
         self._emit(self._record())
+
+    def _check_commands(self, upper: Upper, end: float) -> None:
+        """Reports the commands that are still open."""
+        if any(map(is_adrift, self.exchange.streams)):
+            return
+        if terminate := self._first_terminate():
+            stamp = Stamp(terminate.packet, terminate.time)
+            upper.stalls.died(terminate.sender, stamp, "terminated")
+        elif self.ending:
+            upper.stalls.died(self.ending.sender, self.ending.stamp, self.ending.how)
+        else:
+            upper.stalls.still_open(end)
+        upper.flush()
 
     def _check_end(self, sender: Sender, side: Side) -> None:
         message, ending = side.finish(), self.exchange.stream(sender).ending
@@ -226,13 +256,16 @@ class Conversation:
             reply=self._frames.get("responder"),
             totals={sender: side.totals for sender, side in self._sides.items()},
             findings=self._findings,
+            **tcp_fields([self._earlier.exchange, exchange] if self._earlier else [exchange]),
             **_handshake.agreed(request, reply) | self._end(),
         )
 
-    def _end(self) -> dict[str, Any]:
+    def _first_terminate(self) -> Message | None:
         terminates = [side.terminate for side in self._sides.values() if side.terminate]
-        if terminates:
-            first = min(terminates, key=lambda message: message.packet)
+        return min(terminates, key=lambda message: message.packet, default=None)
+
+    def _end(self) -> dict[str, Any]:
+        if first := self._first_terminate():
             return {"end": "terminated", "ended_by": first.sender}
         if self.exchange.reply and self.exchange.reply.rejected:
             return {"end": "rejected", "ended_by": "responder"}

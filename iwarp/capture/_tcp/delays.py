@@ -1,4 +1,4 @@
-"""When TCP held up one direction of a connection, for the stages that explain a stall.
+"""What held up one direction of a connection, for the stages that explain a stall.
 
 `exchange.stream(sender).delays` describes the octets that `sender` sends. A delay is recorded
 before any FPDU that it held up is handed on, so the time to ask is when a late message arrives,
@@ -7,11 +7,12 @@ or when the connection finishes.
 
 from typing import Literal, NamedTuple
 
-from iwarp.capture._records import Stamp
+from iwarp.capture._records import Stamp, elapsed
 
 MAX_DELAYS = 64  # the latest are kept
+NOTABLE, LONG = 0.1, 1.0  # seconds of waiting that are worth a note, and a warning
 
-Cause = Literal["retransmission", "zero-window"]
+Cause = Literal["retransmission", "zero-window", "read-response"]
 
 
 class Delay(NamedTuple):
@@ -19,7 +20,8 @@ class Delay(NamedTuple):
 
     A retransmission begins with the sender's last new octets, or with the first that had to wait
     behind the lost ones, and it ends with the packet that repeats them. A zero window begins with
-    the receiver's packet that closes the window, and it ends with the one that opens it.
+    the receiver's packet that closes the window, and it ends with the one that opens it. In a
+    late Read Response, TCP was willing, and the sender owed the response and sent nothing.
     """
 
     cause: Cause
@@ -32,12 +34,14 @@ class Delay(NamedTuple):
 
 
 class Delays:
-    __slots__ = ("_closed", "_past", "retransmissions", "zero_windows")
+    __slots__ = ("_closed", "_counted", "_past", "changes", "retransmitting")
 
     def __init__(self) -> None:
         self._past: list[Delay] = []
         self._closed: Delay | None = None
-        self.retransmissions = self.zero_windows = 0  # in the whole connection
+        self.changes = 0  # grows with each delay
+        self.retransmitting = 0.0  # the seconds of all such delays
+        self._counted = 0.0  # until when those have been added up
 
     def during(self, start: float, stop: float) -> list[Delay]:
         """The delays that touch the span between those two times, the longest overlap first."""
@@ -46,20 +50,26 @@ class Delays:
         return sorted(found, key=lambda each: -each.overlap(start, stop))
 
     def retransmitted(self, began: Stamp, now: Stamp) -> None:
-        self.retransmissions += 1
+        self.retransmitting += elapsed(max(began.time, self._counted), now.time)
+        self._counted = now.time
         if self._past and self._past[-1][:2] == ("retransmission", began):
             self._past.pop()  # the same wait goes on
         self._keep(Delay("retransmission", began, now))
 
     def window_closed(self, now: Stamp) -> None:
-        self.zero_windows += 1
-        self._closed = Delay("zero-window", now, None)
+        if not self._closed:
+            self.changes += 1
+            self._closed = Delay("zero-window", now, None)
 
     def window_opened(self, now: Stamp) -> None:
         if self._closed:
             self._keep(self._closed._replace(ended=now))
             self._closed = None
 
+    def answered_late(self, began: Stamp, now: Stamp) -> None:
+        self._keep(Delay("read-response", began, now))
+
     def _keep(self, delay: Delay) -> None:
+        self.changes += 1
         self._past.append(delay)
         del self._past[:-MAX_DELAYS]

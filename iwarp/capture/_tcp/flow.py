@@ -11,6 +11,9 @@ from typing import NamedTuple
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._mpa.stream import Stream
 from iwarp.capture._records import Stamp
+from iwarp.capture._tcp.delays import NOTABLE
+from iwarp.capture._tcp.health import AT_ONCE, QUIET, Repeats, Silence
+from iwarp.capture._tcp.window import Batch
 
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 MASK = 0xFFFFFFFF
@@ -24,8 +27,6 @@ NEAR = 1 << 24  # a number further ahead than this belongs to some other connect
 # that the receiver has acknowledged will not be sent again, so only the capture can be late.
 _PATIENCE_PACKETS = 64
 _PATIENCE_ACKNOWLEDGED, _PATIENCE_LOST = 1.0, 120.0
-# Seconds within which a packet is taken for a mirror's copy, or for one that was overtaken.
-_AT_ONCE = 0.003
 
 
 def distance(seq: int, base: int) -> int:
@@ -47,19 +48,25 @@ class Half:
 
     __slots__ = (
         "ack",
+        "acked_at",
+        "duplicate_acks",
+        "duplicated",
         "ended",
         "flow",
         "flowing",
         "fresh",
+        "health",
         "held",
         "next",
         "open",
         "origin",
         "overtaken",
         "peer",
+        "repeats",
         "settled",
         "stray",
         "stream",
+        "windowed",
     )
     peer: "Half"
 
@@ -74,8 +81,12 @@ class Half:
         self.stray: int | None = None  # the position of the last segment beyond any window
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
-        self.open = False  # it has advertised a window, and the last was not zero
+        self.windowed = False  # it has advertised a window
+        self.open = False  # the last that it advertised after its SYN was not zero
         self.fresh = Stamp(0, 0.0)  # of its last new octets
+        self.health, self.repeats = stream.health, Repeats()
+        self.acked_at = 0, 0.0  # the packet and time of its last bare ACK of new octets
+        self.duplicated, self.duplicate_acks = -1, 0  # the last number that it repeated, how often
 
     def position(self, seq: int) -> int:
         base = self.next if self.origin is not None else self.held[0].position if self.held else seq
@@ -91,11 +102,64 @@ class Half:
             return False
         return self.origin is None or 0 < distance(ack, self.next) < NEAR
 
-    def advertise(self, window: int, stamp: Stamp) -> None:
-        """Only a change counts, since tools that make up TCP headers may leave every window 0."""
-        if self.open != bool(window):
-            self.open, delays = bool(window), self.peer.stream.delays
-            (delays.window_opened if window else delays.window_closed)(stamp)
+    def advertise(self, window: int, flags: int, stamp: Stamp) -> None:
+        """Tools that make up TCP headers may leave every window 0, so then none counts."""
+        self.windowed |= bool(window)
+        if flags & (SYN | FIN | RST):
+            return
+        self.open, delays = bool(window), self.peer.stream.delays
+        if window:
+            delays.window_opened(stamp)
+        elif self.windowed or self.peer.windowed:
+            self.health.zero_windows += 1
+            delays.window_closed(stamp)
+
+    def take_bare_ack(self, ack: int, packet: int, time: float) -> None:
+        if ack != self.ack:
+            self.ack, self.acked_at = ack, (packet, time)
+        elif ack == self.duplicated:
+            self.duplicate_acks += 1
+        else:
+            self.duplicated, self.duplicate_acks = ack, 1
+
+    def count(self, seq: int, length: int, flags: int, stamp: Stamp) -> None:
+        """Takes a segment that may be a retransmission. A SYN or a FIN is a part of `length`."""
+        repeats, peer, start = self.repeats, self.peer, self.position(seq)
+        if self.origin is not None:
+            if abs(start - self.next) > _WINDOW:
+                return
+            repeats.advance(self.next, self.fresh.time)
+        end, is_data = start + length, not flags & (SYN | FIN)
+        self.health.segments += 1
+        # A keep-alive repeats the last octet, and so does the data that follows a window probe.
+        if repeats.front is not None and start < repeats.front - is_data:
+            acknowledged = peer.ack is not None and 0 <= distance(peer.ack, end) < NEAR
+            duplicates = peer.duplicate_acks if peer.duplicated == peer.ack else 0
+            if repeats.is_retransmission(
+                start, end, stamp.time, acknowledged=acknowledged, duplicate_acks=duplicates
+            ):
+                self.health.retransmissions += 1
+                # Without more evidence, the capture may only have its packets out of order.
+                seen = self.origin is not None and start < self.next
+                asked_for = duplicates and peer.ack == seq
+                overdue = stamp.time - repeats.front_time >= NOTABLE
+                if is_data and not acknowledged and (seen or asked_for or overdue):
+                    self.health.lost(stamp)
+        repeats.advance(end, stamp.time)
+
+    def _free_since(self) -> Stamp:
+        """Until its last octets were acknowledged, TCP may have held back the next."""
+        return max(self.fresh, Stamp(*self.peer.acked_at))
+
+    def resume(self, stamp: Stamp) -> None:
+        if on_resume := self.health.on_resume:
+            self.flow.batch.flush()
+            on_resume(self._free_since(), stamp)
+
+    def conclude(self, until: float) -> None:
+        health, ack = self.health, self.peer.ack
+        health.unsent, health.until = self._free_since(), until
+        health.delivered = ack is not None and distance(ack, self.next) >= 0
 
     def note_if_repeated(self, position: int, size: int, stamp: Stamp) -> None:
         """The loss came after the capture point if the octets were seen, and before it if not."""
@@ -112,7 +176,7 @@ class Half:
             began, asked_for = Stamp(self.held[0].packet, self.held[0].time), False
         else:
             return
-        if asked_for or stamp.time - began.time > _AT_ONCE:
+        if asked_for or stamp.time - began.time > AT_ONCE:
             self.stream.delays.retransmitted(began, stamp)
 
     def deliver(self, held: _Held) -> None:
@@ -120,6 +184,8 @@ class Half:
         seen, size = self.next - held.position, len(held.payload) + held.missing
         if seen < size and not self.ended & FIN:
             self.overtaken, self.flowing = False, not self.ended
+            if stamp.time - self.fresh.time > QUIET:
+                self.resume(stamp)
             if payload := held.payload[seen:]:
                 stream.data(payload, stamp)
             if held.missing:
@@ -127,21 +193,34 @@ class Half:
             self.next, self.fresh = held.position + size, max(self.fresh, stamp)
         # A FIN that lies behind what has been delivered is not of this connection.
         if flags := held.flags & ~self.ended & (RST if seen > size else FIN | RST):
+            if stamp.time - self.fresh.time > QUIET:
+                self.resume(stamp)
             self.ended, self.flowing = self.ended | flags, False
             self.next += flags == FIN
             stream.end(stamp, reset=bool(flags & RST))
 
 
 class Flow:
-    __slots__ = ("exchange", "finished", "halves", "held", "last_time")
+    __slots__ = (
+        "_syn_time",
+        "batch",
+        "exchange",
+        "finished",
+        "halves",
+        "held",
+        "last_time",
+        "silence",
+    )
 
-    def __init__(self, exchange: Exchange, *, impatient: bool) -> None:
-        self.exchange = exchange
+    def __init__(self, exchange: Exchange, batch: Batch, time: float, *, impatient: bool) -> None:
+        self.exchange, self.batch = exchange, batch
         one, other = self.halves = [Half(self, stream) for stream in exchange.streams]
         one.peer, other.peer = other, one
         one.overtaken = other.overtaken = impatient
         self.held = 0  # octets
-        self.last_time = 0.0
+        self.last_time = time
+        self.silence = 0.0  # the longest, in seconds
+        self._syn_time: float | None = None  # until the handshake is over
         self.finished = False
 
     @property
@@ -163,8 +242,14 @@ class Flow:
     def add(
         self, half: Half, seq: int, ack: int, flags: int, payload: bytes, missing: int, stamp: Stamp
     ) -> None:
-        if flags & ACK:
+        length = len(payload) + missing + bool(flags & (SYN | FIN))
+        self._time_handshake(half, flags, stamp.time)
+        if flags & ACK and not length:
+            half.take_bare_ack(ack, *stamp)
+        elif flags & ACK:
             half.ack = ack
+        if length and not flags & RST:
+            half.count(seq, length, flags, stamp)
         if flags & SYN:
             seq += 1
             self.exchange.opened(half.stream, active=not flags & ACK)
@@ -191,6 +276,19 @@ class Flow:
         if half.ended & half.peer.ended & FIN:
             self.finish()
 
+    def note_silence(self, half: Half, now: Stamp) -> None:
+        """Takes a packet that comes after a longer silence than any before."""
+        if not self.reset:
+            self.silence = now.time - self.last_time
+            half.health.silence = Silence(self.silence, now)
+
+    def _time_handshake(self, half: Half, flags: int, time: float) -> None:
+        if flags & (SYN | ACK) == SYN:
+            self._syn_time = time
+        elif self._syn_time is not None and not flags & SYN:
+            half.repeats.round_trip = half.peer.repeats.round_trip = time - self._syn_time
+            self._syn_time = None
+
     def _hold(self, half: Half, held: _Held) -> None:
         heapq.heappush(half.held, held)
         self.held += len(held.payload) + _OVERHEAD
@@ -211,11 +309,14 @@ class Flow:
         while self.held:
             self._force()
 
-    def finish(self) -> None:
+    def finish(self, now: float = 0.0) -> None:
+        """`now` is the time at which the capture ends, if that is why."""
         if not self.finished:
             self.finished = True
             self.release()
+            ended = any(half.ended for half in self.halves)
             for half in self.halves:
+                half.conclude(self.last_time if ended else max(self.last_time, now))
                 if half.owes(half.peer.ack):
                     half.stream.overtaken()
             self.exchange.finish()

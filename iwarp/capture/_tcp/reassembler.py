@@ -9,6 +9,7 @@ from iwarp.capture._observer import Observer
 from iwarp.capture._records import Stamp
 from iwarp.capture._tcp.extent import Extent, reverse
 from iwarp.capture._tcp.flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._tcp.health import QUIET
 from iwarp.capture._tcp.window import Batch
 
 MAX_FLOWS = 8192
@@ -45,47 +46,56 @@ class Reassembler:
             # The usual cases: a bare ACK, or the octets that are due, with nothing to wait for.
             flow = half.flow
             if not (flow.held or flow.finished):
-                half.ack, flow.last_time = ack, time
+                if time - flow.last_time > flow.silence:
+                    flow.note_silence(half, Stamp(packet, time))
+                flow.last_time = time
                 if not payload:
+                    half.take_bare_ack(ack, packet, time)
                     return
                 if (
                     seq == half.next & MASK
                     and half.flowing
                     and (ack == half.settled or not half.peer.owes(ack))
                 ):
+                    stamp = _new_tuple(Stamp, (packet, time))
+                    if time - half.fresh.time > QUIET:
+                        half.resume(stamp)
                     half.next += len(payload)
-                    half.settled = ack
-                    half.fresh = stamp = _new_tuple(Stamp, (packet, time))
+                    half.ack = half.settled = ack
+                    half.fresh = stamp
+                    half.health.segments += 1
                     half.stream.data(payload, stamp)
                     return
         if not half or half.flow.is_new(half, seq, flags, len(payload)):
             if not (payload or missing or flags & (SYN | FIN | RST)):
                 return
-            half = self._open(key, packet)
+            half = self._open(key, packet, time)
         if not half.flow.finished:
-            half.flow.last_time = time
             stamp = Stamp(packet, time)
-            if not flags & RST:
-                half.advertise(window, stamp)
+            if time - half.flow.last_time > half.flow.silence:
+                half.flow.note_silence(half, stamp)
+            half.flow.last_time = time
+            half.advertise(window, flags, stamp)
             half.flow.add(half, seq, ack, flags, payload, missing, stamp)
             self._unswept += len(payload)
             if self._unswept > _SWEEP_OCTETS:
                 self._next_sweep = 0
 
-    def finish(self) -> Iterator[None]:
+    def finish(self, now: float = 0.0) -> Iterator[None]:
         """Pauses after each connection, so that what they held does not all pile up at once."""
         self._batch.flush()
         for flow in self._flows:
-            flow.finish()
+            flow.finish(now)
             yield
 
-    def _open(self, key: bytes, packet: int) -> Half:
+    def _open(self, key: bytes, packet: int, time: float) -> Half:
         if old := self._halves.get(key):
             self._forget(old.flow, packet)
         elif len(self._flows) >= MAX_FLOWS:
             self._evict(packet)
         extent = Extent(key, packet)
-        flow = Flow(Exchange(extent, self._observe, self._batch), impatient=self.impatient)
+        exchange = Exchange(extent, self._observe, self._batch)
+        flow = Flow(exchange, self._batch, time, impatient=self.impatient)
         self.ports[min(extent.ports)] += 1
         self._flows[flow] = key
         self._halves[reverse(key)], self._halves[key] = reversed(flow.halves)

@@ -1,18 +1,22 @@
 """Each command's latency, and what held up the slow ones, where the capture shows it."""
 
 from collections import Counter
-from collections.abc import Callable
 from math import inf
+from typing import Protocol
 
 from iwarp.capture._records import PEER, Command, Message, Sender, Stamp, elapsed
 from iwarp.capture._rules import Rule
-from iwarp.capture._tcp.delays import Delay, Delays
+from iwarp.capture._tcp.delays import LONG, NOTABLE, Delay, Delays
 from iwarp.capture._ulp.parties import PATIENT, READABLE, Entry, Party
 
-Report = Callable[[Sender, Stamp, Rule, str], None]
-
 # A wait is a stall if it is four times the connection's usual latency, within these bounds.
-_TIMES, _LEAST, _AT_FIRST, _MOST = 4, 0.001, 0.01, 0.1
+_TIMES, _LEAST, _AT_FIRST, _MOST = 4, 0.001, 0.01, NOTABLE
+
+
+class Report(Protocol):
+    def __call__(
+        self, sender: Sender, stamp: Stamp, rule: Rule, text: str, duration: float = ..., /
+    ) -> None: ...
 
 
 def _span(began: Stamp, ended: Stamp) -> str:
@@ -28,13 +32,13 @@ class Stalls:
         self._reported: set[tuple[Sender, str, Stamp]] = set()
         self._horizon = 0  # the packet of the latest retransmission
         self._ord_told = -inf  # when a command last waited for the ORD
+        self._server_told = -inf  # and for its server
+        self._open: list[Entry] = []  # at the end, those that are surely unanswered
         self._closed = False  # a window is, at the end
         self.shortage = "had no credits"
 
     def answered(self, entry: Entry, responder: Party, response: Message, ended: float) -> None:
-        command, outward, inward = entry.command, self._outward, self._inward
-        count = outward.retransmissions + outward.zero_windows
-        count += inward.retransmissions + inward.zero_windows
+        command, count = entry.command, self._outward.changes + self._inward.changes
         if count != self._counted:
             self._counted = count
             self._review(None)
@@ -44,6 +48,8 @@ class Stalls:
         threshold = self._threshold
         if latency >= threshold:
             self._explain(entry, responder, ended)
+            if latency >= LONG:
+                self._check_server(entry, ended, f"until packet {response.packet}")
             latency = threshold  # so that one stall does not hide the next
         threshold += (_TIMES * latency - threshold) / 8
         self._threshold = (
@@ -52,12 +58,33 @@ class Stalls:
 
     def unanswered(self, entry: Entry, responder: Party, last: Stamp) -> None:
         command = entry.command
-        if not command.transfers and any(buffer[3] & READABLE for buffer in entry.buffers):
+        if command.name not in PATIENT:
+            self._open.append(entry)
+        if not command.transfers and _needs_reads(entry):
             entry.ord_wait = responder.reads.until(last.time) - entry.ord_mark
         if last.time - command.time >= self._threshold:
             self._explain(entry, responder, last.time)
         if self._closed and not command.stall and command.name not in PATIENT:
             command.stall = "zero-window"  # which never opened
+
+    def died(self, sender: Sender, stamp: Stamp, how: str) -> None:
+        """Takes the connection's end, after `unanswered` has had each command that is left."""
+        if not self._open:
+            return
+        oldest = min((entry.command for entry in self._open), key=lambda each: each.packet)
+        number = f"{len(self._open):,} commands" if len(self._open) > 1 else "a command"
+        text = (
+            f"the peer {how} the connection with {number} unanswered; the oldest, {_title(oldest)},"
+        )
+        text += f" had waited {elapsed(oldest.time, stamp.time):,.3f} s"
+        if not oldest.stall:
+            text += f" for the {PEER[oldest.sender]}"
+        self._report(sender, stamp, Rule.UNANSWERED_COMMANDS, text)
+
+    def still_open(self, end: float) -> None:
+        """Takes the time at which the capture ends, if the connection outlives it."""
+        for entry in self._open:
+            self._check_server(entry, end, "up to the end")
 
     def resumed(self, party: Party, command: Command, message: Message) -> None:
         """Takes the first request or response that a party sends after it was out of credits."""
@@ -70,7 +97,8 @@ class Stalls:
         if wait >= self._threshold and message.time - ended.time <= max(self._threshold, wait / 10):
             command.stall = "credits"
             text = f"the peer {self.shortage} {_span(began, ended)}, so {command.name}"
-            self._report(party.sender, began, Rule.STALL, f"{text} {command.id:#x} had to wait")
+            text += f" {command.id:#x} had to wait"
+            self._report(party.sender, began, Rule.STALL, text, elapsed(began.time, ended.time))
 
     def finish(self, parties: list[Party], last: Stamp) -> Stamp:
         """Takes the last message, and returns the last that is known of the connection."""
@@ -83,7 +111,7 @@ class Stalls:
             since, waiting = party.credits.since, party.open or party.peer.open
             if since and waiting and last.time - since.time >= self._threshold:
                 text = f"the peer {self.shortage} {_span(since, last)}, and got no more"
-                self._report(party.sender, since, Rule.STALL, text)
+                self._report(party.sender, since, Rule.STALL, text, elapsed(since.time, last.time))
         return last
 
     def _review(self, last: Stamp | None) -> None:
@@ -91,16 +119,22 @@ class Stalls:
         reported: set[tuple[Sender, str, Stamp]] = set()
         for sender, delays in self._delays.items():
             for delay in sorted(delays.during(-inf, inf), key=lambda each: each.began):
+                if delay.cause == "read-response":  # this and a long zero window have been reported
+                    continue
                 if not (ended := delay.ended or last):
                     self._counted = -1  # the window is still closed, so look again
                     continue
                 if delay.cause == "retransmission":
                     self._horizon = max(self._horizon, ended.packet)
-                if (key := (sender, delay.cause, delay.began)) in self._reported:
+                key, seconds = (
+                    (sender, delay.cause, delay.began),
+                    elapsed(delay.began.time, ended.time),
+                )
+                if key in self._reported or (delay.cause == "zero-window" and seconds >= LONG):
                     reported.add(key)
-                elif not delay.ended or ended.time - delay.began.time >= self._threshold:
+                elif not delay.ended or seconds >= self._threshold:
                     reported.add(key)
-                    self._report(sender, delay.began, Rule.STALL, _words(sender, delay, ended))
+                    self._report(sender, delay.began, Rule.STALL, describe(sender, delay), seconds)
         self._reported = reported
 
     def _released(self, response: Message, ended: float) -> float:
@@ -116,11 +150,9 @@ class Stalls:
         command = entry.command
         if command.name in PATIENT:
             return
-        half, waits = (ended - command.time) / 2, Counter[str]()
-        if self._counted:
-            for delays in self._delays.values():
-                for delay in delays.during(command.time, ended):
-                    waits[delay.cause] += round(delay.overlap(command.time, ended) * 1e9)
+        half, waits = (ended - command.time) / 2, self._waits(command, ended)
+        if not _needs_reads(entry):
+            del waits["read-response"]
         if waits.total() >= half * 1e9:
             [(command.stall, _)] = waits.most_common(1)
         elif entry.ord_wait >= half:
@@ -130,11 +162,41 @@ class Stalls:
                 text = f"the peer had used up its ORD of {responder.ord}, so the Read for"
                 text += f" {command.name} {command.id:#x} waited {entry.ord_wait * 1e3:,.1f} ms"
                 stamp = Stamp(command.packet, command.time)
-                self._report(responder.sender, stamp, Rule.STALL, text)
+                self._report(responder.sender, stamp, Rule.STALL, text, entry.ord_wait)
+
+    def _waits(self, command: Command, ended: float) -> Counter[str]:
+        """Nanoseconds of the command's time, by cause."""
+        waits = Counter[str]()
+        if self._counted:
+            for delays in self._delays.values():
+                for delay in delays.during(command.time, ended):
+                    waits[delay.cause] += round(delay.overlap(command.time, ended) * 1e9)
+        return waits
+
+    def _check_server(self, entry: Entry, ended: float, until: str) -> None:
+        """What neither TCP nor the command's Reads account for is the server's own time."""
+        command = entry.command
+        if command.stall or command.name in PATIENT or command.time <= self._server_told:
+            return
+        others = self._waits(command, ended).total() / 1e9 + entry.read_wait + entry.ord_wait
+        seconds = elapsed(command.time + others, ended)
+        if seconds >= max(LONG, others):
+            self._server_told = ended  # the commands that waited beside it are the same wait
+            text = f"the peer owed the response to {_title(command)} for {seconds:,.3f} s, {until}"
+            stamp = Stamp(command.packet, command.time)
+            self._report(PEER[command.sender], stamp, Rule.LONG_WAIT, text, seconds)
 
 
-def _words(sender: Sender, delay: Delay, ended: Stamp) -> str:
-    span = _span(delay.began, ended) if delay.ended else "from here to the end"
+def _needs_reads(entry: Entry) -> bool:
+    return any(buffer[3] & READABLE for buffer in entry.buffers)
+
+
+def _title(command: Command) -> str:
+    return f"{command.name} {command.id:#x} of packet {command.packet}"
+
+
+def describe(sender: Sender, delay: Delay) -> str:
+    span = _span(delay.began, delay.ended) if delay.ended else "from here to the end"
     if delay.cause == "retransmission":
         return f"the peer's data waited for a TCP retransmission {span}"
     return f"the peer could not send: the {PEER[sender]} had a TCP zero window {span}"

@@ -1,0 +1,173 @@
+"""Who kept a connection waiting, and how its TCP fared, whatever the connection carries.
+
+A wait is laid at the door of the side that owed the next message, and only for the time in which
+TCP would have carried that message.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+from iwarp.capture._mpa.exchange import Exchange
+from iwarp.capture._mpa.stream import Stream
+from iwarp.capture._rdmap.assembly import TITLES
+from iwarp.capture._rdmap.side import Side
+from iwarp.capture._records import PEER, Sender, Stamp, elapsed
+from iwarp.capture._rules import Rule
+from iwarp.capture._tcp.delays import LONG, NOTABLE
+from iwarp.capture._tcp.health import QUIET
+from iwarp.capture._ulp.stalls import Report, describe
+
+# Losing this share of the segments is worth a warning: after a few losses if they cost notable
+# time, and after many even if each was soon made good.
+_LOSS_RATE, _FEW_LOSSES, _MANY_LOSSES = 0.01, 3, 50
+
+
+class _Debt(NamedTuple):
+    since: Stamp
+    what: str
+    is_read: bool = False
+
+
+class Waits:
+    """`has_commands` says whether the stage that follows commands reports TCP's short delays."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        sides: dict[Sender, Side],
+        report: Report,
+        has_commands: Callable[[], bool],
+    ) -> None:
+        self._exchange, self._sides, self._report = exchange, sides, report
+        self._has_commands = has_commands
+        self._streams = {sender: exchange.stream(sender) for sender in PEER}
+        self._reviewed = dict.fromkeys(PEER, 0)  # the packet that began the last delay reported
+        self.frames: dict[Sender, Stamp] = {}  # the startup frames
+        for sender, stream in self._streams.items():
+            stream.health.on_resume = partial(self._resumed, sender)
+
+    def _resumed(self, sender: Sender, since: Stamp, now: Stamp) -> None:
+        if now.time - since.time >= NOTABLE:
+            self._review(sender, now.time)
+        if debt := self._debt(sender, since):
+            self._waited(sender, debt, max(since, debt.since), now, f"until packet {now.packet}")
+
+    def finish(self, last: Stamp) -> float:
+        """Takes the last message or ending, and returns until when the connection was watched."""
+        resets = [
+            each.ending[0] for each in self._streams.values() if each.ending and each.ending[1]
+        ]
+        end = Stamp(last.packet, min(resets).time if resets else self._until())
+        for sender, stream in self._streams.items():
+            health = stream.health
+            health.on_resume = None
+            self._review(sender, end.time, final=True)
+            self._check_losses(sender)
+            if health.delivered and (debt := self._debt(sender, health.unsent, final=True)):
+                self._waited(sender, debt, max(health.unsent, debt.since), end, "up to the end")
+        return end.time
+
+    def _until(self) -> float:
+        return self._streams["initiator"].health.until
+
+    # What a side owed
+
+    def _debt(self, sender: Sender, since: Stamp, *, final: bool = False) -> _Debt | None:
+        side, stream = self._sides[sender], self._streams[sender]
+        if stream.ending or side.terminate or side.peer.terminate or is_adrift(stream):
+            return None
+        if (asked := side.peer.requests).all_answered:
+            for request in asked.outstanding:
+                if request.length or not final:  # an empty Read may just precede a close
+                    what = f"the response to the {TITLES[request.op]} of packet {request.packet}"
+                    return _Debt(Stamp(request.packet, request.time), what, is_read=True)
+        if sender == "responder" and self._awaits_reply():
+            return _Debt(self.frames["initiator"], "its MPA Reply")
+        if side.rtr_due:
+            return _Debt(self.frames["responder"], "its RTR")
+        if side.whole and (stream.framing.inside_fpdu or side.is_inside_message):
+            return _Debt(since, "the rest of a message")
+        return None
+
+    def _awaits_reply(self) -> bool:
+        responder = self._streams["responder"]
+        unheard = responder.from_start and not responder.window.offset
+        return unheard and self.frames.keys() == {"initiator"}
+
+    def _waited(self, sender: Sender, debt: _Debt, began: Stamp, ended: Stamp, until: str) -> None:
+        for stream in self._streams.values():
+            for delay in stream.delays.during(began.time, ended.time):
+                if delay.cause == "retransmission" and delay.ended:
+                    began = max(began, delay.ended)
+                elif delay.cause == "zero-window":
+                    began = max(began, delay.ended or ended)
+        seconds = elapsed(began.time, ended.time)
+        if debt.is_read and seconds > QUIET:
+            self._streams[sender].delays.answered_late(began, ended)
+        if seconds >= (NOTABLE if debt.is_read else LONG):
+            text = f"the peer owed {debt.what}, and sent nothing for {seconds:,.3f} s, {until}"
+            self._report(
+                sender, began, Rule.LONG_WAIT if seconds >= LONG else Rule.STALL, text, seconds
+            )
+
+    # What TCP did
+
+    def _review(self, sender: Sender, now: float, *, final: bool = False) -> None:
+        delays = self._streams[sender].delays.during(-inf, inf)
+        for delay in sorted(delays, key=lambda each: each.began):
+            if delay.cause == "read-response" or delay.began.packet <= self._reviewed[sender]:
+                continue
+            seconds = elapsed(delay.began.time, delay.ended.time if delay.ended else now)
+            if seconds < NOTABLE or not (delay.ended or final):
+                continue
+            self._reviewed[sender] = delay.began.packet
+            if delay.cause == "zero-window" and seconds >= LONG:
+                until = f"until packet {delay.ended.packet}" if delay.ended else "up to the end"
+                text = f"the peer stopped reading: its TCP window was zero for {seconds:,.3f} s,"
+                self._report(
+                    PEER[sender], delay.began, Rule.ZERO_WINDOW, f"{text} {until}", seconds
+                )
+            elif not self._has_commands():
+                self._report(sender, delay.began, Rule.STALL, describe(sender, delay), seconds)
+
+    def _check_losses(self, sender: Sender) -> None:
+        stream = self._streams[sender]
+        health, held = stream.health, stream.delays.retransmitting
+        enough = _FEW_LOSSES if held >= NOTABLE else _MANY_LOSSES
+        is_lossy = health.losses >= max(enough, _LOSS_RATE * health.segments)
+        if not (is_lossy or (health.losses and held >= LONG)):
+            return
+        share = health.retransmissions / health.segments
+        text = f"TCP lost the peer's data: {health.retransmissions:,} of its {health.segments:,}"
+        text += f" segments ({share:.1%}) were retransmissions, which held it up for {held:,.3f} s"
+        if not health.delivered and health.last_loss > health.unsent:
+            text += f"; the {PEER[sender]} never acknowledged the last"
+        span = elapsed(health.first_loss.time, health.last_loss.time)
+        self._report(sender, health.first_loss, Rule.PACKET_LOSS, text, span)
+
+
+def is_adrift(stream: Stream) -> bool:
+    """Whether its latest octets could not be read, and so may have held what it owed."""
+    framing = stream.framing
+    return framing.skipped > 0 or (bool(stream.window.data) and not framing.inside_fpdu)
+
+
+def tcp_fields(attempts: list[Exchange]) -> dict[str, Any]:
+    """Those of a `Connection`, which after a fallback has had two TCP connections."""
+    streams = [stream for exchange in attempts for stream in exchange.streams]
+    breaker = max(streams, key=lambda stream: stream.health.silence)
+    seconds, ended = breaker.health.silence
+    fields = {
+        "retransmissions": sum(stream.health.retransmissions for stream in streams),
+        "zero_windows": sum(stream.health.zero_windows for stream in streams),
+        "longest_silence": round(seconds, 9),
+    }
+    if not seconds:
+        return fields
+    return fields | {
+        "silence_time": ended.time - seconds,
+        "silence_ended_by": breaker.sender,
+        "silence_packet": ended.packet,
+    }
