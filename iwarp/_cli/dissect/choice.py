@@ -1,42 +1,29 @@
 """Which views the arguments ask for."""
 
 import argparse
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from iwarp._cli.dissect import views
 from iwarp._cli.dissect.extraction import Extractor
-from iwarp._cli.dissect.hiding import WithoutCommands
+from iwarp._cli.dissect.filters import Filter
+from iwarp._cli.dissect.listings import Commands, Timeline
+from iwarp._cli.dissect.summary import Summary
+from iwarp._cli.dissect.views import Json, View
 
 _CAPTURES = ".pcap", ".pcapng", ".cap", ".gz", ".xz", ".bz2", ".zst", ".lz4"
 
 
-def needs_commands(arguments: argparse.Namespace) -> bool:
-    """The summary and the page always show them; JSON and the timeline only when asked."""
-    return bool(_asks_for_commands(arguments) or arguments.html or not _lists(arguments))
-
-
-def hides_commands(arguments: argparse.Namespace) -> bool:
-    """Whether they are decoded for the page alone, beside a listing that does not show them."""
-    return bool(arguments.html and _lists(arguments) and not _asks_for_commands(arguments))
-
-
 def needs_messages(arguments: argparse.Namespace) -> bool:
     """The summary and the list of commands count them from each connection's totals."""
-    return bool(_lists(arguments) or arguments.html or arguments.extract)
+    return bool(arguments.json or _is_timeline(arguments) or arguments.html or arguments.extract)
 
 
-def _asks_for_commands(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.commands or arguments.protocol)
+def _is_timeline(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.timeline or (arguments.payloads and not arguments.html))
 
 
-def _lists(arguments: argparse.Namespace) -> bool:
-    """Whether each message is printed."""
-    return bool(arguments.json or arguments.timeline or (arguments.payloads and not arguments.html))
-
-
-def choose(arguments: argparse.Namespace, passed_over: Counter[int]) -> Iterator[views.View]:
+def choose(arguments: argparse.Namespace, filter: Filter) -> Iterator[View]:
+    payloads, everything, filters = arguments.payloads, arguments.all, filter.words
     if arguments.html:
         from iwarp._cli.dissect.html.page import Page
 
@@ -44,15 +31,22 @@ def choose(arguments: argparse.Namespace, passed_over: Counter[int]) -> Iterator
             raise ValueError("--html - takes stdout, so it cannot go with --json or --timeline")
         if Path(arguments.html).suffix.lower() in _CAPTURES:  # as after `--html *.pcap`
             raise ValueError(f"--html names the page to write, and {arguments.html} is not a page")
-        yield Page(arguments.html, payloads=arguments.payloads)
+        yield Page(arguments.html, payloads=payloads, filters=filters)
     if arguments.extract:  # after the page has been checked, since this makes its folder
         inputs = [*arguments.files, *arguments.esp_keys]
-        yield Extractor(Path(arguments.extract), inputs, passed_over)
+        yield Extractor(Path(arguments.extract), inputs, filter.passed_over)
     several = len(arguments.files) > 1 and not arguments.merge
-    if _lists(arguments):
-        view = (views.Json if arguments.json else views.Timeline)(
-            several=several, payloads=arguments.payloads
+    commands = bool(arguments.commands or arguments.protocol)
+    if arguments.json:
+        yield Json(several=several, payloads=payloads, commands=commands)
+    elif _is_timeline(arguments):
+        yield Timeline(
+            several=several,
+            payloads=payloads,
+            commands=commands,
+            everything=everything,
+            filters=filters,
         )
-        yield WithoutCommands(view) if hides_commands(arguments) else view
     elif arguments.html != "-":
-        yield (views.Commands if arguments.commands else views.Summary)(several=several)
+        view = Commands if arguments.commands else Summary
+        yield view(several=several, everything=everything, filters=filters)

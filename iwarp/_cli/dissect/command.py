@@ -11,8 +11,8 @@ def add_to(commands: common.Commands) -> None:
     parser = commands.add_parser(
         "dissect",
         help="explain the iWARP in a capture",
-        description="Says what each connection negotiated, what happened, and who broke which"
-        " rule. The exit status is 1 if a finding is an error, or if there is no iWARP to show.",
+        description="Says what went wrong, worst first, and then what the connections negotiated"
+        " and did. The exit status is 1 if a finding is an error, or there is no iWARP to show.",
     )
     add, number = parser.add_argument, common.whole_number
     add(
@@ -22,7 +22,8 @@ def add_to(commands: common.Commands) -> None:
         help="pcap, pcapng or Network Monitor, compressed or not; - is stdin",
     )
     add("--merge", action="store_true", help="read the files as one capture, in time order")
-    add("--commands", action="store_true", help="show each storage command and its status")
+    add("--all", action="store_true", help="show every connection and finding, past 80 lines")
+    add("--commands", action="store_true", help="list each storage command and its status")
     add(
         "--protocol",
         choices=["nvme", "rpc", "smbd", "iser"],

@@ -11,7 +11,7 @@ from iwarp._cli.dissect.views import View
 from iwarp._cli.output import complain
 from iwarp._outputs import Kind, Output, refusing
 from iwarp.capture import Connection, Message
-from iwarp.capture._records import Record
+from iwarp.capture._records import Event
 
 # A payload may hold anything, so only its name says that an earlier run wrote the file.
 _PAYLOAD = Kind("a payload", re.compile(b""))
@@ -35,7 +35,7 @@ class Extractor(View):
             destinations.check(_output(path))
         destinations.keep_apart(inputs, map(str, earlier))
 
-    def show(self, file: str, record: Record) -> None:
+    def show(self, file: str, record: Event) -> None:
         if isinstance(record, Connection):
             del self._numbers[record.id]
         if not isinstance(record, Message):

@@ -145,15 +145,13 @@ class Statistics:
             for protocol, name in sorted(self._rows, key=order)
         ]
 
-    def notable(self) -> Iterator[tuple[str, str, Command | None]]:
-        """Labels, lines, and the commands that they name."""
+    def notable(self) -> dict[str, list[tuple[str, Command | None]]]:
+        """By label, lines and the commands that they name."""
         slowest = [command for *_, command in sorted(self._slowest, reverse=True)]
-        for label, lines in {
-            "Failed": self._failed.lines(),
-            "Unanswered": self._unanswered.lines(),
-            "Slowest": (
+        return {
+            "Failed": list(self._failed.lines()),
+            "Unanswered": list(self._unanswered.lines()),
+            "Slowest": [
                 (f"{wording.mention(each)}: {wording.delay(each)}", each) for each in slowest
-            ),
-        }.items():
-            for index, (line, command) in enumerate(lines):
-                yield "" if index else label, line, command
+            ],
+        }

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from iwarp._cli.dissect import terms
 from iwarp.capture._dissect import Dissection
 from iwarp.capture._rdmap.assembly import TITLES
-from iwarp.capture._records import Command, Connection, Finding, Message, Record, Startup
+from iwarp.capture._records import Closing, Command, Connection, Event, Finding, Message, Startup
 from iwarp.capture._tcp.extent import Extent
 
 _BY_TITLE = {terms.op(title): op for op, title in TITLES.items()}
@@ -27,7 +27,7 @@ class Candidate:
 
     extents: list[Extent] = field(default_factory=list)
     chosen: bool = False
-    waiting: list[Record] = field(default_factory=list)  # until it is chosen
+    waiting: list[Event] = field(default_factory=list)  # until it is chosen
     hidden: list[str] = field(default_factory=list)  # the rules of findings at other times
     handshake: int = 0  # its last packet before any message
 
@@ -46,12 +46,13 @@ class Filter:
         self.narrows = bool(self._hosts or self._ports or self._by_content or any(self._moments))
         self.needs_messages = self._by_content or any(self._moments)
         self.active = bool(self.narrows or self._only or self._keeps)
+        self.words = " ".join(_options(arguments))  # for the views to name
         self.span = -math.inf, math.inf
         self.kept: list[Candidate] = []  # the chosen ones of the present capture, for --write
         self.matches = 0  # connections
         self.passed_over = Counter[int]()  # messages, by open connection
 
-    def apply(self, dissection: Dissection, on_start: Callable[[float], None]) -> Iterator[Record]:
+    def apply(self, dissection: Dissection, on_start: Callable[[float], None]) -> Iterator[Event]:
         def begin(start: float) -> None:
             self._begin(start)
             on_start(start)
@@ -81,7 +82,7 @@ class Filter:
         ):
             self._candidates.setdefault(id, Candidate()).extents.append(extent)
 
-    def _take(self, candidate: Candidate, record: Record) -> Iterator[Record]:
+    def _take(self, candidate: Candidate, record: Event) -> Iterator[Event]:
         since, until = self.span
         timely = record.time <= until and record.time + _duration(record) >= since
         if isinstance(record, Message | Command):
@@ -98,6 +99,8 @@ class Filter:
         elif not timely:
             if isinstance(record, Finding):
                 candidate.hidden.append(record.rule)
+            return
+        elif isinstance(record, Closing) and self._by_content:
             return
         elif self._by_content and not candidate.chosen:
             candidate.waiting.append(record)
@@ -131,9 +134,24 @@ class Filter:
             self.kept.append(candidate)
 
 
-def _duration(record: Record) -> float:
+def _options(arguments: argparse.Namespace) -> Iterator[str]:
+    if arguments.connection:
+        yield f"--connection {arguments.connection}"
+    for host in arguments.host:
+        yield f"--host {host if host.num_addresses > 1 else host.network_address}"
+    yield from (f"--port {port}" for port in arguments.port)
+    yield from (f"--stag {stag:#010x}" for stag in arguments.stag)
+    yield from (f"--op {op}" for op in arguments.op)
+    for name, moment in ("since", arguments.since), ("until", arguments.until):
+        if moment:
+            yield f"--{name} {moment.given}"
+
+
+def _duration(record: Event) -> float:
     if isinstance(record, Connection):
         return record.duration
+    if isinstance(record, Finding):
+        return record.duration or 0.0
     return (record.latency or 0.0) if isinstance(record, Command) else 0.0
 
 

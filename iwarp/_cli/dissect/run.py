@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING
 
 from iwarp._cli import destinations
-from iwarp._cli.dissect import choice, hiding, views, wording
+from iwarp._cli.dissect import choice, views, wording
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
 from iwarp._cli.text_files import read_text
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             from iwarp._cli.dissect.excerpt import Excerpt
 
             reading.excerpt = stack.enter_context(Excerpt(arguments.write, reading.keys))
-        wanted = choice.choose(arguments, reading.filter.passed_over)
+        wanted = choice.choose(arguments, reading.filter)
         chosen = [stack.enter_context(view) for view in wanted]
         captures = [names] if arguments.merge else [[name] for name in names]
         status = max(reading.read(each, chosen) for each in captures)
@@ -66,8 +66,7 @@ class _Reading:
         if arguments.extract or (arguments.payloads and arguments.json):
             keep = arguments.max_payload
         messages = choice.needs_messages(arguments) or self.filter.needs_messages
-        self._detail = Detail(keep, choice.needs_commands(arguments), arguments.protocol, messages)
-        self._hides_commands = choice.hides_commands(arguments)
+        self._detail = Detail(keep, True, arguments.protocol, messages, closings=messages)
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
         self.ids = 0  # connections are numbered on through the files
@@ -101,7 +100,7 @@ class _Reading:
         if self.filter.matches or not self.filter.narrows:
             for view in chosen:
                 view.end_of_file(tally)
-        return 1 if tally["failure"] else 0
+        return 1 if tally["error"] else 0
 
     def _show(
         self, dissection: Dissection, label: str, chosen: list[views.View]
@@ -127,7 +126,6 @@ class _Reading:
                     tally[type(record).__name__.lower()] += 1
                     if isinstance(record, Connection):
                         tally.update(wording.severities(record))
-                        tally["failure"] += self._fails(record)
                         messages += 0 if self._detail.messages else _messages(record)
                     elif isinstance(record, Finding) and record.connection is None:
                         hints.append(
@@ -142,12 +140,6 @@ class _Reading:
             return Counter(), [dissection.analyser.contents(), *hints[:_HINTS]]
         tally["message"] = messages
         return tally, []
-
-    def _fails(self, connection: Connection) -> bool:
-        """The exit status goes by what is printed, so a page beside a listing never changes it."""
-        if self._hides_commands:
-            connection = hiding.without_commands(connection)
-        return bool(wording.severities(connection)["error"])
 
 
 def _messages(connection: Connection) -> int:

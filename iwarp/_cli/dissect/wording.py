@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from iwarp._causes import describe
+from iwarp._cli.dissect import clock
 from iwarp.capture import Command, Connection, Finding, Message, Startup, Totals
 from iwarp.capture._rdmap.assembly import TITLES
+from iwarp.capture._records import Closing
 from iwarp.capture._rules import Rule
+from iwarp.capture._tcp.delays import LONG
 from iwarp.capture._ulp.parties import PATIENT
 from iwarp.capture._ulp.upper import DECODERS
 
@@ -15,9 +18,11 @@ _NO_DATA = "read_request", "atomic_request", "atomic_response", "terminate"
 _STALLS = {
     "retransmission": "held up by a TCP retransmission",
     "zero-window": "held up by a TCP zero window",
+    "read-response": "held up by the client's late Read Response",
     "ord": "held up because the ORD was used up",
     "credits": "held up for want of credits",
 }
+_SEVERITIES = {rule.label: rule.severity for rule in Rule}
 
 
 def count(number: int, noun: str) -> str:
@@ -39,7 +44,9 @@ def octets(data: bytes, total: int = 0) -> str:
     return (repr(text) if readable else data[:_SHOWN].hex()) + more
 
 
-def title(record: Startup | Message | Command) -> str:
+def title(record: Startup | Message | Command | Closing) -> str:
+    if isinstance(record, Closing):
+        return "TCP reset" if record.reset else "TCP close"
     if isinstance(record, Command):
         return record.name
     if isinstance(record, Message):
@@ -47,7 +54,9 @@ def title(record: Startup | Message | Command) -> str:
     return "MPA Request" if record.sender == "initiator" else "MPA Reply"
 
 
-def contents(record: Startup | Message | Command) -> str:
+def contents(record: Startup | Message | Command | Closing) -> str:
+    if isinstance(record, Closing):
+        return "RST" if record.reset else "FIN"
     if isinstance(record, Command):
         return ", ".join(_command(record))
     parts = _startup(record) if isinstance(record, Startup) else _message(record)
@@ -173,8 +182,8 @@ def finding(found: Finding) -> str:
 def severities(connection: Connection) -> Counter[str]:
     """Its findings by severity, with those that were only counted."""
     found: Counter[str] = Counter()
-    for rule in Rule:
-        found[rule.severity] += connection.findings.get(rule.label, 0)
+    for rule, number in connection.findings.items():
+        found[_SEVERITIES[rule]] += number
     return found
 
 
@@ -182,8 +191,15 @@ def heading(connection: Connection) -> str:
     return f"Connection {connection.id}: {connection.initiator} -> {connection.responder}"
 
 
-def story(connection: Connection, commands: str | None = None) -> Iterator[tuple[str, str]]:
-    """Labels and lines."""
+def brief(connection: Connection) -> str:
+    """One line in place of its story."""
+    return "; ".join(
+        filter(None, (f"{heading(connection)}, {end(connection)}", _rules(connection)))
+    )
+
+
+def story(connection: Connection, commands: str | None, start: float) -> Iterator[tuple[str, str]]:
+    """Labels and lines. `start` is the time at which the capture begins."""
     if connection.first_request:
         yield "First try", f"{contents(connection.first_request)}; no Reply, so it fell back"
     for label, frame in ("Request", connection.request), ("Reply", connection.reply):
@@ -191,14 +207,38 @@ def story(connection: Connection, commands: str | None = None) -> Iterator[tuple
         yield label, contents(frame) if frame else absent
     if connection.end not in ("rejected", "unanswered"):
         label = "Agreed" if connection.request and connection.reply else "Inferred"
-        yield label, ", ".join(_agreed(connection)) or "nothing"
+        yield label, agreed(connection)
     for sender, totals in connection.totals.items():
         for index, line in enumerate(_totals(totals)):
             yield "" if index else sender.title(), line
     if commands:
         yield "Commands", commands
     span = f"packets {connection.packet} to {connection.last_packet}"
-    yield "Ended", f"{_end(connection)} ({span}, {seconds(connection.duration)})"
+    counts = tcp_counts(connection.retransmissions, connection.zero_windows)
+    yield "TCP", f"{counts}, longest silence {silence(connection, start)}"
+    yield "Ended", f"{end(connection)} ({span}, {seconds(connection.duration)})"
+    if connection.findings:
+        yield "Findings", _rules(connection)
+
+
+def _rules(connection: Connection) -> str:
+    return ", ".join(f"{number:,} x {rule}" for rule, number in connection.findings.items())
+
+
+def tcp_counts(retransmissions: int, zero_windows: int) -> str:
+    return f"{count(retransmissions, 'retransmission')}, {count(zero_windows, 'zero window')}"
+
+
+def silence(connection: Connection, start: float) -> str:
+    text = seconds(connection.longest_silence)
+    if connection.longest_silence < LONG or connection.silence_time is None:
+        return text
+    text += f", from {clock.time_of_day(connection.silence_time, start)}"
+    return f"{text} until the {connection.silence_ended_by}'s packet {connection.silence_packet}"
+
+
+def agreed(connection: Connection) -> str:
+    return ", ".join(_agreed(connection)) or "nothing"
 
 
 def _agreed(connection: Connection) -> Iterator[str]:
@@ -240,7 +280,7 @@ def _totals(totals: Totals) -> Iterator[str]:
         yield f"Reads: at most {totals.most_reads_outstanding} outstanding, {latency}"
 
 
-def _end(connection: Connection) -> str:
+def end(connection: Connection) -> str:
     if connection.end == "open":
         return "still open when the capture ends"
     if connection.end == "unanswered":

@@ -59,6 +59,8 @@ class Conversation:
             exchange, self._sides, self.report, lambda: bool(upper and upper.decoder)
         )
         self._tells_closings = detail.closings
+        if earlier:
+            earlier._waits.stop()
         self._frames: dict[Sender, Startup] = {}
         self._findings: dict[str, int] = earlier._findings if earlier else {}
         self._first: Stamp | None = earlier._first if earlier else None
@@ -200,6 +202,8 @@ class Conversation:
             by, stamp, _ = self.ending
             self.report(by, stamp, *_handshake.unanswered(request, by, self.ending.how))
         self._emit(self._record())
+        if self._earlier:  # its TCP may linger, but nothing follows the record
+            self._earlier._tells_closings = False
 
     def _check_commands(self, upper: Upper, end: float) -> None:
         """Reports the commands that are still open."""

@@ -7,7 +7,7 @@ TCP would have carried that message.
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._mpa.stream import Stream
@@ -27,7 +27,7 @@ _LOSS_RATE, _FEW_LOSSES, _MANY_LOSSES = 0.01, 3, 50
 class _Debt(NamedTuple):
     since: Stamp
     what: str
-    is_read: bool = False
+    kind: Literal["read", "startup", "rest"]
 
 
 class Waits:
@@ -40,7 +40,7 @@ class Waits:
         report: Report,
         has_commands: Callable[[], bool],
     ) -> None:
-        self._exchange, self._sides, self._report = exchange, sides, report
+        self._sides, self._report = sides, report
         self._has_commands = has_commands
         self._streams = {sender: exchange.stream(sender) for sender in PEER}
         self._reviewed = dict.fromkeys(PEER, 0)  # the packet that began the last delay reported
@@ -52,25 +52,42 @@ class Waits:
         if now.time - since.time >= NOTABLE:
             self._review(sender, now.time)
         if debt := self._debt(sender, since):
-            self._waited(sender, debt, max(since, debt.since), now, f"until packet {now.packet}")
+            self._waited(
+                sender,
+                debt,
+                max(since, debt.since),
+                now,
+                f"until packet {now.packet}",
+                pending=False,
+            )
+
+    def stop(self) -> None:
+        for stream in self._streams.values():
+            stream.health.on_resume = None
 
     def finish(self, last: Stamp) -> float:
         """Takes the last message or ending, and returns until when the connection was watched."""
         resets = [
             each.ending[0] for each in self._streams.values() if each.ending and each.ending[1]
         ]
-        end = Stamp(last.packet, min(resets).time if resets else self._until())
+        until = min(resets).time if resets else self._streams["initiator"].health.until
+        end = Stamp(last.packet, until)
+        self.stop()
+        is_open = not any(stream.ending for stream in self._streams.values())
         for sender, stream in self._streams.items():
             health = stream.health
-            health.on_resume = None
             self._review(sender, end.time, final=True)
             self._check_losses(sender)
             if health.delivered and (debt := self._debt(sender, health.unsent, final=True)):
-                self._waited(sender, debt, max(health.unsent, debt.since), end, "up to the end")
+                self._waited(
+                    sender,
+                    debt,
+                    max(health.unsent, debt.since),
+                    end,
+                    "up to the end",
+                    pending=is_open,
+                )
         return end.time
-
-    def _until(self) -> float:
-        return self._streams["initiator"].health.until
 
     # What a side owed
 
@@ -82,13 +99,13 @@ class Waits:
             for request in asked.outstanding:
                 if request.length or not final:  # an empty Read may just precede a close
                     what = f"the response to the {TITLES[request.op]} of packet {request.packet}"
-                    return _Debt(Stamp(request.packet, request.time), what, is_read=True)
+                    return _Debt(Stamp(request.packet, request.time), what, "read")
         if sender == "responder" and self._awaits_reply():
-            return _Debt(self.frames["initiator"], "its MPA Reply")
+            return _Debt(self.frames["initiator"], "its MPA Reply", "startup")
         if side.rtr_due:
-            return _Debt(self.frames["responder"], "its RTR")
+            return _Debt(self.frames["responder"], "its RTR", "startup")
         if side.whole and (stream.framing.inside_fpdu or side.is_inside_message):
-            return _Debt(since, "the rest of a message")
+            return _Debt(since, "the rest of a message", "rest")
         return None
 
     def _awaits_reply(self) -> bool:
@@ -96,7 +113,10 @@ class Waits:
         unheard = responder.from_start and not responder.window.offset
         return unheard and self.frames.keys() == {"initiator"}
 
-    def _waited(self, sender: Sender, debt: _Debt, began: Stamp, ended: Stamp, until: str) -> None:
+    def _waited(
+        self, sender: Sender, debt: _Debt, began: Stamp, ended: Stamp, until: str, *, pending: bool
+    ) -> None:
+        """With `pending`, the capture ends while the connection is still waiting."""
         for stream in self._streams.values():
             for delay in stream.delays.during(began.time, ended.time):
                 if delay.cause == "retransmission" and delay.ended:
@@ -104,13 +124,13 @@ class Waits:
                 elif delay.cause == "zero-window":
                     began = max(began, delay.ended or ended)
         seconds = elapsed(began.time, ended.time)
-        if debt.is_read and seconds > QUIET:
+        if debt.kind == "read" and seconds > QUIET:
             self._streams[sender].delays.answered_late(began, ended)
-        if seconds >= (NOTABLE if debt.is_read else LONG):
+        if seconds >= (NOTABLE if debt.kind == "read" else LONG):
             text = f"the peer owed {debt.what}, and sent nothing for {seconds:,.3f} s, {until}"
-            self._report(
-                sender, began, Rule.LONG_WAIT if seconds >= LONG else Rule.STALL, text, seconds
-            )
+            # A slow startup harms nothing if it completes, and has a rule of its own if it fails.
+            is_grave = seconds >= LONG and (debt.kind != "startup" or pending)
+            self._report(sender, began, Rule.LONG_WAIT if is_grave else Rule.STALL, text, seconds)
 
     # What TCP did
 

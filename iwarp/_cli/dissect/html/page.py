@@ -7,27 +7,30 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib import resources
 
 from iwarp._cli import destinations
 from iwarp._cli.dissect import wording
+from iwarp._cli.dissect.answer import Answer, Line
 from iwarp._cli.dissect.figures import COLUMNS, Counts, Statistics
-from iwarp._cli.dissect.html.series import Series
+from iwarp._cli.dissect.html.series import Series, key
 from iwarp._cli.dissect.views import View
 from iwarp._cli.output import printable
 from iwarp._outputs import PAGE, Output
 from iwarp.capture import Command, Connection, Finding, Message, Startup
-from iwarp.capture._records import Record
+from iwarp.capture._records import Closing, Event
 
 # A failure is usually near the start or the end, so of a longer capture the middle is left out.
 FIRST_ROWS, LAST_ROWS, MAX_CONNECTIONS = 100_000, 25_000, 10_000
-# Findings and the slowest commands so far are kept there too, each with the rows before it.
+# Findings and notable commands are kept there too, each with the rows before it. So are as many
+# connections again, if they have an error or a warning.
 FINDING_ROWS, _CONTEXT = 25_000, 10
 
-_Shown = Startup | Message | Command | Finding
+_Shown = Startup | Message | Command | Finding | Closing
 _Row = tuple[int, int, _Shown]  # its place among all rows and among its connection's
+_SCRIPTS = "plots.js", "rows.js", "ladder.js", "search.js", "page.js"
 _PAYLOAD = 64  # octets that a row shows
 
 
@@ -45,8 +48,9 @@ def _digest(text: str) -> str:
 
 
 def _row(number: int, record: _Shown) -> list[object]:
-    """The last item is the same for a command and its messages."""
-    group = None
+    """In the order in which ladder.js reads it. A command and its messages share a `group`."""
+    group, last_packet = None, record.packet
+    stags: Iterable[int | None] = ()
     if isinstance(record, Finding):
         kind = title = str(record.severity)
         text = wording.finding(record)
@@ -54,23 +58,38 @@ def _row(number: int, record: _Shown) -> list[object]:
         kind, title, text = "startup", wording.title(record), wording.contents(record)
     if isinstance(record, Command):
         kind = "failed" if record.failed else "unanswered" if record.latency is None else "command"
-        group = f"{record.packet}:{record.id}"
+        group, stags = key(record.packet, record.id), record.stags
     elif isinstance(record, Message):
-        kind = record.op
+        kind, last_packet, stags = record.op, record.last_packet, (record.stag, record.sink_stag)
         if record.command_id is not None:
-            group = f"{record.command_packet}:{record.command_id}"
+            group = key(record.command_packet, record.command_id)
+    elif isinstance(record, Closing):
+        kind = "reset" if record.reset else "close"
     outward = int(record.sender == "initiator")
-    return [
-        record.connection,
-        number,
-        record.packet,
-        record.time,
-        outward,
-        kind,
-        title,
-        text,
-        group,
+    place = record.connection, number, record.packet, last_packet, record.time
+    return [*place, outward, kind, title, text, group, [each for each in stags if each is not None]]
+
+
+def _line(line: Line) -> dict[str, object]:
+    """Its `link` holds a connection's number, and fields by which to find one of its rows."""
+    about = line.about
+    link: dict[str, object] | None = None
+    if isinstance(about, Connection):
+        link = {"id": about.id}
+    elif isinstance(about, Command):
+        link = {"id": about.connection, "group": key(about.packet, about.id)}
+    elif about and about.connection:
+        link = {"id": about.connection, "packet": about.packet, "text": wording.finding(about)}
+    return {"label": line.label, "text": line.text, "more": line.more, "link": link}
+
+
+def _figures(statistics: Statistics) -> dict[str, object]:
+    notable = [
+        _line(Line("" if index else label, text, command))
+        for label, lines in statistics.notable().items()
+        for index, (text, command) in enumerate(lines)
     ]
+    return {"table": [COLUMNS, *statistics.table()], "notable": notable}
 
 
 class _Commands:
@@ -81,26 +100,22 @@ class _Commands:
         self._series = Series(first.time)
 
     def add(self, command: Command) -> bool:
-        """Returns whether it is among the slowest so far."""
+        """Returns whether it went wrong, or is among the slowest so far."""
         self.counts.add(command)
         self._series.add(command)
-        return self._statistics.add(command)
+        return self._statistics.add(command) or command.failed or command.latency is None
 
     def as_dict(self) -> dict[str, object]:
-        notable = [
-            [label, line, f"{command.packet}:{command.id}" if command else None]
-            for label, line, command in self._statistics.notable()
-        ]
-        table = [COLUMNS, *self._statistics.table()]
-        return {"table": table, "notable": notable, "series": self._series.as_dict()}
+        return _figures(self._statistics) | {"series": self._series.as_dict()}
 
 
 class Page(View):
-    def __init__(self, path: str, *, payloads: bool) -> None:
+    def __init__(self, path: str, *, payloads: bool, filters: str = "") -> None:
         self._output = None if path == "-" else Output(path, PAGE, private=payloads)
         if self._output:
             destinations.check(self._output)  # now, and not after the long work
-        self._payloads = payloads
+        self._payloads, self._filters = payloads, filters
+        self._answer = Answer()
         self._files: dict[str, None] = {}
         self._commands: dict[int, _Commands] = {}
         self._connections: list[str] = []
@@ -109,13 +124,17 @@ class Page(View):
         self._findings: list[_Row] = []
         self._rows = self._connections_seen = 0
         self._counts: dict[int | None, int] = {}  # of each open connection's rows
-        self._start = 0.0
+        self._start: float | None = None
 
     def begin(self, start: float) -> None:
         self._start = start
+        self._answer.begin(start)
 
-    def show(self, file: str, record: Record) -> None:
+    def show(self, file: str, record: Event) -> None:
         self._files[file] = None
+        if self._start is None:  # the caller has only records, so the first stands for the start
+            self.begin(record.time)
+        self._answer.add(record)
         if isinstance(record, Connection):
             self._add_connection(record)
             return
@@ -140,18 +159,21 @@ class Page(View):
     def _add_connection(self, connection: Connection) -> None:
         self._connections_seen += 1
         commands = self._commands.pop(connection.id, None)
+        words = commands.counts.words() if commands else None
+        severities = wording.severities(connection)
         fields = {
             "id": connection.id,
             "initiator": connection.initiator,
             "responder": connection.responder,
             "time": connection.time,
             "origin": self._start,
-            "story": list(wording.story(connection, commands.counts.words() if commands else None)),
+            "story": list(wording.story(connection, words, self._answer.start or 0.0)),
             "commands": commands.as_dict() if commands else None,
-            "severities": wording.severities(connection),
+            "severities": severities,
             "total": self._counts.pop(connection.id, 0),
         }
-        if len(self._connections) < MAX_CONNECTIONS:
+        troubled = severities["error"] or severities["warning"]
+        if len(self._connections) < MAX_CONNECTIONS * (2 if troubled else 1):
             self._connections.append(_json(fields))
 
     def __exit__(self, *exception: object) -> None:
@@ -163,17 +185,28 @@ class Page(View):
             sys.stdout.writelines(self._html())
 
     def _html(self) -> Iterator[str]:
-        style, script = _asset("ladder.css"), _asset("plots.js") + _asset("ladder.js")
+        style, script = _asset("ladder.css"), "".join(map(_asset, _SCRIPTS))
         policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
         before, after = _asset("ladder.html").split("{data}")
         yield before.format(policy=policy, style=style)
         yield from self._data()
         yield after.format(script=script)
 
+    def _whole_capture(self) -> dict[str, object]:
+        answer = self._answer
+        lines = [*answer.findings(), *answer.health(), *answer.scope(self._filters)]
+        return {
+            "verdict": answer.verdict(),
+            "lines": [_line(line) for line in lines],
+            "groups": [_line(line) for line in answer.groups()],
+            "commands": _figures(answer.statistics),
+        }
+
     def _data(self) -> Iterator[str]:
         unlisted = self._connections_seen - len(self._connections)
         files = list(dict.fromkeys(printable(os.path.basename(each)) for each in self._files))
         yield f'{{"files":{_json(files)},"unlisted":{unlisted},'
+        yield f'"answer":{_json(self._whole_capture())},'
         yield f'"connections":[{",".join(self._connections)}],"rows":['
         rows = heapq.merge(self._first, sorted(self._findings), self._last)
         for index, (_, number, record) in enumerate(rows):

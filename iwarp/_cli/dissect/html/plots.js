@@ -26,13 +26,15 @@ function ticks(most, about) {
   return Array.from({ length: Math.ceil(most / step - 1e-9) + 1 }, (_, index) => index * step);
 }
 
-// Draws the axes. `height` takes a value to its share of the height, and `marks` draws one bin.
-function plot(bins, times, levels, height, label, marks) {
+// Draws the axes. `height` takes a value to its share of the height, and `marks` draws one bin:
+// it returns pairs of a shape and the command that a click on it leads to.
+function plot(bins, times, levels, height, label, onCommand, marks) {
   const { width, left, right, top, bottom } = PLOT;
   const floor = PLOT.height - bottom;
   const x = (time) => left + ((width - left - right) * time) / times.at(-1);
   const y = (value) => floor - (floor - top) * height(value);
-  const svg = shape("svg", { viewBox: `0 0 ${width} ${PLOT.height}`, role: "img" });
+  const svg = shape("svg", { viewBox: `0 0 ${width} ${PLOT.height}`, tabindex: 0, role: "group" });
+  svg.setAttribute("aria-label", "A plot. The left and right arrow keys go through its commands.");
   for (const level of levels) {
     svg.append(shape("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }));
     svg.append(shape("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, label(level)));
@@ -42,50 +44,73 @@ function plot(bins, times, levels, height, label, marks) {
     const text = time ? duration(time) : "0";
     svg.append(shape("text", { x: x(time), y: floor + 15, "text-anchor": anchor }, text));
   }
-  for (const bin of bins) {
-    const group = shape("g", {});
-    group.append(shape("title", {}, bin.words), ...marks(bin, x, y));
-    group.onclick = bin.onclick;
-    svg.append(group);
-  }
+  const groups = bins.flatMap((bin) =>
+    marks(bin, x, y).map(([mark, command]) => {
+      const group = shape("g", {});
+      group.append(shape("title", {}, `${command.name}, ${duration(command.latency)}; ${bin.words}`), mark);
+      return Object.assign(group, { command });
+    }),
+  );
+  svg.append(...groups);
+  // A failure is drawn last, so that no other dot hides it.
+  svg.append(...groups.filter((group) => group.querySelector(".failed")));
+  operate(svg, groups, onCommand);
   return svg;
 }
 
-function latencyPlot(bins, times) {
-  const least = Math.max(1e-6, Math.min(...bins.map((bin) => bin.mean)));
-  const low = Math.floor(Math.log10(least));
-  const high = Math.max(low + 1, Math.ceil(Math.log10(Math.max(...bins.map((bin) => bin.worst)))));
+function operate(svg, groups, onCommand) {
+  let at = -1;
+  const mark = (index) => {
+    groups[at]?.classList.remove("marked");
+    at = Math.max(0, Math.min(groups.length - 1, index));
+    groups[at].classList.add("marked");
+    onCommand(groups[at].command);
+  };
+  groups.forEach((group, index) => (group.onclick = () => mark(index)));
+  svg.onkeydown = (event) => {
+    const index = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: Infinity, Enter: at }[event.key];
+    if (index === undefined) return;
+    event.preventDefault();
+    mark(index);
+  };
+}
+
+function latencyPlot(bins, times, onCommand) {
+  const least = Math.min(...bins.map((bin) => Math.min(bin.mean, bin.failure?.latency ?? Infinity)));
+  const most = Math.max(...bins.map((bin) => bin.slowest.latency));
+  const low = Math.floor(Math.log10(Math.max(1e-6, least)));
+  const high = Math.max(low + 1, Math.ceil(Math.log10(most)));
   const levels = Array.from({ length: high - low + 1 }, (_, index) => 10 ** (low + index));
-  const height = (value) => (Math.log10(Math.max(least, value, 10 ** low)) - low) / (high - low);
-  const level = (value) => (value <= 10 ** low ? 0 : height(value));
-  return plot(bins, times, levels, level, duration, (bin, x, y) => {
+  const height = (value) => (Math.log10(Math.max(value, 10 ** low)) - low) / (high - low);
+  const means = shape("g", { class: "mean" });
+  const svg = plot(bins, times, levels, height, duration, onCommand, (bin, x, y) => {
     const cx = x((bin.from + bin.to) / 2);
-    return [
-      shape("circle", { cx, cy: y(bin.mean), r: 1.5, class: "mean" }),
-      shape("circle", { cx, cy: y(bin.worst), r: 3, class: bin.failed ? "failed" : "worst" }),
-    ];
+    const dot = (command, kind) => [shape("circle", { cx, cy: y(command.latency), r: 3, class: kind }), command];
+    means.append(shape("circle", { cx, cy: y(bin.mean), r: 1.5 }));
+    const dots = bin.slowest.key === bin.failure?.key ? [] : [dot(bin.slowest, "worst")];
+    return bin.failure ? [...dots, dot(bin.failure, "failed")] : dots;
   });
+  svg.prepend(means);
+  return svg;
 }
 
-function throughputPlot(bins, times) {
+function throughputPlot(bins, times, onCommand) {
   const levels = ticks(Math.max(1, ...bins.map((bin) => bin.rate)), 4);
-  return plot(bins, times, levels, (value) => value / levels.at(-1), rate, (bin, x, y) => {
+  return plot(bins, times, levels, (value) => value / levels.at(-1), rate, onCommand, (bin, x, y) => {
     const width = Math.max(1.5, x(bin.to) - x(bin.from));
-    return [shape("rect", { x: x(bin.from), y: y(bin.rate), width, height: y(0) - y(bin.rate) })];
+    const bar = shape("rect", { x: x(bin.from), y: y(bin.rate), width, height: y(0) - y(bin.rate) });
+    return [[bar, bin.slowest]];
   });
 }
 
-// Returns the two plots. Time counts from `origin`, and a click passes a packet to `onPacket`.
-function plots(series, origin, onPacket) {
-  const bins = series.bins.map(([index, count, failed, octets, latencies, worst, packet]) => {
-    const from = Math.max(0, series.start - origin) + index * series.width;
-    const bin = { from, to: from + series.width, failed, worst };
-    Object.assign(bin, { mean: latencies / count, rate: octets / series.width });
-    bin.words = `${count} answered, ${failed} failed, ${rate(bin.rate)}`;
-    bin.words += `; mean ${duration(bin.mean)}, worst ${duration(worst)} (packet ${packet})`;
-    bin.onclick = () => onPacket(packet);
+// Returns the two plots. Time counts from `origin`, and a click passes a command to `onCommand`.
+function plots(series, origin, onCommand) {
+  const bins = series.bins.map((counted) => {
+    const from = Math.max(0, series.start - origin) + counted.index * series.width;
+    const bin = { ...counted, from, to: from + series.width, rate: counted.octets / series.width };
+    bin.words = `${bin.count} answered, ${bin.failed} failed, ${rate(bin.rate)}, mean ${duration(bin.mean)}`;
     return bin;
   });
   const times = ticks(bins.at(-1).to, 6);
-  return [latencyPlot(bins, times), throughputPlot(bins, times)];
+  return [latencyPlot(bins, times, onCommand), throughputPlot(bins, times, onCommand)];
 }

@@ -1,6 +1,6 @@
 """A connection's commands over time, in a bounded number of equal intervals, for the plots."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from iwarp.capture import Command
 
@@ -8,21 +8,46 @@ MAX_BINS = 160
 _NARROWEST = 1e-5  # seconds
 
 
+def key(packet: int | None, id: int) -> str:
+    """How the page knows a command. Several may share a packet."""
+    return f"{packet}:{id}"
+
+
+def _latency(command: Command) -> float:
+    return command.latency or 0.0
+
+
+def _dot(command: Command) -> dict[str, object]:
+    name = f"{command.name} {command.id:#x}"
+    return {"key": key(command.packet, command.id), "name": name, "latency": command.latency}
+
+
 @dataclass(slots=True)
 class _Bin:
-    count: int = 0
-    failed: int = 0
-    octets: int = 0
-    latencies: float = 0.0  # their sum
-    worst: float = -1.0
-    packet: int = 0  # of the worst
+    count: int
+    failed: int
+    octets: int
+    latencies: float  # their sum
+    slowest: Command
+    failure: Command | None  # the first
 
-    def add(self, failed: int, octets: int, latencies: float, worst: float, packet: int) -> None:
-        self.failed += failed
-        self.octets += octets
-        self.latencies += latencies
-        if worst > self.worst:
-            self.worst, self.packet = worst, packet
+    def take(self, other: "_Bin") -> None:
+        self.count += other.count
+        self.failed += other.failed
+        self.octets += other.octets
+        self.latencies += other.latencies
+        self.slowest = max(self.slowest, other.slowest, key=_latency)
+        self.failure = self.failure or other.failure
+
+    def as_dict(self) -> dict[str, object]:
+        return {
+            "count": self.count,
+            "failed": self.failed,
+            "octets": self.octets,
+            "mean": self.latencies / self.count,
+            "slowest": _dot(self.slowest),
+            "failure": self.failure and _dot(self.failure),
+        }
 
 
 class Series:
@@ -38,19 +63,22 @@ class Series:
         elapsed = max(0.0, command.time + latency - self._start)
         while elapsed >= MAX_BINS * self._width:
             self._widen()
-        index = int(elapsed / self._width)
-        bin = self._bins.get(index) or self._bins.setdefault(index, _Bin())
-        bin.count += 1
-        bin.add(command.failed, command.octets, latency, latency, command.packet)
+        failure = command if command.failed else None
+        alone = _Bin(1, int(command.failed), command.octets, latency, command, failure)
+        self._put(int(elapsed / self._width), alone)
+
+    def _put(self, index: int, bin: _Bin) -> None:
+        if index in self._bins:
+            self._bins[index].take(bin)
+        else:
+            self._bins[index] = bin
 
     def _widen(self) -> None:
         self._width *= 2
         narrow, self._bins = self._bins, {}
-        for index, old in narrow.items():
-            bin = self._bins.setdefault(index // 2, _Bin())
-            bin.count += old.count
-            bin.add(old.failed, old.octets, old.latencies, old.worst, old.packet)
+        for index, bin in sorted(narrow.items()):
+            self._put(index // 2, bin)
 
     def as_dict(self) -> dict[str, object]:
-        bins = [[index, *astuple(bin)] for index, bin in sorted(self._bins.items())]
+        bins = [{"index": index} | bin.as_dict() for index, bin in sorted(self._bins.items())]
         return {"start": self._start, "width": self._width, "bins": bins}
