@@ -12,6 +12,7 @@ from tests import wire
 
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 CLIENT, SERVER = ("192.0.2.1", 50000), ("192.0.2.2", 7471)
+TIMED = "stall", "long-wait", "packet-loss", "zero-window"
 PCAPS = Path(__file__).parents[2] / "pcaps"
 
 
@@ -171,6 +172,11 @@ class Result:
         self.ops = dict(collections.Counter(each.op for each in self.messages))
         self.rules = [each.rule for each in self.findings]
         self.errors = [each.rule for each in self.findings if each.severity == "error"]
+
+    @property
+    def timeless(self):
+        """The rules that a recording of live traffic breaks however the machine was loaded."""
+        return [rule for rule in self.rules if rule not in TIMED]
 
     @property
     def connection(self):

@@ -161,9 +161,10 @@ def by_the_model(path):
             yield from wire.segments(rest, crc=bool(crc), position=position, any_pad=any_pad)
 
 
-def check(source, expected):
+def check(source, expected, live=False):
     result = Result(source)
-    assert (result.ops, result.rules) == (expected["messages"], expected["findings"])
+    rules = result.timeless if live else result.rules
+    assert (result.ops, rules) == (expected["messages"], expected["findings"])
     assert len(result.connections) == expected.get("connections", 1)
     for connection in result.connections:
         assert connection.as_dict().items() >= expected["connection"].items()
@@ -177,7 +178,7 @@ def check_and_keep(name, path, scenario):
     expected |= {"messages": dict(sorted(ops.items())), "findings": scenario.findings}
     if scenario.connections > 1:
         expected["connections"] = scenario.connections
-    result = check(path, expected)
+    result = check(path, expected, live=True)
     if os.environ.get("IWARP_RECORD_PCAPS"):
         shutil.copyfile(path, PCAPS / f"{name}.pcap")
         everything = dict(sorted((kept() | {f"{name}.pcap": expected}).items()))

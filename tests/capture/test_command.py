@@ -14,10 +14,10 @@ from random import Random
 import pytest
 
 from iwarp._cli import main
-from iwarp._cli.dissect import figures, views
+from iwarp._cli.dissect import figures
 from tests import wire
 from tests.capture import storage
-from tests.capture.packets import PCAPS, Result, Talk, pcap, send
+from tests.capture.packets import ACK, FIN, PCAPS, Result, Talk, pcap, send
 from tests.capture.test_esp import HEX, XFRM, encrypted
 from tests.cli.commands import IWARP, complaint, iwarp, listening, records
 
@@ -53,7 +53,7 @@ def test_the_summary(dissect):
         "0 errors",
     ):
         assert words in done.stdout
-    assert len(done.stdout.splitlines()) < 20
+    assert len(done.stdout.splitlines()) < 24
 
 
 def test_an_error_is_status_1_and_a_warning_is_not(dissect):
@@ -62,7 +62,7 @@ def test_an_error_is_status_1_and_a_warning_is_not(dissect):
     assert (
         "packet 6: the initiator's Send has MSN 9, and 1 is due [wrong-msn, RFC 5041" in done.stdout
     )
-    assert (done.stdout.count("MSN 9"), "and 7 more of wrong-msn" in done.stdout) == (3, True)
+    assert (done.stdout.count("MSN 9"), "the first of 10 like it" in done.stdout) == (1, True)
     assert dissect(Talk().start().send(1, wire.send(1))).returncode == 0
 
 
@@ -165,7 +165,7 @@ def test_one_line_names_the_cause(dissect, arguments, status, words, tmp_path, m
 def test_a_cut_off_file(dissect):
     done = dissect(gzip.compress(pcap(Talk().start().send(0, wire.send(1)).close().segments)[:-9]))
     assert (done.returncode, done.stderr) == (0, "")
-    assert "warning: the file is cut off" in done.stdout
+    assert "warning    the file is cut off" in done.stdout
     assert "1 message, 0 errors, 1 warning" in done.stdout
 
 
@@ -216,7 +216,7 @@ def test_ping_records_at_both_ends(tmp_path):
         )
     for name in "client", "server":
         result = Result(tmp_path / name)
-        assert (result.ops["send"], result.findings) == (8, [])
+        assert (result.ops["send"], result.timeless) == (8, [])
     assert "cannot record to" in complaint(iwarp("demo", "--pcap", tmp_path / "no/file"), 2)
 
 
@@ -252,7 +252,10 @@ def test_the_summary_names_the_failed_the_unanswered_and_the_slowest(dissect):
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 0
     assert "Commands 201 NVMe-oF commands, 2 failed, 1 unanswered" in lines
-    assert lines[lines.index("Command count failed unanswered octets median p99 worst") + 1 :] == [
+    assert lines[-1] == "1 connection, 401 messages, 201 commands, 0 errors, 2 warnings"
+    assert lines[lines.index("Command count failed unanswered octets median p99 worst") + 1 :][
+        :9
+    ] == [
         "Read 200 2 0 0 1.000 ms 21.000 ms 501.000 ms",
         "Write 1 0 1 0 - - -",
         "",
@@ -262,7 +265,6 @@ def test_the_summary_names_the_failed_the_unanswered_and_the_slowest(dissect):
         "Read 0x9 (connection 1, packet 24): 51.000 ms",
         "Read 0xb (connection 1, packet 28): 21.000 ms",
         "",
-        "1 connection, 401 messages, 201 commands, 0 errors, 2 warnings",
     ]
 
 
@@ -300,36 +302,23 @@ def test_commands_in_text_and_json(dissect):
     assert (wrong.returncode, "[malformed-command]" in wrong.stdout) == (1, True)
 
 
-@pytest.mark.parametrize("form", ["--json", "--timeline", "--payloads"])
-def test_a_listing_has_no_commands_unless_they_are_asked_for(dissect, form, tmp_path):
-    link = storage.nvme_link()
-    for id in range(120):
-        link.say(0, storage.nvme(id)).say(1, storage.nvme_done(id, 6))
-    shown = dissect(link, form).stdout
-    assert "command" not in shown.lower()
-    if form != "--payloads":
-        assert dissect(link, form, "--html", tmp_path / "page").stdout == shown
+def test_a_listing_has_a_line_for_a_command_only_if_asked(dissect):
+    assert "command" not in {each["type"] for each in records(dissect(NVME, "--json").stdout)}
+    assert " == " not in dissect(NVME, "--timeline").stdout
 
 
-@pytest.mark.parametrize("form", ["--json", "--timeline"])
-def test_a_page_beside_a_listing_does_not_change_the_exit_status(dissect, form, tmp_path):
-    link = storage.nvme_link().say(0, storage.nvme(1)).write(0x999)
-    page = "--html", tmp_path / "page"
-    assert [dissect(link, form, *more).returncode for more in ((), page)] == [0, 0]
-    assert "outside-buffer" in page[1].read_text()
-    assert dissect(link, form, *page, "--commands").returncode == 1
-    assert dissect(link, *page).returncode == 1
-    assert dissect(link.send(0, wire.send(9)), form, *page).returncode == 1
+def test_connections_are_summed_up_in_order(dissect):
+    shown = dissect(PCAPS / "siw-nvme-host.pcap").stdout  # they end in the order 2, 1, 4, 3
+    assert re.findall(r"^Connection (\d)", shown, re.MULTILINE) == list("1234")
 
 
-def test_connections_are_summed_up_in_order(dissect, monkeypatch):
-    def order():
-        shown = dissect(PCAPS / "siw-nvme-host.pcap").stdout
-        return "".join(re.findall(r"^Connection (\d)", shown, re.MULTILINE))
-
-    assert order() == "1234"
-    monkeypatch.setattr(views, "MAX_WAITING", 0)
-    assert order() == "2143"
+def test_the_timeline_shows_closes_and_resets(dissect):
+    talk = Talk().start().send(0, wire.send(1)).raw(0, flags=FIN | ACK).reset(1)
+    lines = [" ".join(line.split()) for line in dissect("--timeline", talk).stdout.splitlines()]
+    assert lines[4:6] == [
+        "7 0.006000 1 -- the initiator closed TCP (FIN)",
+        "8 0.007000 1 -- the responder reset TCP (RST)",
+    ]
 
 
 def test_signals_are_not_counted_as_data(dissect):

@@ -9,7 +9,7 @@ from iwarp.capture._detail import Detail
 from iwarp.capture._tcp.delays import MAX_DELAYS
 from tests import wire
 from tests.capture import mangling
-from tests.capture.packets import Talk
+from tests.capture.packets import Result, Talk
 
 
 def delays(segments, sender="initiator"):
@@ -41,7 +41,8 @@ def test_a_segment_that_is_seen_three_times_is_one_delay():
     segments = sends(1).segments
     segments += [segments[-1].but(time=0.2), segments[-1].but(time=0.6)]
     assert spans(segments) == [("retransmission", 6, 8)]
-    assert (delays(segments).retransmissions, spans(segments, "responder")) == (2, [])
+    assert delays(segments).retransmitting == pytest.approx(0.594)
+    assert spans(segments, "responder") == []
     assert delays(segments).during(0.7, 1) == []
 
 
@@ -78,4 +79,4 @@ def test_made_up_headers_with_no_window():
 def test_only_the_latest_are_kept():
     segments = sends(1).raw(1).segments
     segments += [segments[-1].but(window=0), segments[-1]] * 500
-    assert (delays(segments).zero_windows, len(spans(segments))) == (500, MAX_DELAYS)
+    assert (Result(segments).connection.zero_windows, len(spans(segments))) == (500, MAX_DELAYS)

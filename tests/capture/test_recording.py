@@ -66,7 +66,7 @@ def test_connections_share_a_file_that_is_replaced_once(path):
         with connected({"pcap": path}, {"pcap": str(path)}) as ends:
             transfers(*ends)
     result = Result(path)
-    assert (len(result.connections), result.ops["send_se"], result.findings) == (2, 2, [])
+    assert (len(result.connections), result.ops["send_se"], result.timeless) == (2, 2, [])
 
 
 def test_accept_can_record_elsewhere_than_its_listener(path, tmp_path):
@@ -95,7 +95,7 @@ def test_a_socket_that_is_not_tcp(path):
         accepting = pool.submit(lambda: listener.next_request(PATIENCE).accept())
         with iwarp.connect(sock=ours, pcap=path) as client, accepting.result() as server:
             transfers(client, server)
-    assert (Result(path).connection.responder, Result(path).findings) == ("127.0.0.1:7471", [])
+    assert (Result(path).connection.responder, Result(path).timeless) == ("127.0.0.1:7471", [])
 
 
 def test_asyncio(path):

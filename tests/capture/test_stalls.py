@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from tests.capture.packets import pcap
+from tests.capture.packets import pcap, response
 from tests.capture.storage import (
     HOST,
     NVME_WRITE,
@@ -36,6 +36,13 @@ def warm(**options):
 
 def stalled(result):
     return [(each.id, each.stall) for each in result.commands if each.stall]
+
+
+def trickle(link, parts=64):
+    """A Read Response that takes long, though its sender never pauses."""
+    for ulpdu in response(bytes(512), room=8)[:parts]:
+        link.send(HOST, ulpdu)
+    return link
 
 
 def with_zero_windows(link, *packets):
@@ -72,7 +79,8 @@ def test_a_brief_retransmission_does_not_explain_a_long_wait():
     link = warm().say(HOST, nvme(1))
     link.segments.append(link.segments[-1].but(time=link.wait(0.02).time))
     result = link.wait(1).write(0x101).say(TARGET, nvme_done(1)).read()
-    assert (stalled(result), result.rules) == ([], ["stall"])
+    assert (stalled(result), result.rules) == ([], ["stall", "long-wait"])
+    assert result.findings[1].sender == "responder"
 
 
 def test_a_peer_that_has_gone():
@@ -80,7 +88,9 @@ def test_a_peer_that_has_gone():
     link.segments += [link.segments[-1].but(time=link.time + each) for each in (0.2, 0.6, 1.4)]
     result = link.read()
     assert (stalled(result), result.commands[-1].latency) == ([(1, "retransmission")], None)
-    assert "1,400.0 ms" in result.finding.text
+    loss, stall = result.findings
+    assert "1,400.0 ms" in stall.text
+    assert loss.text.endswith("for 1.400 s; the responder never acknowledged the last")
 
 
 def test_a_zero_window():
@@ -102,7 +112,7 @@ def test_a_window_that_never_opens():
 @pytest.mark.parametrize(("ord", "wanted"), [(1, [(2, "ord")]), (2, [])])
 def test_the_ord(ord, wanted):
     link = warm(ord=ord).say(HOST, nvme(1, NVME_WRITE)).say(HOST, nvme(2, NVME_WRITE))
-    link.ask(0x101).wait(0.1).answer().ask(0x102).answer()
+    trickle(link.ask(0x101)).ask(0x102).answer()
     result = link.say(TARGET, nvme_done(1)).say(TARGET, nvme_done(2)).read()
     assert (stalled(result), result.rules) == (wanted, ["stall"] * len(wanted))
     assert all("the responder had used up its ORD of 1" in each.text for each in result.findings)
@@ -110,7 +120,14 @@ def test_the_ord(ord, wanted):
 
 def test_an_ord_that_stays_used_up():
     link = warm(ord=1).say(HOST, nvme(1, NVME_WRITE)).say(HOST, nvme(2, NVME_WRITE)).ask(0x101)
-    assert stalled(link.wait(5).reset(HOST).read()) == [(2, "ord")]
+    assert stalled(trickle(link, parts=60).reset(HOST).read()) == [(2, "ord")]
+
+
+def test_an_ord_that_a_late_client_has_used_up_is_not_blamed():
+    link = warm(ord=1).say(HOST, nvme(1, NVME_WRITE)).say(HOST, nvme(2, NVME_WRITE))
+    link.ask(0x101).wait(0.05).answer().ask(0x102).answer()
+    result = link.say(TARGET, nvme_done(1)).say(TARGET, nvme_done(2)).read()
+    assert (stalled(result), result.rules) == ([(1, "read-response"), (2, "read-response")], [])
 
 
 def rpc_out_of_credits(pause):
@@ -159,4 +176,4 @@ def test_a_response_that_waits_for_a_credit():
 
 def test_credits_that_never_come():
     link = nvme_link(depth=2).say(HOST, nvme(1)).wait(30).reset(HOST)
-    assert "had a full queue and so no credits for 30,001.0 ms" in link.read().finding.text
+    assert "had a full queue and so no credits for 30,001.0 ms" in link.read().findings[0].text

@@ -205,7 +205,10 @@ def test_a_late_retransmission_fills_its_hole():
         talk.send(0, wire.send(msn))
     talk.segments.append(talk.segments.pop(6).but(time=30.0))
     result = talk.read()
-    assert ([each.msn for each in result.messages], result.findings) == (list(range(1, 300)), [])
+    assert ([each.msn for each in result.messages], result.rules) == (
+        list(range(1, 300)),
+        ["stall", "packet-loss"],
+    )
 
 
 def test_mpa_after_other_talk():

@@ -11,7 +11,7 @@ from collections import Counter
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from iwarp import capture
-from iwarp._cli.dissect import views
+from iwarp._cli.dissect import listings, summary
 from iwarp._cli.dissect.html import page
 from iwarp.capture._net import keys as _keys
 from iwarp.capture._rules import UPPER_LAYER
@@ -58,8 +58,9 @@ def dissect(data, keys=(), protocol=None):
 def show(records):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         ladder = page.Page("-", payloads=True)
-        listings = views.Commands(several=False), views.Timeline(several=False, payloads=True)
-        for view in views.Summary(several=False), *listings:
+        options = {"several": False, "everything": True, "filters": ""}
+        timeline = listings.Timeline(payloads=True, commands=True, **options)
+        for view in summary.Summary(several=False), listings.Commands(**options), timeline:
             for record in records:
                 view.show("capture", record)
             view.end_of_file(Counter())

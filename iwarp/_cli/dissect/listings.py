@@ -66,6 +66,9 @@ class Timeline(_Listing):
             return
         if isinstance(record, Finding):
             self._line(record, f"!! {record.severity}: {wording.finding(record)}")
+        elif isinstance(record, Closing):
+            how = "reset TCP (RST)" if record.reset else "closed TCP (FIN)"
+            self._line(record, f"-- the {record.sender} {how}")
         elif isinstance(record, Command):
             if self._lists_commands:
                 self._line(record, f"== {record.name}: {wording.contents(record)}")

@@ -44,12 +44,14 @@ class Waits:
         self._has_commands = has_commands
         self._streams = {sender: exchange.stream(sender) for sender in PEER}
         self._reviewed = dict.fromkeys(PEER, 0)  # the packet that began the last delay reported
+        self._changes = dict.fromkeys(PEER, 0)  # of the delays, when they were last reviewed
         self.frames: dict[Sender, Stamp] = {}  # the startup frames
         for sender, stream in self._streams.items():
             stream.health.on_resume = partial(self._resumed, sender)
 
     def _resumed(self, sender: Sender, since: Stamp, now: Stamp) -> None:
-        if now.time - since.time >= NOTABLE:
+        if (changes := self._streams[sender].delays.changes) != self._changes[sender]:
+            self._changes[sender] = changes
             self._review(sender, now.time)
         if debt := self._debt(sender, since):
             self._waited(
@@ -97,6 +99,8 @@ class Waits:
             return None
         if (asked := side.peer.requests).all_answered:
             for request in asked.outstanding:
+                if request.cut or request.damaged:  # its response cannot be known for such
+                    return None
                 if request.length or not final:  # an empty Read may just precede a close
                     what = f"the response to the {TITLES[request.op]} of packet {request.packet}"
                     return _Debt(Stamp(request.packet, request.time), what, "read")

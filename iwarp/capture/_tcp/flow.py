@@ -66,6 +66,7 @@ class Half:
         "settled",
         "stray",
         "stream",
+        "window",
         "windowed",
     )
     peer: "Half"
@@ -81,6 +82,7 @@ class Half:
         self.stray: int | None = None  # the position of the last segment beyond any window
         self.ended = 0  # FIN, RST or both
         self.overtaken = False  # its octets are no longer waited for, until more of them come
+        self.window = 0  # the last that it advertised
         self.windowed = False  # it has advertised a window
         self.open = False  # the last that it advertised after its SYN was not zero
         self.fresh = Stamp(0, 0.0)  # of its last new octets
@@ -104,6 +106,7 @@ class Half:
 
     def advertise(self, window: int, flags: int, stamp: Stamp) -> None:
         """Tools that make up TCP headers may leave every window 0, so then none counts."""
+        self.window = window
         self.windowed |= bool(window)
         if flags & (SYN | FIN | RST):
             return
@@ -114,13 +117,13 @@ class Half:
             self.health.zero_windows += 1
             delays.window_closed(stamp)
 
-    def take_bare_ack(self, ack: int, packet: int, time: float) -> None:
+    def take_bare_ack(self, ack: int, window: int, packet: int, time: float) -> None:
         if ack != self.ack:
             self.ack, self.acked_at = ack, (packet, time)
-        elif ack == self.duplicated:
-            self.duplicate_acks += 1
-        else:
-            self.duplicated, self.duplicate_acks = ack, 1
+        elif window == self.window:  # else it only updates the window
+            self.duplicate_acks = self.duplicate_acks + 1 if ack == self.duplicated else 1
+            self.duplicated = ack
+        self.window = window
 
     def count(self, seq: int, length: int, flags: int, stamp: Stamp) -> None:
         """Takes a segment that may be a retransmission. A SYN or a FIN is a part of `length`."""
@@ -134,16 +137,15 @@ class Half:
         # A keep-alive repeats the last octet, and so does the data that follows a window probe.
         if repeats.front is not None and start < repeats.front - is_data:
             acknowledged = peer.ack is not None and 0 <= distance(peer.ack, end) < NEAR
-            duplicates = peer.duplicate_acks if peer.duplicated == peer.ack else 0
+            asked = peer.duplicate_acks if seq == peer.ack == peer.duplicated else 0
             if repeats.is_retransmission(
-                start, end, stamp.time, acknowledged=acknowledged, duplicate_acks=duplicates
+                start, end, stamp.time, self.health.segments, acknowledged=acknowledged, asked=asked
             ):
                 self.health.retransmissions += 1
                 # Without more evidence, the capture may only have its packets out of order.
                 seen = self.origin is not None and start < self.next
-                asked_for = duplicates and peer.ack == seq
                 overdue = stamp.time - repeats.front_time >= NOTABLE
-                if is_data and not acknowledged and (seen or asked_for or overdue):
+                if is_data and not acknowledged and (seen or asked or overdue):
                     self.health.lost(stamp)
         repeats.advance(end, stamp.time)
 
@@ -244,9 +246,7 @@ class Flow:
     ) -> None:
         length = len(payload) + missing + bool(flags & (SYN | FIN))
         self._time_handshake(half, flags, stamp.time)
-        if flags & ACK and not length:
-            half.take_bare_ack(ack, *stamp)
-        elif flags & ACK:
+        if flags & ACK:
             half.ack = ack
         if length and not flags & RST:
             half.count(seq, length, flags, stamp)

@@ -8,6 +8,7 @@ from iwarp.capture._records import Stamp
 QUIET = 0.01  # seconds without new octets, after which it is asked whether any were owed
 # Seconds within which a packet is taken for a mirror's copy, or for one that was overtaken.
 AT_ONCE = 0.003
+_COPIED_WITHIN = 0.0005  # no timer of TCP's is as quick, so a repeat within it shows a mirror
 
 
 class Silence(NamedTuple):
@@ -66,7 +67,7 @@ class Repeats:
         self.front: int | None = None  # the position after the furthest octet that has been seen
         self.front_time = 0.0
         self.round_trip: float | None = None  # of the handshake
-        self._latest = 0, 0, 0.0  # the start, end and time of the last repeated segment
+        self._latest = (0, 0, -1), 0.0  # the last repeated segment, and its time
         self._mirrored = False
 
     def advance(self, end: int, time: float) -> None:
@@ -74,18 +75,21 @@ class Repeats:
             self.front, self.front_time = end, time
 
     def is_retransmission(
-        self, start: int, end: int, time: float, *, acknowledged: bool, duplicate_acks: int
+        self, start: int, end: int, time: float, serial: int, *, acknowledged: bool, asked: int
     ) -> bool:
-        """Takes a segment that begins behind the front."""
+        """Takes a segment that begins behind the front, and its place among the segments.
+
+        `asked` counts the duplicate ACKs that have asked for it (RFC 5681 section 3.2).
+        """
         age = time - self.front_time
-        earlier, self._latest = self._latest, (start, end, time)
-        if earlier[:2] == (start, end) and time - earlier[2] < AT_ONCE:
+        (earlier, when), self._latest = self._latest, ((start, end, serial), time)
+        if earlier == (start, end, serial - 1) and time - when < AT_ONCE:
             return False
-        if end == self.front and age < AT_ONCE and not (acknowledged or duplicate_acks):
+        follows_itself = end == self.front and earlier[2] != serial - 1
+        if follows_itself and age < _COPIED_WITHIN and not acknowledged and asked < 2:
             self._mirrored = True
-            return False
         if self._mirrored and age < AT_ONCE:
-            return duplicate_acks > 4  # each of them is there twice
-        if acknowledged or duplicate_acks >= 2 or end == self.front:  # RFC 5681 section 3.2
+            return asked > 4  # each of them is there twice
+        if acknowledged or asked >= 2 or end == self.front:
             return True
-        return age >= (self.round_trip or AT_ONCE)
+        return round(age, 6) >= round(self.round_trip or AT_ONCE, 6)

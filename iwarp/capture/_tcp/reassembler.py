@@ -50,7 +50,7 @@ class Reassembler:
                     flow.note_silence(half, Stamp(packet, time))
                 flow.last_time = time
                 if not payload:
-                    half.take_bare_ack(ack, packet, time)
+                    half.take_bare_ack(ack, window, packet, time)
                     return
                 if (
                     seq == half.next & MASK
@@ -62,7 +62,7 @@ class Reassembler:
                         half.resume(stamp)
                     half.next += len(payload)
                     half.ack = half.settled = ack
-                    half.fresh = stamp
+                    half.fresh, half.window = stamp, window
                     half.health.segments += 1
                     half.stream.data(payload, stamp)
                     return
@@ -75,6 +75,8 @@ class Reassembler:
             if time - half.flow.last_time > half.flow.silence:
                 half.flow.note_silence(half, stamp)
             half.flow.last_time = time
+            if flags & _KINDS == ACK and not (payload or missing):
+                half.take_bare_ack(ack, window, packet, time)
             half.advertise(window, flags, stamp)
             half.flow.add(half, seq, ack, flags, payload, missing, stamp)
             self._unswept += len(payload)

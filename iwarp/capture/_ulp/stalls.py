@@ -79,6 +79,8 @@ class Stalls:
         text += f" had waited {elapsed(oldest.time, stamp.time):,.3f} s"
         if not oldest.stall:
             text += f" for the {PEER[oldest.sender]}"
+        elif oldest.stall == "read-response":
+            text += f" for the {oldest.sender}'s Read Response"
         self._report(sender, stamp, Rule.UNANSWERED_COMMANDS, text)
 
     def still_open(self, end: float) -> None:

@@ -104,11 +104,11 @@ function openConnection(connection) {
   filter();
 }
 
-// There is room for the answer or for a connection's story or for its commands.
+// There is no room for all of the panels at once.
 function arrange(answerIsOpen) {
   const roomy = !answerIsOpen || connections.size === 1;
   byId("answer").open = answerIsOpen;
-  byId("about-connection").open = roomy && !current.commands;
+  byId("about-connection").open = roomy && !current.commands && !(answerIsOpen && current.rows.some(isFinding));
   byId("commands").open = roomy;
   byId("findings").hidden = !roomy;
   byId("whole").setAttribute("aria-current", answerIsOpen);
@@ -122,7 +122,8 @@ function select(connection) {
   byId("heading").textContent = `Connection ${current.id}`;
   for (const end of ["initiator", "responder"]) byId(end).textContent = current[end];
   showLines("story", current.story.map(([label, text]) => ({ label, text })));
-  byId("findings").replaceChildren(...current.rows.filter(isFinding).slice(0, LISTED_FINDINGS).map(findingButton));
+  const findings = SEVERITIES.flatMap((severity) => current.rows.filter((row) => row.kind === severity));
+  byId("findings").replaceChildren(...findings.slice(0, LISTED_FINDINGS).map(findingButton));
   showCommands(current.commands);
   choose(null);
 }
