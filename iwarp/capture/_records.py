@@ -1,4 +1,4 @@
-"""What `dissect` yields. docs/captures.md explains each field."""
+"""What `dissect` yields."""
 
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -67,7 +67,11 @@ def _plain(value: object) -> object:
 
 @dataclass(slots=True, kw_only=True)
 class Startup(_Fields):
-    """An MPA Request or Reply."""
+    """An MPA Request or Reply.
+
+    `application` is its private data, decoded, where that is recognised. `ird`, `ord`,
+    `peer_to_peer` and `rtr` are revision 2's (RFC 6581). `wire_length` counts all of its octets.
+    """
 
     connection: int
     sender: Sender
@@ -83,13 +87,25 @@ class Startup(_Fields):
     peer_to_peer: bool
     rtr: tuple[Rtr, ...]
     private_data: bytes
-    application: dict[str, Any] | None  # what the private data says, where it is recognised
+    application: dict[str, Any] | None
 
 
 # It has no slots, so that the analyser need set only those of its many fields that apply.
 @dataclass(kw_only=True)
 class Message(_Fields):
-    """One RDMAP message, however many FPDUs and packets it took."""
+    """One RDMAP message, however many FPDUs and packets it took.
+
+    A field that does not apply is None. `cut` says that the capture lacks some of the message,
+    `damaged` that it has a bad CRC or marker, and `rtr` that it is the ready-to-receive signal.
+
+    In a Read Request, `length`, `stag` and `offset` are those of the source, and `sink_stag` and
+    `sink_offset` say where the data is to go. A response names its request by `request_packet` and
+    `request_msn`. Its `latency` is the seconds from that request's first packet to its own last.
+
+    An atomic has `atomic` ("fetch_add" or "cmp_swap"), `identifier`, `data`, `mask`, `compare` and
+    `compare_mask`, and its response has `original`. A Terminate has `layer`, `etype` and `code` as
+    its sender meant them, and `swapped` if it is in Linux siw's layout.
+    """
 
     _type = "message"
     _sparse = True
@@ -106,8 +122,8 @@ class Message(_Fields):
     last_packet: int = 0
     fpdus: int = 0
     wire_length: int = 0
-    cut: bool = False  # the capture lacks some of it
-    damaged: bool = False  # it has a bad CRC or marker
+    cut: bool = False
+    damaged: bool = False
     rtr: bool = False
     # Reads and atomics
     sink_stag: int | None = None
@@ -167,7 +183,9 @@ class Command(_Fields):
 class Finding(_Fields):
     """A rule that was broken, or something to know. One about the file has no connection.
 
-    `duration` is how many seconds it lasted, if it is about a wait or a span of time.
+    `rule` is its name, and `section` is where an RFC lays the rule down. `sender` is the side
+    that it is about. `duration` is how many seconds it lasted, if it is about a wait or a
+    span of time. In JSON it is otherwise left out.
     """
 
     _type = "finding"
@@ -195,6 +213,9 @@ class Finding(_Fields):
 class Totals(_Fields):
     """What one side sent. The latencies are those of its own Reads, in seconds.
 
+    `messages` and `octets` are counted by `op`, and `cut` counts the messages that the capture
+    partly lacks. `most_reads_outstanding` is as seen where the capture was taken.
+
     `empty` counts those of `messages` that only signal: the RTR, and Writes and Reads of no
     octets. `rtr` is the operation of the RTR, if it sent one.
     """
@@ -216,6 +237,12 @@ class Totals(_Fields):
 @dataclass(slots=True, kw_only=True)
 class Connection(_Fields):
     """A whole connection. What was agreed is as the initiator sees it, and None where unknown.
+
+    The fields from `revision` to `fell_back` are those of `iwarp.Negotiated`. `inferred` says that
+    FPDU boundaries had to be inferred. `request` and `reply` are the startup frames, and after a
+    fallback `first_request` is the one that was hung up on. `totals` are by sender, and `findings`
+    are counted by rule. `end` is "closed", "reset", "terminated", "rejected", "unanswered" or
+    "open", and `ended_by` is the side that did it.
 
     `retransmissions` and `zero_windows` count TCP's packets in both directions. `longest_silence`
     is the most seconds between two packets. It began at `silence_time`, and `silence_ended_by`
@@ -244,7 +271,7 @@ class Connection(_Fields):
     private_data: bytes | None = None
     fell_back: bool = False
     inferred: bool
-    first_request: Startup | None  # the one that was hung up on, before a fallback
+    first_request: Startup | None
     request: Startup | None
     reply: Startup | None
     totals: dict[Sender, Totals]

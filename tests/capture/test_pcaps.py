@@ -1,6 +1,8 @@
 """The captures that ship with the project."""
 
+import os
 import re
+import subprocess
 from random import Random
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from iwarp._cli import main
 from tests.capture import mangling, scenarios
 from tests.capture.packets import PCAPS, Result, segments
+from tests.cli.commands import IWARP
 
 KEPT = scenarios.kept()
 
@@ -39,6 +42,14 @@ def test_the_manuals_examples(monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert "initiator immediate 8 b'12345678'" in shown
     assert "Read Request 1500 octets" in shown
+
+
+def test_the_manuals_summary():
+    page = (PCAPS.parent / "docs/captures.md").read_text()
+    command, *lines = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    options = {"cwd": PCAPS.parent, "env": os.environ | {"TZ": "UTC"}, "text": True}
+    done = subprocess.run([*IWARP, *command.split()[2:]], capture_output=True, **options)
+    assert set(lines) - set(done.stdout.splitlines()) == {"..."}
 
 
 def test_the_examples_of_commands(monkeypatch, capsys):

@@ -70,21 +70,29 @@ def _add_filters(parser: argparse.ArgumentParser) -> None:
         "filters",
         "What is shown must pass every filter. Repeat --host, --port, --stag or --op to accept any"
         " of several values. A TIME is seconds after the capture's first packet, seconds since"
-        " 1970, a time of day such as 14:03:22, or an ISO 8601 date and time.",
+        " 1970, a time of day such as 14:03:22, or an ISO 8601 date and time. A time with no"
+        " zone is local.",
     ).add_argument
     any_of = partial(add, action="append", default=[])
     number = common.whole_number
     add("--connection", type=number(1, 1 << 62), metavar="N", help="show only this connection")
     any_of(
-        "--host", type=terms.network, metavar="ADDRESS", help="an address or network, at one end"
+        "--host",
+        type=terms.network,
+        metavar="ADDRESS",
+        help="an address or CIDR network, at one end",
     )
     any_of("--port", type=number(0, 0xFFFF), help="a TCP port, at either end")
-    any_of("--stag", type=terms.stag, help="messages and commands that name this STag")
+    any_of(
+        "--stag",
+        type=terms.stag,
+        help="messages and commands that name it; hex with 0x, or decimal",
+    )
     any_of(
         "--op",
         type=terms.op,
-        help="messages of this kind, such as send, write, read or terminate; with --commands, also"
-        " commands of this name",
+        help="messages of this kind, such as send, write, read or terminate, where read and atomic"
+        " mean the request and the response; with --commands, also commands of this name",
     )
     add("--since", type=terms.moment, metavar="TIME", help="leave out what came earlier")
     add("--until", type=terms.moment, metavar="TIME", help="leave out what came later")
