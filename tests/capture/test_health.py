@@ -11,7 +11,7 @@ import pytest
 
 from iwarp import capture
 from tests import wire
-from tests.capture import mangling
+from tests.capture import mangling, storage
 from tests.capture.packets import ACK, FIN, PCAPS, Result, Talk, pcap, response, write
 from tests.capture.storage import HOST, NVME_WRITE, TARGET, nvme, nvme_done, nvme_link, nvme_read
 from tests.programs import require
@@ -230,6 +230,12 @@ def test_a_command_that_waits_for_an_event_may_die_unanswered():
     link = nvme_link(queue=0).say(HOST, nvme(1, 0x0C, length=0)).wait(9)
     result = link.close().read()
     assert (result.names, result.findings) == (["Asynchronous Event Request"], [])
+
+
+def test_a_lock_that_waits_for_another_client_is_not_the_servers_fault():
+    link = storage.smb_link().say(HOST, storage.smbd(storage.smb2(0x0A, 1))).wait(20)
+    result = link.say(TARGET, storage.smbd(storage.smb2(0x0A, 1, status=0))).read()
+    assert (result.names, result.findings) == (["LOCK"], [])
 
 
 def test_records_that_were_pickled_without_the_new_fields_are_whole():

@@ -11,6 +11,7 @@ from iwarp.capture._ulp.parties import PATIENT, READABLE, Entry, Party
 
 # A wait is a stall if it is four times the connection's usual latency, within these bounds.
 _TIMES, _LEAST, _AT_FIRST, _MOST = 4, 0.001, 0.01, NOTABLE
+_NOT_OWED = PATIENT | {"LOCK"}  # an SMB lock may wait for another client (MS-SMB2 section 2.2.26.1)
 
 
 class Report(Protocol):
@@ -178,7 +179,7 @@ class Stalls:
     def _check_server(self, entry: Entry, ended: float, until: str) -> None:
         """What neither TCP nor the command's Reads account for is the server's own time."""
         command = entry.command
-        if command.stall or command.name in PATIENT or command.time <= self._server_told:
+        if command.stall or command.name in _NOT_OWED or command.time <= self._server_told:
             return
         others = self._waits(command, ended).total() / 1e9 + entry.read_wait + entry.ord_wait
         seconds = elapsed(command.time + others, ended)
