@@ -175,7 +175,7 @@ class Result:
 
     @property
     def timeless(self):
-        """The rules that a recording of live traffic breaks however the machine was loaded."""
+        """The rules that do not depend on when the packets came."""
         return [rule for rule in self.rules if rule not in TIMED]
 
     @property

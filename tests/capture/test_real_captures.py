@@ -46,7 +46,7 @@ def test_as_recorded(name):
 def test_tcp_changes_nothing(name):
     def gist(result):
         fields = [(each.op, each.length, each.payload) for each in result.messages]
-        return sorted(fields, key=repr), sorted(result.rules), len(result.connections)
+        return sorted(fields, key=repr), sorted(result.timeless), len(result.connections)
 
     original, wanted = segments(FOLDER / name), gist(read(name, max_payload=1 << 20))
     for mangle in mangling.HARMLESS:

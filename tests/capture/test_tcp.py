@@ -53,7 +53,7 @@ def found(result):
 def test_mangling_changes_nothing(seed, mode, mangle):
     talk, sent = traffic(random := Random(seed), MODES[mode])
     result = Result(mangle(talk.segments, random), max_payload=9999)
-    assert (found(result), result.findings) == (sent, [])
+    assert (found(result), result.timeless) == (sent, [])
     assert (result.connection.end, result.connection.inferred) == ("closed", False)
 
 
@@ -64,7 +64,7 @@ def test_without_a_handshake(seed, mode, mangle):
     result = Result(mangle(talk.segments, random), max_payload=9999)
     for side in 0, 1:
         assert [m for m in found(result) if m[0] == side] == [m for m in sent if m[0] == side]
-    assert set(result.rules) - {"gap"} == {"inferred"}
+    assert set(result.timeless) - {"gap"} == {"inferred"}
     assert result.connection.crc == bool(MODES[mode] & wire.C)
 
 
