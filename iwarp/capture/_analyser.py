@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from iwarp._addresses import Address
 from iwarp.capture._detail import Detail
+from iwarp.capture._mapper import PortMappers
 from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._net import census as _census
 from iwarp.capture._net.esp import Decryptor
@@ -11,7 +12,7 @@ from iwarp.capture._net.keys import Key
 from iwarp.capture._net.links import Frame, unknown_link_type
 from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._rdmap.conversation import Conversation
-from iwarp.capture._records import Event, Stamp, Unreadable
+from iwarp.capture._records import Event, Finding, Stamp, Unreadable
 from iwarp.capture._rules import Fault, Rule
 from iwarp.capture._tcp.extent import Extent
 from iwarp.capture._tcp.reassembler import MAX_FLOWS, Reassembler
@@ -30,6 +31,7 @@ class Analyser:
         self._unwrapper = Unwrapper(Decryptor(keys))
         self._reassembler = Reassembler(self._observe, prompt=False)
         self._records: list[Event] = []
+        self._mappers = PortMappers(self._records.append)
         self._suspended: list[Conversation] = []  # hung up on, so a fallback may follow
         self.ids = ids  # the number of the latest connection
         self.on_connection: Callable[[int, Extent], object] | None = None
@@ -46,6 +48,9 @@ class Analyser:
                 if records:
                     yield from records
                     records.clear()
+            elif self._unwrapper.datagram:
+                self._mappers.take(self._unwrapper.datagram, Stamp(packet, time))
+                self._unwrapper.datagram = b""
         self.last = Stamp(packet, time)
         unknown = self._unwrapper.unknown_links
         if unknown and unknown.total() + self._unwrapper.notes == packet:
@@ -55,6 +60,7 @@ class Analyser:
             records.clear()
         while self._suspended:
             self._resume(self._suspended[0])
+        self._mappers.finish()
         yield from records
         for rule, text in self._faults():
             yield rule.finding(text, self.last)
@@ -76,11 +82,30 @@ class Analyser:
         earlier = self._earlier(exchange)
         self.ids += not earlier
         id = earlier.id if earlier else self.ids
+        mapping = self._follow_mapper(exchange, id)
         if self.on_connection:
             self.on_connection(id, exchange.extent)
-        return Conversation(
+        conversation = Conversation(
             id, exchange, self._detail, self._records.append, self._suspend, earlier
         )
+        if mapping:
+            conversation.add_earlier(mapping)
+        return conversation
+
+    def _follow_mapper(self, exchange: Exchange, id: int) -> Finding | None:
+        """Notes the port that was asked for, and returns what there is to say of the query."""
+        if self._mappers.is_idle:
+            return None
+        extent, responder = exchange.extent, exchange.address("responder")
+        began = exchange.stream("initiator").window.stamp(0)
+        queries = self._mappers.claim(exchange.address("initiator"), responder, began)
+        known = self._mappers.mapping_of(responder)
+        if known and known.asked_port != responder[1]:
+            extent.asked_port = known.asked_port
+        shown = queries or ([known] if known else [])
+        extent.queries = tuple(packet for query in shown for packet in query.packets)
+        answered = [query for query in queries if query.answer]
+        return (answered or queries)[0].finding(id, began) if queries else None
 
     # A fallback to revision 1 is a second TCP connection (RFC 6581 section 10).
 

@@ -247,6 +247,8 @@ class Connection(_Fields):
     `retransmissions` and `zero_windows` count TCP's packets in both directions. `longest_silence`
     is the most seconds between two packets. It began at `silence_time`, and `silence_ended_by`
     ended it with `silence_packet`.
+
+    `asked_port` is the port that the initiator named, if a port mapper gave it another.
     """
 
     _type = "connection"
@@ -284,6 +286,7 @@ class Connection(_Fields):
     silence_time: float | None = None
     silence_ended_by: Sender | None = None
     silence_packet: int | None = None
+    asked_port: int | None = None
 
 
 @dataclass(slots=True)

@@ -19,6 +19,8 @@ class Rule(Enum):
     SWAPPED_PRIVATE_DATA = "swapped-private-data", "warning", "RFC 5044 section 7.1.4"
     FALLBACK = "fallback", "note", "RFC 6581 section 10"
     ERDMA = "erdma", "note", "RFC 5044 section 7.1.1"
+    PORT_MAPPER = "port-mapper", "note", None
+    SILENT_PORT_MAPPER = "silent-port-mapper", "warning", None
     # The first FPDUs
     MISSING_RTR = "missing-rtr", "error", "RFC 6581 section 9.2"
     WRONG_RTR = "wrong-rtr", "error", "RFC 6581 section 9.2"

@@ -54,7 +54,7 @@ def test_the_manuals_summary():
 
 def test_the_examples_of_commands(monkeypatch, capsys):
     monkeypatch.chdir(PCAPS.parent)
-    page = (PCAPS.parent / "docs/commands.md").read_text()
+    page = (PCAPS.parent / "docs/storage-commands.md").read_text()
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, {})
     shown = capsys.readouterr().out

@@ -17,6 +17,7 @@ from iwarp.capture._net import keys as _keys
 from iwarp.capture._rules import UPPER_LAYER
 from tests import wire
 from tests.capture import packets, storage
+from tests.capture import test_port_mapper as mapped
 from tests.capture.test_files import LINKS, V4, block, section
 from tests.fuzz import hostile
 from tests.fuzz.choices import Choices
@@ -269,6 +270,7 @@ def seeds():
         yield b"\1" + section([1], [(0, frame) for frame in frames], order)
         yield b"\1" + packets.pcap(short, order=order, nano=True)
     yield b"\0" + section([1, 101], []) + rare
+    yield b"\1" + mapped.capture(mapped.accepted(mapped.request()), storage.Link(port=mapped.REAL))
     yield b"\0" + gzip.compress(packets.pcap(V4), mtime=0)
     for spi in range(1, 7):
         esp = struct.pack(">II", spi, 1) + _padded(short[3].tcp(), 6) + bytes(16)

@@ -11,6 +11,7 @@ import iwarp._mapper_query as mapper_query
 from iwarp import aio
 from iwarp._mapper_format import Kind, MapperMessage
 from iwarp.testing import Relay
+from tests.capture.packets import Result
 from tests.interop import commands, machine
 from tests.interop.commands import where
 from tests.interop.guest import Guest
@@ -97,7 +98,15 @@ def test_ping_finds_a_mapped_listener(siw):
     assert printed(server.finish()) == list(texts(64, rounds=5))
 
 
-def test_so_does_the_relay(siw):
+def test_the_analyser_reads_what_iwpmd_sends(siw, tmp_path):
+    _, real = serve_rping(siw, port := siw.new_port())
+    iwarp.connect(siw.address, port, pcap=tmp_path / "a.pcap").close()
+    result = Result(tmp_path / "a.pcap")
+    assert (result.connection.asked_port, result.rules[0]) == (port, "port-mapper")
+    assert result.findings[0].text.endswith(f"was given port {real}")
+
+
+def test_the_relay_finds_a_mapped_listener(siw):
     serve_rping(siw, port := siw.new_port())
     with Relay(siw.address, port) as relay:
         assert commands.records("ping", where(*relay.address))[-1]["rounds"] == 5

@@ -23,6 +23,7 @@ _GRAVEST = (
     Rule.PACKET_LOSS,
     Rule.ZERO_WINDOW,
     Rule.LONG_WAIT,
+    Rule.SILENT_PORT_MAPPER,
 )
 _RANKS = {rule.label: rank for rank, rule in enumerate(_GRAVEST)}
 

@@ -131,13 +131,16 @@ def _chosen(frames: Iterator[Frame], part: _Part, unwrapper: Unwrapper) -> Itera
         wanted[reverse(extent.key)] = both_ways = wanted.setdefault(extent.key, [])
         both_ways.append((extent, handshake))
     since, until = part.span
+    queries = {packet for extent, _ in pairs for packet in extent.queries}
     for packet, frame in zip(range(1, part.packets + 1), frames, strict=False):
         unwrapper.fragments.frames = [frame]
         segment = unwrapper.segment(*frame[:3], frame[4])
         extents = wanted.get(segment[0]) if segment else None
         while extents and packet >= (extents[-1][0].stop or packet + 1):
             extents.pop()
-        if extents:
+        if packet in queries:
+            yield from unwrapper.fragments.frames
+        elif extents:
             extent, handshake = extents[-1]
             if packet >= extent.first and (packet <= handshake or since <= frame[3] <= until):
                 yield from unwrapper.fragments.frames

@@ -77,7 +77,7 @@ class Filter:
         hosts = [ipaddress.ip_address(host) for host, _ in extent.addresses()]
         if id in self._candidates or (
             self._only in (None, id)
-            and (not self._ports or self._ports.intersection(extent.ports))
+            and (not self._ports or self._ports.intersection([*extent.ports, extent.asked_port]))
             and (not self._hosts or any(host in each for host in hosts for each in self._hosts))
         ):
             self._candidates.setdefault(id, Candidate()).extents.append(extent)

@@ -200,6 +200,8 @@ def brief(connection: Connection) -> str:
 
 def story(connection: Connection, commands: str | None, start: float) -> Iterator[tuple[str, str]]:
     """Labels and lines. `start` is the time at which the capture begins."""
+    if connection.asked_port:
+        yield "Mapped", f"the port mapper gave this port for port {connection.asked_port}"
     if connection.first_request:
         yield "First try", f"{contents(connection.first_request)}; no Reply, so it fell back"
     for label, frame in ("Request", connection.request), ("Reply", connection.reply):

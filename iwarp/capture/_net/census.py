@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Literal
 
+from iwarp._mapper_format import PORT
+
 Layer = Literal["EtherType", "IP protocol", "UDP port", "other"]
 Kind = tuple[Layer, int]
 
@@ -15,6 +17,7 @@ MALFORMED: Kind = "other", 4
 _NOT_TCP: dict[Kind, str] = {
     UDP: "UDP",
     ("UDP port", 4791): "RoCE v2 (RDMA, but not iWARP)",
+    ("UDP port", PORT): "the iWARP port mapper",
     ("EtherType", 0x8915): "RoCE v1 (RDMA, but not iWARP)",
     ("EtherType", 0): "IEEE 802.3",
     ("EtherType", 0x0806): "ARP",

@@ -7,6 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from iwarp._mapper_format import PORT as MAPPER_PORT
 from iwarp.capture._net import census as _census
 from iwarp.capture._net import tags as _tags
 from iwarp.capture._net import tunnels as _tunnels
@@ -50,6 +51,7 @@ class Unwrapper:
         self.unknown_links: Counter[int] = Counter()
         self.others: Counter[_census.Kind] = Counter()  # the packets that gave no segment
         self.notes = 0
+        self.datagram = b""  # the port mapper's, if the last frame held one and nobody has taken it
         # Most captures see everything in one place. Until this one shows a second, only each
         # direction's latest numbers are kept, for `Paths` to start from.
         self._paths: Paths | None = None
@@ -161,6 +163,8 @@ class Unwrapper:
                 port = word(data, at + 2)
                 tunnel = _tunnels.in_udp(port, data, at + 8)
                 if not (tunnel or _is_esp(data, at, end)):
+                    if MAPPER_PORT in (port, word(data, at)):
+                        self.datagram, port = bytes(data[at + 8 : end]), MAPPER_PORT
                     raise _NoSegment(_census.udp(port))
                 protocol, at = _ESP, at + 8
             elif protocol == _GRE:

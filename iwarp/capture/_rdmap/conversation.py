@@ -13,7 +13,17 @@ from iwarp.capture._observer import Sighting
 from iwarp.capture._rdmap.assembly import TITLES, Heads
 from iwarp.capture._rdmap.side import Side
 from iwarp.capture._rdmap.waits import Waits, is_adrift, tcp_fields
-from iwarp.capture._records import PEER, Closing, Connection, Event, Message, Sender, Stamp, Startup
+from iwarp.capture._records import (
+    PEER,
+    Closing,
+    Connection,
+    Event,
+    Finding,
+    Message,
+    Sender,
+    Stamp,
+    Startup,
+)
 from iwarp.capture._rules import Rule
 from iwarp.capture._ulp import private_data as _private_data
 from iwarp.capture._ulp.upper import Upper
@@ -70,9 +80,14 @@ class Conversation:
         self.suspended = False  # its story may go on in another connection
         self.over = False
 
+    @property
+    def _named_port(self) -> int:
+        """The responder's, as its program named it."""
+        return self.exchange.extent.asked_port or self.exchange.address("responder")[1]
+
     def _follow(self, protocol: str | None, heads: Heads) -> Upper:
         exchange = self.exchange
-        ports = exchange.address("responder")[1], exchange.address("initiator")[1]
+        ports = self._named_port, exchange.address("initiator")[1]
         delays = {sender: exchange.stream(sender).delays for sender in PEER}
         return Upper(self.id, protocol, ports, delays, heads, self._emit, self.report)
 
@@ -95,6 +110,11 @@ class Conversation:
         if count <= MAX_REPORTS + 1:
             self._emit(replace(rule.finding(text, stamp, self.id, sender), duration=duration))
 
+    def add_earlier(self, finding: Finding) -> None:
+        """One about packets that came before the connection's own."""
+        self._findings[finding.rule] = self._findings.get(finding.rule, 0) + 1
+        self._emit(finding)
+
     def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None:
         self._note(stamp)
         shown = self._frames[sender] = self._startup(sender, frame, len(wire), stamp)
@@ -115,7 +135,6 @@ class Conversation:
 
     def _startup(self, sender: Sender, frame: StartupFrame, size: int, stamp: Stamp) -> Startup:
         enhanced, request = frame.enhanced, self._frames.get("initiator")
-        _, port = self.exchange.address("responder")
         asked = request.application if request else None
         return Startup(
             connection=self.id,
@@ -132,7 +151,7 @@ class Conversation:
             peer_to_peer=bool(enhanced and enhanced.peer_to_peer),
             rtr=tuple(kind for kind in Rtr if enhanced and kind in enhanced.rtr),
             private_data=frame.private_data,
-            application=_private_data.recognise(frame, port, asked),
+            application=_private_data.recognise(frame, self._named_port, asked),
         )
 
     def _replied(self, reply: StartupFrame, shown: Startup, stamp: Stamp) -> None:
@@ -245,6 +264,7 @@ class Conversation:
             id=self.id,
             initiator=show(exchange.address("initiator")),
             responder=show(exchange.address("responder")),
+            asked_port=exchange.extent.asked_port,
             packet=first.packet,
             time=first.time,
             last_packet=self._last.packet,

@@ -20,11 +20,13 @@ def reverse(key: bytes) -> bytes:
 class Extent:
     """The packets with this key or its reverse, from `first` until just before `stop`."""
 
-    __slots__ = ("first", "key", "stop")
+    __slots__ = ("asked_port", "first", "key", "queries", "stop")
 
     def __init__(self, key: bytes, first: int) -> None:
         self.key, self.first = key, first
         self.stop: int | None = None  # until another connection takes its ports
+        self.asked_port: int | None = None  # for which the port mapper gave the responder's
+        self.queries: tuple[int, ...] = ()  # the packets of those exchanges with it
 
     @property
     def ports(self) -> tuple[int, int]:
