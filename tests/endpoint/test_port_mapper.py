@@ -165,6 +165,13 @@ def test_a_mapped_port_that_refuses_is_named(api, rig, mapper):
     assert mapper.kinds() == [REQUEST, ACKNOWLEDGE]
 
 
+def test_a_mapped_port_that_refuses_is_asked_for_again_at_the_next_try(api, rig, mapper):
+    listener, _ = hidden(rig, mapper, named := refusing(rig))
+    ports = iter([refusing(rig), listener.address[1]])
+    mapper.script = lambda request: [answer(request, ACCEPT, next(ports))]
+    assert rig.keep(api.connect(HOST, named, connect_retries=1)).peer == listener.address
+
+
 def test_a_mapped_port_is_not_mapped_again(api, rig, mapper):
     named, other = refusing(rig), rig.scripted_listener()
     mapper.ports = {named: other.address[1], other.address[1]: named}

@@ -69,6 +69,7 @@ class Dialer:
     ) -> Steps[Dialled]:
         """`may_ask` says whether to ask the port mapper of a host that refuses."""
         failures: dict[str, OSError] = {}
+        mapped_failure = None
         for attempt in range(self._settings.connect_retries + 1):
             if attempt:
                 yield self.is_closed, now() + _RETRY_PAUSE
@@ -83,8 +84,13 @@ class Dialer:
                     if isinstance(error, ConnectionRefusedError):
                         refusing.append(address)
             for address in refusing if may_ask else ():
-                if mapped := (yield from self.connect_mapped(address)):
-                    return mapped
+                try:
+                    if mapped := (yield from self.connect_mapped(address)):
+                        return mapped
+                except (Unreachable, SetupTimeout) as error:  # its listener may be restarting
+                    mapped_failure = error.with_traceback(None)
+        if mapped_failure:
+            raise mapped_failure
         why = "; ".join(
             sockets.reason(error) + (f" at {host}" if len(failures) > 1 else "")
             for host, error in failures.items()
@@ -116,7 +122,8 @@ class Dialer:
                 kind = SetupTimeout if isinstance(error, TimeoutError) else Unreachable
                 raise kind(
                     f"the port mapper gave port {moved_to[1]} for {show(named[4][:2])}, and TCP"
-                    f" connect to that failed: {sockets.reason(error)}"
+                    f" connect to that failed: {sockets.reason(error)}",
+                    stage="connect",
                 ) from None
         return None
 
