@@ -15,6 +15,7 @@ import iwarp._mapper_query as mapper_query
 from iwarp._endpoint.cm import handshake
 from tests.endpoint import fronts
 from tests.mapper import ACCEPT, ACKNOWLEDGE, REJECT, REQUEST, Mapper, answer, message
+from tests.peer import wait_until
 
 HOST = "127.0.0.1"
 MAPPER_PORT = 10000 + os.getpid() % 20000  # this process's own, below those that the kernel chooses
@@ -131,7 +132,31 @@ def test_a_slow_responder_is_still_waited_for(api, rig, mapper, monkeypatch):
 
     mapper.script = accept_now
     conn = rig.keep(api.connect(*listener.address))
+    mapper.close()
     assert [each.peer for each in accepted] == [conn.address]
+
+
+@pytest.fixture
+def endless_query(mapper, monkeypatch):
+    """The mapper says nothing, and a test that sat the query out would be timed out."""
+    monkeypatch.setattr(handshake, "SILENCE", 0.01)
+    monkeypatch.setattr(mapper_query, "PATIENCE", 1e4)
+    mapper.script = lambda request: []
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_late_reply_does_not_wait_for_a_silent_mapper(api, rig, mapper, endless_query, wait):
+    listener = rig.listen(timeout=None)
+    connecting = rig.later(api.connect, *listener.address, timeout=None, wait=wait)
+    wait_until(lambda: mapper.received)
+    rig.keep(listener.next_request(20).accept()).send(b"late")
+    assert rig.keep(connecting.result()).recv(20).data == b"late"
+
+
+def test_a_silent_mapper_does_not_lengthen_the_handshake_timeout(api, rig, endless_query):
+    other = rig.scripted_listener()
+    with pytest.raises(iwarp.SetupTimeout, match="no Reply came"):
+        api.connect(*other.address, timeout=None, handshake_timeout=0.1)
 
 
 @pytest.mark.parametrize("says", ["reject", "the same port", "nothing"])

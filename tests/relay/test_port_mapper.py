@@ -12,7 +12,7 @@ from iwarp.testing import Relay
 from iwarp.testing._relay import legs
 from tests.endpoint.test_port_mapper import HOST, MAPPER_PORT
 from tests.mapper import ACCEPT, ACKNOWLEDGE, REQUEST, Mapper, answer, message
-from tests.peer import PeerListener
+from tests.peer import PeerListener, wait_until
 from tests.relay.test_frames_and_payloads import echo
 
 
@@ -49,6 +49,26 @@ def test_the_initiator_never_meets_what_has_the_named_port(
         peer.close() if service == "closes" else peer.reset()
     assert asking.result() == (2, b"found")
     assert mapper.kinds() == [REQUEST, ACKNOWLEDGE]
+
+
+@pytest.mark.parametrize("late", ["reply", "greeting"])
+def test_what_comes_late_does_not_wait_for_a_silent_mapper(
+    stack, mapper, background, monkeypatch, late
+):
+    monkeypatch.setattr(legs, "SILENCE", 0.01)
+    monkeypatch.setattr(mapper_query, "PATIENCE", 1e4)
+    mapper.script = lambda request: mapper.look_up(request) if mapper.received[1:] else []
+    other = stack.enter_context(closing(PeerListener()))
+    listener = stack.enter_context(iwarp.listen(timeout=None))
+    mapper.ports[other.address[1]] = listener.address[1]
+    named = listener if late == "reply" else other
+    asking = background(ask_through, stack.enter_context(Relay(*named.address, timeout=1e4)))
+    wait_until(lambda: mapper.received)
+    if late == "greeting":
+        other.accept().raw(b"SSH-2.0-OpenSSH\r\n")
+    with listener.next_request(20).accept() as conn:
+        echo(conn)
+    assert asking.result() == (2, b"found")
 
 
 def test_a_responder_that_answers_costs_no_query(stack, mapper):

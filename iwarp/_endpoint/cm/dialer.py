@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from math import inf
 from typing import NamedTuple
 
 import iwarp._log as log
@@ -18,6 +19,7 @@ from iwarp._mapper_query import Query
 from iwarp._sockets import AddressInfo, Resolution
 
 _RETRY_PAUSE = 0.1
+_TICK = 0.01  # a wait watches one socket, so a second one is polled
 _UNDER_WAY = 0, errno.EINPROGRESS, errno.EWOULDBLOCK
 
 
@@ -99,14 +101,22 @@ class Dialer:
         timed_out = any(isinstance(error, TimeoutError) for error in failures.values())
         raise (SetupTimeout if timed_out else Unreachable)(text, stage="connect")
 
-    def connect_mapped(self, named: AddressInfo) -> Steps[Dialled | None]:
-        """Connects to the port that the host's mapper gives, if it gives another."""
+    def connect_mapped(
+        self, named: AddressInfo, silent: socket.socket | None = None, deadline: float = inf
+    ) -> Steps[Dialled | None]:
+        """Connects to the port that the host's mapper gives, if it gives another.
+
+        The query ends at the `deadline`, or once the `silent` connection to `named` has input.
+        """
         host, moved_to = named[4][0], None
         if self._settings.port_mapper is False or host in self._without_mapper:
             return None
         try:
             with self._new_socket(named) as sock:
-                query = yield from self._ask(sock, named)
+                query = Query(sock, named[4])
+                was_cut_short = yield from self._ask(query, silent, deadline)
+                if not (query.is_answered or was_cut_short):
+                    self._without_mapper.add(host)
                 if moved_to := query.moved_to:
                     mapped = (*named[:4], moved_to)
                     log.connections.info("%s: mapped to port %d", show(named[4][:2]), moved_to[1])
@@ -127,14 +137,15 @@ class Dialer:
                 ) from None
         return None
 
-    def _ask(self, sock: socket.socket, named: AddressInfo) -> Steps[Query]:
-        query = Query(sock, named[4])
-        with closing(query.waits(self._settings.connect_timeout)) as waits:
-            for asking, deadline in waits:
-                yield from self.until(asking, READABLE, deadline)
-        if not query.is_answered:
-            self._without_mapper.add(named[4][0])
-        return query
+    def _ask(self, query: Query, silent: socket.socket | None, deadline: float) -> Steps[bool]:
+        """Returns whether it was cut short by input on the `silent` connection."""
+        timeout = min(self._settings.connect_timeout, deadline - now())
+        with closing(query.waits(timeout)) as waits:
+            for asking, end in waits:
+                yield from self.until(asking, READABLE, min(end, now() + _TICK) if silent else end)
+                if silent and sockets.has_input(silent):
+                    return True
+        return False
 
     @contextmanager
     def _new_socket(self, address: AddressInfo) -> Iterator[socket.socket]:

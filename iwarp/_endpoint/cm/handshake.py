@@ -5,6 +5,7 @@ The caller that waits for it runs its steps. With `wait=False`, the event loop d
 
 import socket
 from collections.abc import Callable
+from math import inf
 from typing import NamedTuple
 
 import iwarp._sockets as sockets
@@ -86,11 +87,14 @@ class Handshake:
         self._sock = sock
         self._transport.attach(sock, self._settings, given=given)
 
-    def _ask_mapper(self) -> Steps[None]:
+    def _ask_mapper(
+        self, silent: socket.socket | None = None, deadline: float = inf
+    ) -> Steps[None]:
         """Raises `_Moved` if the listener has another port."""
         if not self._dialled or self._dialled.is_mapped:
             return
-        if mapped := (yield from self._dialer.connect_mapped(self._dialled.address)):
+        named = self._dialled.address
+        if mapped := (yield from self._dialer.connect_mapped(named, silent, deadline)):
             raise _Moved(mapped)
 
     # MPA
@@ -139,7 +143,7 @@ class Handshake:
             except ConnectionError:  # a Reply may have come all the same
                 how = "reset"
             if not (yield from self._until(READABLE, now() + min(SILENCE, timeout / 2))):
-                yield from self._ask_mapper()
+                yield from self._ask_mapper(self._sock, deadline)
             while True:
                 if (data := _receive(self._sock)) == b"":
                     raise _HungUp(how)

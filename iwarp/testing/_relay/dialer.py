@@ -50,15 +50,20 @@ def connect(route: Route) -> tuple[socket.socket, Any]:
     raise failures[0]
 
 
-def connect_mapped(route: Route, family: int, named: Any) -> tuple[socket.socket, Any] | None:
-    """As `connect`, to the port that the mapper gives. None if it gives no other."""
+def connect_mapped(
+    route: Route, family: int, named: Any, *, silent: socket.socket | None = None
+) -> tuple[socket.socket, Any] | None:
+    """As `connect`, to the port that the mapper gives. None if it gives no other, or if the
+    `silent` connection to `named` has input first."""
     if not route.port_mapper:
         return None
     with socket.socket(family) as attempt:
-        query = Query(attempt, named)
+        query, others = Query(attempt, named), [silent] if silent else []
         with closing(query.waits(route.timeout)) as waits:
             for asking, deadline in waits:
-                _wait(route, asking, selectors.EVENT_READ, deadline - monotonic())
+                _wait(route, [asking, *others], selectors.EVENT_READ, deadline - monotonic())
+                if silent and sockets.has_input(silent):
+                    return None
         if not (moved_to := query.moved_to):
             return None
         if route.pcap:
@@ -69,7 +74,7 @@ def connect_mapped(route: Route, family: int, named: Any) -> tuple[socket.socket
 def _reach(route: Route, attempt: socket.socket, address: Any) -> tuple[socket.socket, Any]:
     attempt.setblocking(False)
     if (code := attempt.connect_ex(address)) in _UNDER_WAY:
-        in_time = _wait(route, attempt, selectors.EVENT_WRITE, route.timeout)
+        in_time = _wait(route, [attempt], selectors.EVENT_WRITE, route.timeout)
         code = (
             attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if in_time else errno.ETIMEDOUT
         )
@@ -78,10 +83,11 @@ def _reach(route: Route, attempt: socket.socket, address: Any) -> tuple[socket.s
     return socket.socket(fileno=attempt.detach()), address
 
 
-def _wait(route: Route, sock: socket.socket, events: int, timeout: float) -> bool:
+def _wait(route: Route, socks: list[socket.socket], events: int, timeout: float) -> bool:
     with selectors.DefaultSelector() as selector:
         selector.register(route.stop, selectors.EVENT_READ)
-        selector.register(sock, events)
+        for sock in socks:
+            selector.register(sock, events)
         ready = [key.fileobj for key, _ in selector.select(min(timeout, 1e6))]
     if route.stop in ready:
         raise Stopped

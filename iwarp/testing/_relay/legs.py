@@ -85,7 +85,7 @@ class Legs:
             if not self._legs["initiator"].reading:
                 self._conversation.of["responder"].outbox.abandon()
         if monotonic() >= self._silent_at:
-            self._move()
+            self._move(is_silent=True)
         for leg in self._open_legs():
             self._write(leg)
         now, wait = monotonic(), self._watch()
@@ -116,18 +116,21 @@ class Legs:
         why = sockets.reason(error)
         self._conversation.say("error", f"cannot connect to {show(self._route.target)}: {why}")
 
-    def _move(self) -> bool:
+    def _move(self, *, is_silent: bool = False) -> bool:
         """What has the port gave no MPA Reply. Returns whether the port mapper knows another."""
         named, self._named, self._silent_at = self._named, None, inf
         leg = self._legs["responder"]
         if not (named and self._conversation.is_followed) or leg.outbox.end:
             return False
+        silent = leg.sock if is_silent else None
         try:
-            mapped = dialer.connect_mapped(self._route, leg.sock.family, named)
+            mapped = dialer.connect_mapped(self._route, leg.sock.family, named, silent=silent)
         except OSError as error:
             self._say_unreached(error)
             return False
         if not mapped:
+            if silent and sockets.has_input(silent):  # which may yet be no Reply
+                self._named = named
             return False
         unsent = self._request + leg.record
         self._close(leg, sockets.reset)
