@@ -33,6 +33,7 @@ class Query:
     def __init__(self, tcp: socket.socket, where: Any) -> None:
         """`where` is the socket address that was named."""
         self._tcp, self._where = tcp, where
+        self._mapper = where[0], mapper_format.PORT, *where[2:]
         self._handles: set[int] = set()
         self._answer: MapperMessage | None = None
         self.datagrams: list[Datagram] = []  # for a recording
@@ -77,15 +78,17 @@ class Query:
 
     def _prepare(self, sock: socket.socket) -> None:
         sockets.close_in_children(sock).setblocking(False)
-        source = sockets.bound_to(self._tcp)
-        if source:
-            sock.bind((source[0], 0, *source[2:]))
-        # Connected, it hears only that host, and at once if nothing there has the port.
-        sock.connect((self._where[0], mapper_format.PORT, *self._where[2:]))
-        if not source:
-            ours = sock.getsockname()
-            self._tcp.bind((ours[0], 0, *ours[2:]))
-        self._ours, self._theirs = sock.getsockname()[:2], sock.getpeername()[:2]
+        if not (source := sockets.bound_to(self._tcp)):
+            source = sockets.source_for(sock.family, self._mapper)
+            self._tcp.bind(source)
+        sock.bind((source[0], 0, *source[2:]))
+        self._ours = sock.getsockname()[:2]
+        # A host with several addresses may answer from another, which a connected socket drops.
+        # But it must hear at once if nothing has the port, and elsewhere only a connected one does.
+        if sockets.LINUX:
+            sockets.hear_refusals(sock)
+        else:
+            sock.connect(self._mapper)
 
     def _request(self) -> MapperMessage:
         self._handles.add(handle := int.from_bytes(os.urandom(8)))
@@ -99,22 +102,27 @@ class Query:
         )
 
     def _send(self, sock: socket.socket, message: MapperMessage) -> None:
-        sock.send(data := message.pack())
-        self.datagrams.append(Datagram(self._ours, self._theirs, data))
+        data = message.pack()
+        if sockets.LINUX:
+            sock.sendto(data, self._mapper)
+        else:
+            sock.send(data)
+        self.datagrams.append(Datagram(self._ours, self._mapper[:2], data))
 
     def _receive(self, sock: socket.socket) -> bool:
         """Returns whether the answer has come. Any other datagram is ignored."""
         try:
-            message = MapperMessage.parse(data := sock.recv(65535))
+            data, sender = sock.recvfrom(65535)
         except BlockingIOError:
             return False
-        if not message or message.handle not in self._handles:
+        message = MapperMessage.parse(data)
+        if not message or message.handle not in self._handles:  # which nobody else can guess
             return False
         is_accept = message.kind is Kind.ACCEPT and message.accepting_port != 0
         if not (is_accept or message.kind is Kind.REJECT):
             return False
         self._answer = message
-        self.datagrams.append(Datagram(self._theirs, self._ours, data))
+        self.datagrams.append(Datagram(sender[:2], self._ours, data))
         if is_accept:
             self._send(sock, message.answer(Kind.ACKNOWLEDGE))
         return True

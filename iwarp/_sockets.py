@@ -35,6 +35,7 @@ _ROUTE_MTU = {
     socket.AF_INET6: (socket.IPPROTO_IPV6, 24, 60),
 }
 _LARGEST_CLAMP = 32767
+_IP_RECVERR, _IPV6_RECVERR = 11, 25  # Linux has them, and Python names them only from 3.14
 _LOOPBACK = "127.0.0.1", "::1"  # whose MSS is larger than that
 _PROBES = 5
 MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this
@@ -191,6 +192,21 @@ def datagrams_beside(listener: socket.socket, port: int, purpose: str) -> socket
         raise refusal from None
     bound.setblocking(False)
     return bound
+
+
+def source_for(family: int, address: Any) -> Any:
+    """The socket address, with port 0, from which this host would send to `address`."""
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        host, _, *scope = probe.getsockname()
+    return host, 0, *scope
+
+
+def hear_refusals(sock: socket.socket) -> None:
+    """On Linux, has a UDP socket raise ICMP's errors although it is not connected."""
+    sock.setsockopt(socket.IPPROTO_IP, _IP_RECVERR, 1)
+    if sock.family == socket.AF_INET6:
+        sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_RECVERR, 1)
 
 
 def is_listening(sock: socket.socket) -> bool:

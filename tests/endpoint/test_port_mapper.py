@@ -216,6 +216,29 @@ def test_a_mapper_cannot_send_us_to_another_host(api, rig, mapper):
     assert not other.has_client(within=0.001)
 
 
+def test_a_host_with_several_addresses_may_answer_from_another(api, rig, mapper):
+    """A daemon on every address answers from the one that its route to us prefers."""
+    asked = rig.keep(socket.socket(type=socket.SOCK_DGRAM))
+    asked.bind(("127.0.0.2", mapper.port))
+    asked.settimeout(20)
+    listener, _ = hidden(rig, mapper, named := refusing(rig, "127.0.0.2"), "127.0.0.2")
+    connecting = rig.later(api.connect, "127.0.0.2", named)
+    request, source = asked.recvfrom(4096)
+    mapper.sock.sendto(*mapper.look_up(request), source)
+    assert rig.keep(connecting.result()).peer == listener.address
+
+
+@pytest.mark.parametrize("host", [HOST, "::1", f"::ffff:{HOST}"])
+@pytest.mark.parametrize("is_linux", [True, False])
+def test_a_host_with_no_mapper_is_not_waited_for(
+    api, rig, mapper, endless_query, monkeypatch, host, is_linux
+):
+    mapper.close()
+    monkeypatch.setattr(iwarp._sockets, "LINUX", is_linux)
+    with pytest.raises(iwarp.Unreachable, match="connection refused"):
+        api.connect(host, refusing(rig, host), timeout=None)
+
+
 def test_bad_answers_are_ignored(api, rig, mapper):
     listener, _ = hidden(rig, mapper, named := refusing(rig))
 
