@@ -35,7 +35,7 @@ _ROUTE_MTU = {
     socket.AF_INET6: (socket.IPPROTO_IPV6, 24, 60),
 }
 _LARGEST_CLAMP = 32767
-_IP_RECVERR, _IPV6_RECVERR = 11, 25  # Linux has them, and Python names them only from 3.14
+_IP_RECVERR, _IPV6_RECVERR = 11, 25  # Linux's, for which Python 3.11 has no names
 _LOOPBACK = "127.0.0.1", "::1"  # whose MSS is larger than that
 _PROBES = 5
 MIN_KEEPALIVE, MAX_KEEPALIVE = 2, 32767  # TCP counts whole seconds, and Linux no more than this

@@ -1,10 +1,12 @@
 """A port mapper's messages, written out again, and a scripted mapper, which is a model."""
 
+import os
 import socket
 import threading
 from ipaddress import ip_address
 
 REQUEST, ACCEPT, ACKNOWLEDGE, REJECT = range(4)
+OWN_HOST = str(ip_address("127.128.0.0") + os.getpid())  # where no other test takes a port
 
 
 def message(kind, accepting, connecting=None, handle=b"a handle"):

@@ -14,7 +14,7 @@ import iwarp._mapper_format as mapper_format
 import iwarp._mapper_query as mapper_query
 from iwarp._endpoint.cm import handshake
 from tests.endpoint import fronts
-from tests.mapper import ACCEPT, ACKNOWLEDGE, REJECT, REQUEST, Mapper, answer, message
+from tests.mapper import ACCEPT, ACKNOWLEDGE, OWN_HOST, REJECT, REQUEST, Mapper, answer, message
 from tests.peer import wait_until
 
 HOST = "127.0.0.1"
@@ -174,7 +174,14 @@ def test_the_first_error_stands_if_the_mapper_knows_no_better(api, rig, mapper, 
 
 
 def test_a_lost_request_is_made_again(api, rig, mapper, monkeypatch):
-    monkeypatch.setattr(mapper_query, "PATIENCE", 4)
+    make_request = mapper_query.Query._request
+
+    def then_be_patient(query):
+        mapper_query.PATIENCE = 20  # the first try has its deadline already
+        return make_request(query)
+
+    monkeypatch.setattr(mapper_query, "PATIENCE", 0.02)
+    monkeypatch.setattr(mapper_query.Query, "_request", then_be_patient)
     listener, _ = hidden(rig, mapper, named := refusing(rig))
     mapper.script = lambda request: mapper.look_up(request) if mapper.received[1:] else []
     assert rig.keep(api.connect(HOST, named)).peer == listener.address
@@ -267,13 +274,13 @@ def test_a_close_during_the_query_leaves_no_socket(api, rig, mapper):
     mapper.close()
     asked.bind((HOST, mapper.port))
     asked.settimeout(20)
-    conn = api.connect(HOST, named, wait=False)
+    conn = api.connect(HOST, named, wait=False, source=OWN_HOST)
     request, source = asked.recvfrom(4096)
     conn.close()
     ports = {socket.SOCK_DGRAM: source[1], socket.SOCK_STREAM: int.from_bytes(request[6:8])}
     for kind, port in ports.items():
         with socket.socket(type=kind) as again:
-            again.bind((HOST, port))
+            again.bind((OWN_HOST, port))
     assert isinstance(conn.error, iwarp.Closed)
 
 
@@ -368,8 +375,10 @@ def test_bad_requests_get_no_answer(rig, ask):
 
 
 def test_a_port_that_another_mapper_has(rig, mapper):
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    holder = rig.keep(socket.socket())  # keeps the port from other tests, but not from a listener
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((HOST, 0))
+    port = holder.getsockname()[1]
     with pytest.raises(iwarp.ListenError, match="as the port mapper: address already") as caught:
         rig.listen(HOST, port, port_mapper=True)
     assert caught.value.errno == errno.EADDRINUSE

@@ -36,12 +36,14 @@ def test_the_initiator_never_meets_what_has_the_named_port(
 ):
     other = stack.enter_context(closing(PeerListener()))
     server = stack.enter_context(iwarp.serve(echo))
-    mapper.ports[other.address[1]] = server.address[1]
-    if service == "refuses":
-        other.sock.shutdown(socket.SHUT_RD)
+    named = other.address
+    if service == "refuses":  # it stays bound, or the relay or another test could get its port
+        (refusing := stack.enter_context(socket.socket())).bind((HOST, 0))
+        named = refusing.getsockname()
     elif service == "waits":
         monkeypatch.setattr(legs, "SILENCE", 0.01)
-    asking = background(ask_through, stack.enter_context(Relay(*other.address)))
+    mapper.ports[named[1]] = server.address[1]
+    asking = background(ask_through, stack.enter_context(Relay(*named)))
     if service == "greets":
         other.accept().raw(b"SSH-2.0-OpenSSH\r\n")
     elif service in ("closes", "resets"):

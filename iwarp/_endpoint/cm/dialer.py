@@ -89,7 +89,7 @@ class Dialer:
                 try:
                     if mapped := (yield from self.connect_mapped(address)):
                         return mapped
-                except (Unreachable, SetupTimeout) as error:  # its listener may be restarting
+                except Unreachable as error:  # its listener may be restarting
                     mapped_failure = error.with_traceback(None)
         if mapped_failure:
             raise mapped_failure
@@ -132,8 +132,7 @@ class Dialer:
                 kind = SetupTimeout if isinstance(error, TimeoutError) else Unreachable
                 raise kind(
                     f"the port mapper gave port {moved_to[1]} for {show(named[4][:2])}, and TCP"
-                    f" connect to that failed: {sockets.reason(error)}",
-                    stage="connect",
+                    f" connect to that failed: {sockets.reason(error)}"
                 ) from None
         return None
 
