@@ -115,6 +115,15 @@ def test_an_endless_run_reports_when_it_is_interrupted():
     assert (process.returncode, result["failed"], result["rounds"] >= 3) == (0, 0, True)
 
 
+def test_one_that_has_verified_nothing_is_no_success():
+    with library.listen(timeout=None) as listener:
+        command = [*IWARP, "ping", where(listener), "--connections=1", "--count=0", "--timeout=99"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            with listener.next_request(30).accept():
+                process.send_signal(signal.SIGINT)
+                assert process.wait(30) in (130, -signal.SIGINT)
+
+
 def few_files(hard):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (32, hard))
 

@@ -84,7 +84,7 @@ def _storm(storm: Storm, output: Output) -> int:
     try:
         storm.run(tally)
     except KeyboardInterrupt:
-        if storm.rounds:
+        if storm.rounds or not tally.has_outcome:
             tally.report(output, storm.size)
             raise
     failed, tried = tally.report(output, storm.size)

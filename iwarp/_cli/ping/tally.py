@@ -25,6 +25,11 @@ class Tally:
         self._failures: Counter[tuple[Stage, str]] = Counter()
         self._rounds = self._fell_back = 0
 
+    @property
+    def has_outcome(self) -> bool:
+        """Whether any round has been verified, or anything has failed."""
+        return bool(self._rounds or self._failures)
+
     def add_set_up(self, seconds: float, negotiated: iwarp.Negotiated) -> None:
         with self._lock:
             self._times[float(f"{seconds * 1000:.3g}")] += 1
