@@ -108,7 +108,8 @@ class FaultyNetwork(Network):
             if isinstance(error, ConnectionRefusedError):
                 route = self._route(target, asks=True)
                 with suppress(Stopped):
-                    if mapped := await asyncio.to_thread(connect_mapped, route, family, there):
+                    asking = asyncio.to_thread(connect_mapped, route, family, there, source=here)
+                    if mapped := await asking:
                         return mapped[0]
             raise
 

@@ -51,13 +51,21 @@ def connect(route: Route) -> tuple[socket.socket, Any]:
 
 
 def connect_mapped(
-    route: Route, family: int, named: Any, *, silent: socket.socket | None = None
+    route: Route,
+    family: int,
+    named: Any,
+    *,
+    source: Any = None,
+    silent: socket.socket | None = None,
 ) -> tuple[socket.socket, Any] | None:
     """As `connect`, to the port that the mapper gives. None if it gives no other, or if the
     `silent` connection to `named` has input first."""
     if not route.port_mapper:
         return None
     with socket.socket(family) as attempt:
+        if source:
+            attempt.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            attempt.bind(source)
         query, others = Query(attempt, named), [silent] if silent else []
         with closing(query.waits(route.timeout)) as waits:
             for asking, deadline in waits:
