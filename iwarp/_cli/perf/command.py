@@ -73,14 +73,18 @@ def _measure(arguments: argparse.Namespace, plan: Plan) -> None:
         # accepts a connection that completes during that call, so we keep clear of it.
         if is_stock:
             time.sleep(_RELISTENING)
+        # A Read stops the clock of a Write test, but a stock server asks for an IRD of 0. If its
+        # device keeps to that, only a Read RTR makes it allow one (RFC 6581 section 9.1).
+        is_write = (plan.op, plan.latency) == ("write", False)
+        if is_stock and is_write and conn.negotiated.rtr and not conn.negotiated.ord:
+            options.setdefault("rtr", "read")
         options.update({"connect_retries": 50, "max_message": max(plan.sizes)})
         options["busy_poll"] = _SPIN * arguments.busy_poll
         options["pd"] = pd = stack.enter_context(iwarp.ProtectionDomain())
         data = [
             stack.enter_context(iwarp.connect(*target, **options)) for _ in range(plan.connections)
         ]
-        needs_reads = plan.op == "read" or (plan.op, plan.latency) == ("write", False)
-        if needs_reads and not data[0].negotiated.ord:
+        if (is_write or plan.op == "read") and not data[0].negotiated.ord:
             raise PerfFailed("this test needs Reads, and the ORD that was agreed is 0")
         output.connection(1, data[0], initiator=True)
         try:
