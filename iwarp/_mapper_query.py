@@ -33,7 +33,7 @@ class Query:
     def __init__(self, tcp: socket.socket, where: Any) -> None:
         """`where` is the socket address that was named."""
         self._tcp, self._where = tcp, where
-        self._mapper = where[0], mapper_format.PORT, *where[2:]
+        self._mapper: Any = where[0], mapper_format.PORT, *where[2:]
         self._handles: set[int] = set()
         self._answer: MapperMessage | None = None
         self.datagrams: list[Datagram] = []  # for a recording

@@ -118,10 +118,12 @@ def test_an_endless_run_reports_when_it_is_interrupted():
 def test_one_that_has_verified_nothing_is_no_success():
     with library.listen(timeout=None) as listener:
         command = [*IWARP, "ping", where(listener), "--connections=1", "--count=0", "--timeout=99"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            with listener.next_request(30).accept():
-                process.send_signal(signal.SIGINT)
-                assert process.wait(30) in (130, -signal.SIGINT)
+        with (
+            subprocess.Popen(command, stdout=subprocess.PIPE) as process,
+            listener.next_request(30).accept(),
+        ):
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) in (130, -signal.SIGINT)
 
 
 def few_files(hard):
