@@ -38,7 +38,9 @@ def _qemu(folder):
     # QEMU translates a program again at each new address, and copies strings an octet at a time.
     quick = "mitigations=off cryptomgr.notests norandmaps init_on_alloc=0"
     cpu = "max,-erms,-fsrm,-la57"
-    kernel_line = f"console=ttyS0 quiet panic=-1 {quick} address={GUEST} address6={GUEST6}"
+    # On a busy host, the kernel would log that its emulated clocks disagree.
+    quiet = "console=ttyS0 quiet panic=-1 tsc=nowatchdog"
+    kernel_line = f"{quiet} {quick} address={GUEST} address6={GUEST6}"
     return [
         *("qemu-system-x86_64", "-accel", "tcg", "-cpu", cpu, "-m", "1024"),
         *("-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"),
