@@ -7,6 +7,7 @@ and imports iwarp only when a test asks for a fixture.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,28 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     text = "keep the recordings of failed tests here (default: in pytest's temporary folder)"
     parser.getgroup("iwarp").addoption("--iwarp-recordings", metavar="FOLDER", help=text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    text = "iwarp_check(*options): options of `iwarp check`, for a test that uses iwarp_case"
+    config.addinivalue_line("markers", text)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "iwarp_case" in metafunc.fixturenames:
+        from iwarp._pytest import cases
+
+        cases.parametrize(metafunc)
+
+
+@pytest.fixture
+def iwarp_case(request: pytest.FixtureRequest, iwarp_pcap: Path) -> Callable[..., None]:
+    """Runs one case of `iwarp check` on a host and a port, or on the clients of a socket.
+
+    The test is repeated for each case. The marker `iwarp_check` takes the command's options.
+    """
+    suite, case = request.param
+    return partial(suite.run, case, iwarp_pcap)
 
 
 @pytest.fixture

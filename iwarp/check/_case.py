@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from iwarp._causes import Code, describe
-from iwarp.check._interfaces import Role, Session
+from iwarp.check._session import Role, Session
 from iwarp.check._verdicts import checked_codes
 
 Level: TypeAlias = Literal["MUST", "SHOULD"]
@@ -48,7 +48,7 @@ class Case:
 
     @property
     def rule(self) -> str:
-        return f"{'RFC ' * isinstance(self.spec, int)}{self.spec} section {self.section}"
+        return f"{'RFC ' if isinstance(self.spec, int) else ''}{self.spec} section {self.section}"
 
 
 class Cases:

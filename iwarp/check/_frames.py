@@ -63,7 +63,6 @@ class Frame:
             self,
             key=REPLY_KEY,
             markers=False,
-            crc=True,
             rejected=False,
             reserved=0,
             revision=1 if self.revision < 2 else 2,

@@ -2,27 +2,37 @@
 
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from iwarp._causes import Code
+from iwarp._causes import Cause, Code
 from iwarp._errors import Closed, ConnectionLost, ProtocolError, Timeout
 from iwarp.check._frames import Frame
-from iwarp.check._interfaces import Session
+from iwarp.check._quirks import (
+    BARE_CLOSE,
+    NO_BUFFER_FOR_TOO_LONG,
+    SWAPPED_TERMINATE,
+    Tolerance,
+    unswapped,
+)
+from iwarp.check._session import Session
 from iwarp.check._verdicts import (
     Failed,
     HungUp,
+    NoTerminate,
     Refused,
     Silence,
     Skipped,
     Unexpected,
     checked_codes,
     code_of,
+    is_only_swapped,
     judge,
     require,
+    swap,
     words,
 )
 from iwarp.mpa import Offer, Rtr, StartupFrame
@@ -41,18 +51,20 @@ _KEPT = 1000
 
 
 class Link(Session):
-    def __init__(self, peer: Peer, usual: Frame | None, private_data: bytes = b"") -> None:
-        """`usual` is our Request. With none we are the responder, with that `private_data`."""
+    def __init__(self, peer: Peer, usual: Frame, tolerance: Tolerance, *, initiator: bool) -> None:
+        """`usual` is our Request. A Reply takes only its private data and its C flag from it."""
         self.peer = peer
-        self._private_data = private_data
-        self.initiator = usual is not None
-        self.ours = self.theirs = usual or Frame()
+        self._tolerance = tolerance
+        self.initiator = initiator
+        self.ours = self.theirs = usual
         self.accepted = False  # both frames have passed, and neither refuses
         self.seen: list[Segment] = []  # the peer's first segments
         self.ignores_sends = False
         self.fell_silent = False  # the last wait ran out or met a close, as after a crash
         self._pieces: dict[int | None, list[Segment]] = {}  # of each queue's unfinished message
         self._sent = self._rtr_read = False
+        self._held: Segment | None = None
+        self._put_right = False  # its Terminate, which had siw's layout
         # A slow peer is given a longer timeout, so these follow it.
         self.quiet = peer.timeout / 20  # how long it is watched for what it must not send
         self.pause = peer.timeout / 100  # after a cut, for it to read what has come
@@ -71,7 +83,9 @@ class Link(Session):
             raise Failed(str(error))
         self.theirs = Frame.unpack(data)
         if not self.initiator:
-            self.ours = replace(self.theirs.answer(), private_data=self._private_data)
+            self.ours = replace(
+                self.theirs.answer(), private_data=self.ours.private_data, crc=self.ours.crc
+            )
         elif self.theirs.rejected:
             why = self.theirs.private_data
             said = f", and the private data {why[:64]!r}{'...' * (len(why) > 64)}" * bool(why)
@@ -137,6 +151,15 @@ class Link(Session):
         if (1 if self.ird is None else self.ird) < count:
             raise Skipped(f"this needs an IRD of {count} or more")
 
+    def need_crc(self) -> None:
+        if not (self.ours.crc or self.theirs.crc):
+            raise Skipped("neither side asks for CRCs")
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the peer sent other FPDUs before its last, and so had finished its set-up."""
+        return len(self.seen) > 1
+
     # FPDUs
 
     def send(self, *segments: Segment, **how: Any) -> None:
@@ -186,12 +209,24 @@ class Link(Session):
                 wake_up *= 2
             else:
                 self.fell_silent = False
+                if code_of(segment):
+                    segment = self._as_meant(segment)
                 if len(self.seen) < _KEPT:
                     self.seen.append(segment)
                 return segment
 
+    def _as_meant(self, terminate: Segment) -> Segment:
+        meant = unswapped(terminate, first=not self.seen, provoked=self._sent)
+        if meant != terminate and self._tolerance.waives(SWAPPED_TERMINATE):
+            self._put_right = True
+            return meant
+        return terminate
+
     def recv(self, timeout: float | None = None, *, deadline: float | None = None) -> Segment:
         """The next tagged segment, or whole untagged message, that means something to a case."""
+        if held := self._held:
+            self._held = None
+            return held
         timeout = timeout or self.peer.timeout
         deadline = deadline or time.monotonic() + timeout
         with self._waiting(timeout):
@@ -235,17 +270,29 @@ class Link(Session):
     def expect(self, op: str, deadline: float | None = None) -> Segment:
         wanted = Segment(op).op  # which refuses a mistyped name
         if (segment := self.recv(deadline=deadline)).op != wanted:
-            raise Unexpected(segment)
+            raise Unexpected(segment, late=self.is_late)
         return segment
 
     def expect_nothing(self) -> None:
         with suppress(Silence):
-            raise Unexpected(self.recv(self.quiet))
+            raise Unexpected(self.recv(self.quiet), late=self.is_late)
+
+    def has_reacted(self) -> bool:
+        """Waits briefly for a message or a close, which is left for the next `recv`."""
+        try:
+            self._held = self.recv(self.quiet)
+        except Silence:
+            return False
+        except HungUp:
+            pass
+        return True
 
     def any_terminate(self) -> Segment:
         try:
             segment = self.recv()
         except HungUp as end:
+            if self._tolerance.waives(BARE_CLOSE):
+                raise NoTerminate(f"no Terminate: {end}") from None
             raise Failed(f"no Terminate: {end}") from None
         require(segment.op == "terminate", f"no Terminate: the peer went on with {words(segment)}")
         size = len(segment.payload)
@@ -254,7 +301,21 @@ class Link(Session):
 
     def expect_terminate(self, *codes: Code) -> str:
         wanted = checked_codes(codes)
-        return judge(self.any_terminate(), wanted)
+        try:
+            return self.judge(self.any_terminate(), wanted)
+        except NoTerminate as close:
+            return str(close)
+
+    def judge(self, terminate: Segment, codes: Collection[Code]) -> str:
+        """Requires one of the codes, or what a tolerated quirk makes of it."""
+        is_swapped = not self._put_right and is_only_swapped(terminate, codes)
+        if is_swapped and self._tolerance.waives(SWAPPED_TERMINATE):
+            terminate = Segment.terminate(*swap(terminate.code))
+        is_no_buffer = terminate.code == Cause.NO_BUFFER.value and terminate.code not in codes
+        is_for_too_long = is_no_buffer and Cause.TOO_LONG.value in codes
+        if is_for_too_long and self._tolerance.waives(NO_BUFFER_FOR_TOO_LONG):
+            return words(terminate)
+        return judge(terminate, codes, late=self.is_late)
 
     def expect_tagged(self, op: str, stag: int, offset: int, most: int) -> bytes:
         """A whole tagged message. That its segments come in order is only a SHOULD."""
@@ -289,7 +350,7 @@ class Link(Session):
 
     def expect_end(self) -> HungUp:
         try:
-            raise Unexpected(self.recv())
+            raise Unexpected(self.recv(), late=self.is_late)
         except HungUp as end:
             return end
         except Silence:

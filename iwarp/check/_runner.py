@@ -4,7 +4,7 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -23,8 +23,10 @@ from iwarp.check._cases import (
     rfc6581,
     rfc7306,
 )
-from iwarp.check._interfaces import Role
+from iwarp.check._outcome import stable
+from iwarp.check._session import Role
 from iwarp.check._survey import SurveyedTarget
+from iwarp.check._time_limit import Overdue, within
 from iwarp.check._verdicts import Failed, Gone, Skipped
 
 NOT_RUN = "not run, since the peer was gone"
@@ -54,6 +56,13 @@ class Result:
     actual: str
     seconds: float = 0
     pcap: bytes = b""  # the traffic of a case that did not pass, if the target keeps it
+    tolerated: tuple[str, ...] = ()  # the waived quirks that the case met
+    own_outcome: str | None = None
+
+    @property
+    def outcome(self) -> str:
+        """What a baseline compares, if the case has failed."""
+        return stable(self.actual) if self.own_outcome is None else self.own_outcome
 
 
 def _matches(case: Case, pattern: str) -> bool:
@@ -93,29 +102,61 @@ def choose(
 
 def explain_exception(error: BaseException) -> str:
     """In one line, with the last place in the user's own code that it passed through."""
-    text = ": ".join(filter(None, (type(error).__name__, str(error)[:500])))
+    return ": ".join(filter(None, (type(error).__name__, str(error)[:500]))) + _place(error)
+
+
+def _place(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    return f"{text} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else text
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+
+
+def _time_allowed(target: SurveyedTarget) -> float:
+    """The default follows the timeout, which a slow case may raise for itself."""
+    if target.settings.case_timeout:
+        return target.settings.case_timeout
+    timeout = target.timeout if isinstance(target.timeout, int | float) else 0
+    return max(60, 12 * timeout) + (target.settings.wait if target.role == "initiator" else 0)
 
 
 def _attempt(target: SurveyedTarget, case: Case) -> Result:
     started, timeout = monotonic(), target.timeout
+    target.tolerance.met.clear()
     try:
-        actual = case.run(target)
+        actual = within(lambda: _time_allowed(target), lambda: case.run(target))
         if not isinstance(actual, str | None):  # `return a == b` must not pass when it is False
             raise TypeError(f"a case must return a string or None, not {type(actual).__name__}")
         result = Result(case, "pass", "as expected" if actual is None else actual)
     except Failed as failure:
-        result = Result(case, "fail", str(failure))
+        result = Result(case, "fail", str(failure), own_outcome=failure.outcome)
     except Skipped as reason:
         result = Result(case, "skip", str(reason))
+    except Overdue as overdue:
+        result = Result(case, "fail", f"the case timed out: {overdue}{_place(overdue)}")
     except (Gone, KeyboardInterrupt):
         raise
     except BaseException as error:  # even `sys.exit` ends only its own case
         result = Result(case, "fail", f"the case raised {explain_exception(error)}")
-    target.timeout = timeout  # a case may change it for itself
-    return replace(result, seconds=monotonic() - started)
+    finally:
+        target.timeout = timeout  # a case may change it for itself
+    tolerated = tuple(sorted(target.tolerance.met))
+    return replace(result, seconds=monotonic() - started, tolerated=tolerated)
+
+
+def _between_cases(target: SurveyedTarget, step: Callable[[], None]) -> None:
+    """These steps run the application's code too, which may be a team's own."""
+    try:
+        within(lambda: _time_allowed(target), step)
+    except (Gone, KeyboardInterrupt):
+        raise
+    except Overdue as overdue:
+        raise Gone(f"the application's code timed out: {overdue}{_place(overdue)}") from None
+    except BaseException as error:
+        raise Gone(f"the application's code raised {explain_exception(error)}") from None
+
+
+def survey(target: SurveyedTarget) -> None:
+    _between_cases(target, target.survey)
 
 
 def run(target: SurveyedTarget, cases: Iterable[Case]) -> Iterator[Result]:
@@ -134,7 +175,7 @@ def run(target: SurveyedTarget, cases: Iterable[Case]) -> Iterator[Result]:
                 result = replace(result, pcap=target.traffic.pcap())
             # A crash ends in silence or a close too, and must not pass for a refusal.
             if silent or result.verdict == "fail" or not waiting:
-                target.confirm_alive()
+                _between_cases(target, target.confirm_alive)
         except Gone as gone:
             if result:
                 previous, actual = case.name, f"{result.actual}; then the peer was gone: {gone}"

@@ -3,54 +3,75 @@
 import select
 import socket
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from iwarp._addresses import Address
+from iwarp._addresses import Address, show
 from iwarp._errors import Timeout, Unreachable
 from iwarp._pcap.writer import Excerpt, Recording
-from iwarp.check._dialogue import Dialogue, Memory, WithClient, WithServer
+from iwarp.check._application import Application, Memory
+from iwarp.check._applications import Rping, by_name
+from iwarp.check._dialogue import Dialogue, EmptyReads
 from iwarp.check._frames import USUAL_REQUESTS
-from iwarp.check._interfaces import Target
 from iwarp.check._link import Link
+from iwarp.check._quirks import Tolerance
+from iwarp.check._target import Target
 from iwarp.check._verdicts import (
     Failed,
     Gone,
     HungUp,
     Refused,
+    Silence,
     Skipped,
     Unexpected,
+    code_of,
     is_denial,
     preparing,
     require,
 )
-from iwarp.testing import Peer
+from iwarp.testing import Peer, Segment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    timeout: float
+    wait: float = 60  # for each connection of an initiator's
+    case_timeout: float | None = None
+    application: type[Application] | None = None  # None tries rping, and then empty Reads
+    private_data: bytes | None = None  # None leaves it to the application
+    crc: bool = True
+    tolerate: frozenset[str] = frozenset()
 
 
 class SurveyedTarget(Target):
     def __init__(
         self,
         where: Address | socket.socket,
+        settings: Settings,
         *,
-        timeout: float,
-        wait: float = 60,
-        private_data: bytes = b"",
         pcap: Recording | None = None,
         keeps_traffic: bool = False,
     ) -> None:
-        """A responder is at an address. An initiator comes to a socket, within `wait` seconds."""
+        """A responder is at an address. An initiator comes to a listening socket."""
         self.role = "responder" if isinstance(where, tuple) else "initiator"
-        self.timeout = timeout
-        self._where, self._wait, self._pcap = where, wait, pcap
-        self._rping = WithServer if self.role == "responder" else WithClient
-        self._private_data = private_data
-        self._requests = [replace(each, private_data=private_data) for each in USUAL_REQUESTS]
+        self.name = show(where) if isinstance(where, tuple) else ""  # or, later, its host
+        self.settings, self.timeout, self.pcap = settings, settings.timeout, pcap
+        self.tolerance = Tolerance(settings.tolerate)
+        self._where, self._wait = where, settings.wait
+        self._kind = settings.application or by_name(self.role)["rping"]
+        self.is_rping = issubclass(self._kind, Rping)
+        self._protocol = f"{'rping' if self.is_rping else self._kind.__name__.lower()}'s protocol"
+        given = settings.private_data
+        self.private_data = data = self._kind.private_data if given is None else given
+        self._requests = [
+            replace(each, crc=settings.crc, private_data=data) for each in USUAL_REQUESTS
+        ]
         self.traffic = Excerpt(pcap) if keeps_traffic else None
         self.is_surveyed = False
         self.request = self._requests[0]  # that a responder accepts, or that an initiator sent
-        self.dialogue: type[Dialogue] | None = None
-        self.has_answered = self.began_rping = False
-        self.why_no_rping = ""
+        self.answerer: type[Application] | None = None  # what makes the peer answer
+        self.has_answered = self.application_began = False
+        self.why_broken = ""  # what stopped the application's protocol
         self._links: list[Link] = []
 
     # Before the cases, and between them
@@ -60,16 +81,18 @@ class SurveyedTarget(Target):
         self.is_surveyed = True
         if self.role == "responder":
             self._find_request()
-        for dialogue in (self._rping, Dialogue):
+        for kind in (self._kind, EmptyReads):
             try:
-                self._try(dialogue)
+                self._try(kind)
             except (Failed, Skipped) as failure:
-                self.why_no_rping = self.why_no_rping or str(failure)
+                self.why_broken = self.why_broken or str(failure)
             else:
-                self.dialogue = dialogue
+                self.answerer = kind
                 return
             finally:
                 self.release()
+            if self.settings.application and not self.application_began:
+                raise Gone(f"the peer does not speak {self._protocol}: {self.why_broken}")
 
     def _find_request(self) -> None:
         failures = []
@@ -86,11 +109,13 @@ class SurveyedTarget(Target):
             finally:
                 self.release()
         text = f"the peer accepts no MPA Request of revision 2 or 1: {failures[0]}"
-        if failures[0].startswith("a rejection") and not self._private_data:
-            text += "; if its application needs private data, give --private-data"
+        if failures[0].startswith("a rejection") and not self.request.private_data:
+            text += "; if its application needs private data, give --private-data or --application"
+        if self.request.crc and not failures[0].startswith(("no MPA", "the peer")):
+            text += "; if it has no CRCs, give --no-crc"
         raise Gone(text)
 
-    def _try(self, kind: type[Dialogue]) -> None:
+    def _try(self, kind: type[Application]) -> None:
         try:
             link = self.connect()
         except Failed as failure:
@@ -98,24 +123,30 @@ class SurveyedTarget(Target):
         if self.role == "initiator":
             self.request = link.theirs
         link.handshake()
-        dialogue = kind(link)
-        if link.initiator and link.theirs.peer_to_peer and kind.is_rping and link.ird:
-            Dialogue(link).turn()  # siw can crash if its first FPDUs draw a Terminate
-            link.ignores_sends = False
-        if kind.is_rping:
-            (dialogue.turn if link.initiator else dialogue.begin)()
-            self.began_rping = True
-            dialogue.turn()
+        if kind is EmptyReads:
+            Dialogue(link, kind).application.begin()
+            return
+        if link.initiator and link.theirs.peer_to_peer and link.ird:
+            Dialogue(link, EmptyReads).turn()  # siw can crash if its first FPDUs draw a Terminate
+        dialogue = Dialogue(link, kind)
+        if self.is_rping and link.initiator:
+            dialogue.turn()  # half of its `begin`, so that a broken Write fails `round-trip`
         else:
-            dialogue.begin()
+            dialogue.application.begin()
+        self.application_began = True
+        dialogue.turn()
+
+    @property
+    def speaks_rping(self) -> bool:
+        return self.is_rping and self.answerer is self._kind
 
     @property
     def nature(self) -> str:
         """What the survey found."""
-        if self.dialogue is self._rping:
-            return "speaks rping's protocol"
-        reads = "answers" if self.dialogue else "does not answer"
-        return f"{reads} empty Reads; rping's protocol broke off: {self.why_no_rping}"
+        if self.answerer is self._kind:
+            return f"speaks {self._protocol}"
+        reads = "answers" if self.answerer else "does not answer"
+        return f"{reads} empty Reads; {self._protocol} broke off: {self.why_broken}"
 
     def confirm_alive(self) -> None:
         """Raises `Gone` if a responder no longer shakes hands, or an initiator does not return."""
@@ -147,7 +178,7 @@ class SurveyedTarget(Target):
 
     def connect(self) -> Link:
         """A connection on which we have sent nothing."""
-        pcap: Any = self.traffic or self._pcap
+        pcap: Any = self.traffic or self.pcap
         try:
             if isinstance(self._where, tuple):  # TCP may have to send its SYN again
                 peer = Peer.connect(*self._where, timeout=max(self.timeout, 2), pcap=pcap)
@@ -156,61 +187,100 @@ class SurveyedTarget(Target):
         except (Unreachable, Timeout) as error:
             raise Gone(str(error)) from None
         peer.timeout = self.timeout
-        link = Link(peer, self.request if self.role == "responder" else None, self._private_data)
+        if self.role == "responder":
+            link = Link(peer, self.request, self.tolerance, initiator=True)
+        else:
+            link = Link(peer, self._requests[0], self.tolerance, initiator=False)
+            with suppress(OSError):  # it has gone already
+                self.name = peer.sock.getpeername()[0]
         self._links.append(link)
         if not link.initiator:
             link.receive_startup()
         return link
 
+    def application(self) -> Application:
+        link = self.connect()
+        link.handshake()
+        return self._kind(link)
+
     def begin(self, link: Link) -> Dialogue:
         """Goes from the startup frames to where the peer has been heard."""
-        self._need_dialogue()
+        self._need_answerer()
         link.pass_rtr()
         return self.converse(link)
 
     def converse(self, link: Link) -> Dialogue:
         """As `begin`, once the RTR has passed."""
-        dialogue = self._need_dialogue()(link)
-        dialogue.begin()
+        dialogue = Dialogue(link, self._need_answerer())
+        dialogue.application.begin()
         return dialogue
 
     def open(self, **changes: Any) -> Dialogue:
         """A working connection."""
-        self._need_dialogue()
+        self._need_answerer()
         with preparing():
             link = self.connect()
             link.shake(**changes)
             return self.begin(link)
 
-    def open_rping(self) -> Dialogue:
-        if self.dialogue is not self._rping:
-            raise Skipped(f"this needs rping's protocol, which broke off: {self.why_no_rping}")
+    def open_application(self) -> Dialogue:
+        """A working connection, whose prompts are Sends."""
+        self._need_application()
         return self.open()
 
-    def rping_on(self, link: Link) -> Dialogue:
-        return self._rping(link)
-
-    def open_memory(self, least: int = 16) -> tuple[Dialogue, Memory]:
-        """A working connection, and a buffer of the peer's that has been read from."""
-        dialogue = self.open_rping()
+    def open_unbegun(self) -> Dialogue:
+        """A connection on which nothing has been said to the application."""
+        self._need_application()
         with preparing():
-            memory = dialogue.memory()
+            link = self.connect()
+            link.handshake()
+        return Dialogue(link, self._kind)
+
+    def open_memory(self, least: int = 16, *, reads: bool = True) -> tuple[Dialogue, Memory]:
+        """A working connection, and a buffer of the peer's that has been tried.
+
+        A case that only Writes passes `reads=False`, since a Read's sink need not be readable.
+        """
+        dialogue = self.open_unbegun()
+        with preparing():
+            memory = dialogue.application.memory()
             if memory.length < least:
                 raise Skipped(f"this needs a buffer of {least} octets, not {memory.length}")
-            try:
-                dialogue.link.read(memory.stag, memory.offset, 8)
-            except Unexpected as refusal:
-                require(is_denial(refusal.segment), str(refusal))
-                raise Skipped(f"the peer's buffer may not be read: {refusal}") from None
+            if reads or self.is_rping:  # a turn would make rping use its buffer
+                _try_reading(dialogue.link, memory)
+            else:
+                _try_writing(dialogue, memory)
         return dialogue, memory
 
     def need_revision_2(self) -> None:
         if not self.request.s:
             raise Skipped("the peer does not use the enhanced set-up of revision 2")
 
-    def _need_dialogue(self) -> type[Dialogue]:
-        if not self.dialogue:
-            raise Skipped(
-                f"the peer answers neither as rping nor an empty Read: {self.why_no_rping}"
-            )
-        return self.dialogue
+    def _need_application(self) -> None:
+        if self.answerer is not self._kind:
+            raise Skipped(f"this needs {self._protocol}, which broke off: {self.why_broken}")
+
+    def _need_answerer(self) -> type[Application]:
+        if not self.answerer:
+            text = f"the peer answers neither {self._protocol} nor an empty Read"
+            raise Skipped(f"{text}: {self.why_broken}")
+        return self.answerer
+
+
+def _try_reading(link: Link, memory: Memory) -> None:
+    try:
+        link.read(memory.stag, memory.offset, 8)
+    except Unexpected as refusal:
+        require(is_denial(refusal.segment), str(refusal))
+        raise Skipped(f"the peer's buffer may not be read: {refusal}") from None
+
+
+def _try_writing(dialogue: Dialogue, memory: Memory) -> None:
+    dialogue.link.send(Segment("write", bytes(8), stag=memory.stag, offset=memory.offset))
+    try:
+        dialogue.turn()
+    except Unexpected as refusal:
+        require(code_of(refusal.segment), str(refusal))
+        raise Skipped(f"the peer's buffer may not be written: {refusal}") from None
+    except (Silence, HungUp) as end:
+        raise Skipped(f"the application answers nothing while it lends a buffer: {end}") from None

@@ -14,8 +14,23 @@ class Skipped(Exception):
     """Raise this to skip a case: the peer lacks something that it need not have."""
 
 
+class NoTerminate(Skipped):
+    """The peer closed where a Terminate is due, and that is tolerated."""
+
+
 class Failed(Exception):
-    """Raise this to fail a case. Its text says what the peer did."""
+    """Raise this to fail a case. Its text says what the peer did.
+
+    A baseline compares that text, less its times, addresses, STags and octets. If the text holds
+    other things that vary, or those matter, give the `outcome` that is to be compared instead.
+    """
+
+    outcome: str | None = None
+
+    def __init__(self, *args: object, outcome: str | None = None) -> None:
+        super().__init__(*args)
+        if outcome is not None:
+            self.outcome = str(outcome)
 
 
 class Silence(Failed):
@@ -33,8 +48,8 @@ class Refused(Failed):
 
 
 class Unexpected(Failed):
-    def __init__(self, segment: Segment) -> None:
-        super().__init__(words(segment))
+    def __init__(self, segment: Segment, *, late: bool = False) -> None:
+        super().__init__(words(segment, late=late))
         self.segment = segment
 
 
@@ -69,13 +84,18 @@ def checked_codes(codes: Iterable[Code]) -> list[Code]:
     return found
 
 
-def judge(terminate: Segment, codes: Collection[Code]) -> str:
+def judge(terminate: Segment, codes: Collection[Code], *, late: bool = False) -> str:
+    if is_only_swapped(terminate, codes):
+        raise Failed("Terminate {}/{}/{}: {}".format(*terminate.code, SWAPPED))
+    is_due = terminate.code in codes if codes else meaning(terminate.code)
+    return require(is_due, words(terminate, late=late and terminate.code not in codes))
+
+
+def is_only_swapped(terminate: Segment, codes: Collection[Code]) -> bool:
     as_sent, swapped = (
         code in codes if codes else meaning(code) for code in (terminate.code, swap(terminate.code))
     )
-    if swapped and not as_sent:
-        raise Failed("Terminate {}/{}/{}: {}".format(*terminate.code, SWAPPED))
-    return require(as_sent, words(terminate))
+    return bool(swapped and not as_sent)
 
 
 def swap(code: Code) -> Code:
@@ -94,10 +114,12 @@ def is_denial(segment: Segment) -> bool:
     return means(segment, [(0, 1, code) for code in (0, 1, 2, 3, 4, 0xFF)])
 
 
-def words(segment: Segment) -> str:
+def words(segment: Segment, *, late: bool = False) -> str:
+    """`late` says that the set-up is over, so that its error codes cannot be meant."""
     if code := code_of(segment):
         mirrored = segment.payload[2] & 0x07 and code != swap(code)  # as are siw's flags
-        if (mirrored or not meaning(code)) and meaning(swap(code)):
+        misplaced = late and code[:2] == (2, 0) and not segment.payload[2]
+        if (mirrored or misplaced or not meaning(code)) and meaning(swap(code)):
             text = "Terminate {}/{}/{}, which with layer and type swapped is {}"
             return text.format(*code, describe(swap(code)))
         text = f"Terminate: {describe(code)}"

@@ -1,10 +1,11 @@
-"""`--baseline`: the verdicts of an earlier run, and how this run's differ from them."""
+"""`--baseline`: the results of an earlier run, and how this run's differ from them."""
 
 import io
 import json
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from iwarp._cli.text_files import read_text
+from iwarp.check._outcome import stable
 from iwarp.check._runner import NOT_RUN, Result
 
 Change: TypeAlias = Literal["same", "worse", "better", "changed", "new"]
@@ -19,6 +20,8 @@ _CHANGES: dict[tuple[str, str], Change] = {
     ("fail", "skip"): "changed",
 }
 _VERDICTS = "pass", "fail", "skip"
+# Before records had an `outcome`, the way in which siw failed this case depended on its timing.
+_ONCE_UNSTABLE = "5040/5.2.1/read-wrong-queue"
 _WANTED = "a baseline is the output of iwarp check --json"
 _ONE_A_LINE = "with one record on each line"
 
@@ -26,6 +29,8 @@ _ONE_A_LINE = "with one record on each line"
 class Baseline:
     def __init__(self, path: str) -> None:
         self.verdicts: dict[str, str] = {}
+        self.run: dict[str, Any] = {}  # what was tested, if the file says
+        self._failures: dict[str, dict[str, Any]] = {}
         text = read_text(path, max_mib=16)
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
             line = line.lstrip("\ufeff").strip()  # files that were joined may each have had a BOM
@@ -46,18 +51,49 @@ class Baseline:
         name, verdict = record["name"], record.get("verdict")
         if verdict not in _VERDICTS:
             return f"{name} has no verdict of pass, fail or skip: {_WANTED}, without --list"
-        if record.get("actual") != NOT_RUN and self.verdicts.setdefault(name, verdict) != verdict:
+        for field in ("actual", "outcome"):
+            if not isinstance(record.get(field, ""), str):
+                return f"the {field} of {name} is not a string: {_WANTED}"
+        if record.get("actual") == NOT_RUN:
+            return None
+        if self.verdicts.setdefault(name, verdict) != verdict:
             return f"{name} has a second, different verdict: a baseline holds one run"
+        if verdict == "fail":
+            first = self._failures.setdefault(name, record)
+            if _outcome(first) != _outcome(record) and name != _ONCE_UNSTABLE:
+                return f"{name} fails a second time, in another way: a baseline holds one run"
+        if isinstance(record.get("run"), dict):
+            self.run = record["run"]
         return None
+
+    def _fails_otherwise(self, result: Result) -> bool:
+        record = self._failures.get(result.case.name)
+        if not record or result.verdict != "fail":
+            return False
+        if "outcome" in record:
+            return bool(record["outcome"] != result.outcome)
+        if "actual" not in record or result.case.name == _ONCE_UNSTABLE:
+            return False
+        return _outcome(record) != stable(result.actual)
 
     def change(self, result: Result) -> Change:
         if (before := self.verdicts.get(result.case.name)) is None:
             return "new"
+        if self._fails_otherwise(result):
+            return "worse"
         return _CHANGES.get((before, result.verdict), "same")
 
     def words(self, result: Result) -> str:
         if (before := self.verdicts.get(result.case.name)) is None:
             return f"{result.verdict}, and not in the baseline"
+        if self._fails_otherwise(result):
+            record = self._failures[result.case.name]
+            return f"fail in another way, was: {record.get('actual') or record.get('outcome')}"
         return f"{result.verdict}, " + (
             "as before" if before == result.verdict else f"was {before}"
         )
+
+
+def _outcome(record: dict[str, Any]) -> str:
+    outcome: str = record.get("outcome", stable(record.get("actual", "")))
+    return outcome

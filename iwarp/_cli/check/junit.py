@@ -10,9 +10,16 @@ def render(report: Report, role: str, unfinished: str) -> bytes:
     """Why a run is `unfinished` is an error of its own, so that the file cannot show all green."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=f"iwarp check ({role})")
+    suite.set("timestamp", report.run["date"].removesuffix("Z"))  # the schema allows no zone
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in report.tested().items():
+        ElementTree.SubElement(properties, "property", name=name, value=value)
     for result in report.results:
         case, details = result.case, report.details(result)
-        names = {"classname": f"{'rfc' * isinstance(case.spec, int)}{case.spec}", "name": case.name}
+        names = {
+            "classname": f"rfc{case.spec}" if isinstance(case.spec, int) else case.spec,
+            "name": case.name,
+        }
         test = ElementTree.SubElement(suite, "testcase", names, time=f"{result.seconds:.3f}")
         text = "\n".join(f"{label}: {text}" for label, text in details.items())
         message = "; ".join(details[label] for label in ("baseline", "actual") if label in details)

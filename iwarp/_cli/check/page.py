@@ -33,6 +33,10 @@ def _lines(report: Report, role: str, unfinished: str) -> Iterator[str]:
     yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
     yield f"<title>iwarp check ({role})</title>\n<style>{style}</style>\n</head>\n<body>"
     yield f"<h1>iwarp check</h1>\n<p>{_text(report.about)}</p>"
+    yield '<dl id="tested">'
+    for label, text in report.tested().items():
+        yield f"<dt>{label}</dt><dd>{escape(text)}</dd>"
+    yield "</dl>"
     if unfinished:
         yield f'<p class="fail" role="alert">Not finished: {_text(unfinished)}</p>'
     yield from (f'<p class="totals">{_text(line)}</p>' for line in report.totals())
@@ -50,6 +54,8 @@ def _lines(report: Report, role: str, unfinished: str) -> Iterator[str]:
         name = _text(result.case.name)
         link = f'<a href="#{name}">{name}</a>' if result in shown else name
         cells = [result.case.level, link, _text(result.actual)]
+        if result.tolerated:
+            cells[-1] += f" [tolerated: {', '.join(result.tolerated)}]"
         cells += [report.baseline.change(result)] if report.baseline else []
         first = f'<td class="{result.verdict}">{result.verdict}</td>'
         row = first + "".join(f"<td>{cell}</td>" for cell in cells)

@@ -5,41 +5,32 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import iwarp._sockets as sockets
-from iwarp._addresses import show
+from iwarp._addresses import Address, show
 from iwarp._cli import arguments as common
 from iwarp._cli import destinations
 from iwarp._cli.check import case_files, junit
-from iwarp._cli.check.baseline import Baseline
+from iwarp._cli.check.plan import Plan
 from iwarp._cli.check.report import Report
 from iwarp._cli.output import complain
-from iwarp._cli.ping import rping
 from iwarp._outputs import JUNIT, PAGE, Output
 from iwarp._pcap.writer import recording
 from iwarp.check import _runner as runner
-from iwarp.check._interfaces import Role
 from iwarp.check._survey import SurveyedTarget
 from iwarp.check._verdicts import Gone
-
-# With the enhanced block, these fill a Request, and the longest Reply that Linux siw survives.
-_MAX_PRIVATE_DATA = {"responder": 508, "initiator": 252}
 
 _Render = Callable[[Report, str, str], bytes]
 
 
 def run(arguments: argparse.Namespace) -> int:
     listening = arguments.listen is not None
-    role: Role = "initiator" if listening else "responder"
-    own = case_files.load(arguments.cases)
-    cases = runner.choose(role, arguments.only, arguments.skip, must=arguments.must, own=own)
-    baseline = None if arguments.baseline is None else Baseline(arguments.baseline)
-    report = Report(cases, as_json=arguments.json, baseline=baseline)
+    plan = Plan(arguments, "initiator" if listening else "responder")
+    cases, report = plan.cases, Report(plan, as_json=arguments.json)
     if arguments.list:
         report.list_cases()
         return 0
-    _check_call(arguments, role)
+    _check_call(arguments)
     files = _report_files(arguments)
     gone, stopped = "", True
 
@@ -47,22 +38,25 @@ def run(arguments: argparse.Namespace) -> int:
         early = f"the run was stopped after {len(report.results)} of {len(cases)} cases"
         for output, render in files:
             if is_final or not output.is_stream:  # a pipe cannot take back a first version
-                destinations.write(output, [render(report, role, gone or early * stopped)])
+                destinations.write(output, [render(report, plan.role, gone or early * stopped)])
 
+    report.run["peer"] = "" if listening else show(_address(arguments, plan))
     write_files(is_final=False)  # so that a killed run leaves no older verdict
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a CI job's time limit sends
-    with _target(arguments) as target:
+    with _target(arguments, plan) as target:
         try:
-            if any(case not in own for case in cases):  # only they need it, and it speaks rping
-                target.survey()
+            if plan.needs_survey:
+                with case_files.contained():
+                    runner.survey(target)
             report.begin(target)
-            for result in runner.run(target, cases):
+            for result in _each_contained(runner.run(target, cases)):
+                report.run["peer"] = target.name  # an initiator is known once it has connected
                 report.add(result)
             stopped = False
         except Gone as error:
             gone = str(error)
-            if not listening and not report.count("pass"):
-                gone += "; a stock rping server needs -P" * target.has_answered
+            if target.is_rping and target.has_answered and not report.count("pass"):
+                gone += "; a stock rping server needs -P"
         finally:  # an interrupted run keeps what it has found, even if its output is closed
             try:
                 report.end()
@@ -73,15 +67,25 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if gone or any(map(report.is_fatal, report.results)) else 0
 
 
-def _check_call(arguments: argparse.Namespace, role: Role) -> None:
+def _each_contained(results: Iterator[runner.Result]) -> Iterator[runner.Result]:
+    while True:
+        with case_files.contained():
+            result = next(results, None)
+        if not result:
+            return
+        yield result
+
+
+def _check_call(arguments: argparse.Namespace) -> None:
     if arguments.listen is None and arguments.target is None:
         raise ValueError("give the HOST[:PORT] of a responder, or --listen, or --list")
-    if (size := len(arguments.private_data)) > (most := _MAX_PRIVATE_DATA[role]):
-        raise ValueError(f"--private-data has {size} octets, and at most {most} go to the {role}")
     if arguments.html == "-":
         raise ValueError("--html needs a file, since the results go to standard output")
     outputs = [arguments.junit, arguments.html, arguments.pcap]
-    destinations.keep_apart([arguments.baseline, *arguments.cases], outputs)
+    own_application = (
+        None if case_files.is_built_in(arguments.application) else arguments.application
+    )
+    destinations.keep_apart([arguments.baseline, *arguments.cases, own_application], outputs)
     recording(arguments.pcap, begin=False)
 
 
@@ -99,22 +103,22 @@ def _report_files(arguments: argparse.Namespace) -> list[tuple[Output, _Render]]
     return files
 
 
-@contextmanager
-def _target(arguments: argparse.Namespace) -> Iterator[SurveyedTarget]:
-    options: dict[str, Any] = {
-        "timeout": arguments.timeout,
-        "private_data": arguments.private_data,
-        "keeps_traffic": bool(arguments.html),
-    }
+def _address(arguments: argparse.Namespace, plan: Plan) -> Address:
     if arguments.listen is None:
-        host, port = common.address(arguments.target, rping.PORT)
-        where = sockets.checked_address(host, port, lowest_port=1)
-        yield SurveyedTarget(where, pcap=recording(arguments.pcap), **options)
+        return sockets.checked_address(*common.address(arguments.target, plan.port), lowest_port=1)
+    host, port = common.listen_address(arguments.listen, plan.port)
+    return sockets.checked_address(host, port, lowest_port=0)
+
+
+@contextmanager
+def _target(arguments: argparse.Namespace, plan: Plan) -> Iterator[SurveyedTarget]:
+    where, keeps_traffic = _address(arguments, plan), bool(arguments.html)
+    if arguments.listen is None:
+        pcap = recording(arguments.pcap)
+        yield SurveyedTarget(where, plan.settings, pcap=pcap, keeps_traffic=keeps_traffic)
         return
-    host, port = common.listen_address(arguments.listen, rping.PORT)
-    where = sockets.checked_address(host, port, lowest_port=0)
     with sockets.listening(where, sockets.look_up(*where)) as server:
         pcap = recording(arguments.pcap)  # only now, since whoever had the port may have it too
         stream = sys.stderr if arguments.json else sys.stdout
         print(f"listening on {show(sockets.short(server.getsockname()))}", file=stream, flush=True)
-        yield SurveyedTarget(server, wait=arguments.wait, pcap=pcap, **options)
+        yield SurveyedTarget(server, plan.settings, pcap=pcap, keeps_traffic=keeps_traffic)

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from iwarp._causes import Cause
 from iwarp.check import Cases
+from iwarp.check._application import Memory
+from iwarp.check._case import due
 from iwarp.check._cases.steps import (
     BAD_SINK,
     BAD_SOURCE,
@@ -19,7 +21,6 @@ from iwarp.check._cases.steps import (
     one_over,
     sent,
 )
-from iwarp.check._dialogue import Memory
 from iwarp.check._link import EMPTY_READ, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
 from iwarp.testing import Segment
@@ -57,6 +58,8 @@ def read_too_long(target: SurveyedTarget) -> Link:
 def read_wrong_queue(target: SurveyedTarget) -> Link:
     link = target.open().link
     link.need_reads()
+    # siw serves it, and would give an empty one the length of whatever it was still sending.
+    link.expect_nothing()
     link.send(replace(EMPTY_READ, queue=0))
     return link
 
@@ -83,7 +86,7 @@ def send_wrong_queue(target: SurveyedTarget) -> Link:
     *BAD_SOURCE,
 )
 def invalidate_unknown_stag(target: SurveyedTarget) -> Link:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(replace(dialogue.prompt(), op="send_inv", stag=NO_STAG))
     return dialogue.link
 
@@ -137,11 +140,11 @@ def read_wraps(target: SurveyedTarget) -> Link:
     return _read_at(target, lambda _: WRAPS)
 
 
-@refusal("7.2", "A Read from an STag of another stream is refused.", *BAD_SOURCE, only="responder")
-def read_foreign_stag(target: SurveyedTarget) -> Link:
-    link, memory = foreign(target)
-    link.send(Segment.read_request(memory.stag, memory.offset, 8))
-    return link
+@cases.case(
+    "7.2", "A Read from an STag of another stream is refused.", due(BAD_SOURCE), only="responder"
+)
+def read_foreign_stag(target: SurveyedTarget) -> str:
+    return foreign(target, reads=True)
 
 
 @refusal(
@@ -152,8 +155,8 @@ def read_foreign_stag(target: SurveyedTarget) -> Link:
     only="responder",
 )
 def read_forbidden(target: SurveyedTarget) -> Link:
-    dialogue = target.open_rping()
-    memory = dialogue.guarded()
+    dialogue = target.open_application()
+    memory = dialogue.application.guarded()
     dialogue.link.need_reads()
     dialogue.link.send(Segment.read_request(memory.stag, memory.offset, 1))
     return dialogue.link

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._application import Memory
 from iwarp.check._cases.steps import (
     BAD_SINK,
     CANNOT_INVALIDATE,
@@ -10,9 +11,9 @@ from iwarp.check._cases.steps import (
     WRAPS,
     altered,
     in_all_it_sends,
+    whole_round,
     write_to,
 )
-from iwarp.check._dialogue import Memory
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
 from iwarp.check._verdicts import HungUp, Unexpected, code_of, is_denial, means, preparing
@@ -64,15 +65,16 @@ def read_sink(target: SurveyedTarget) -> str:
     return "it went there"
 
 
-@case("5", "A Send is delivered, a Read fetches, and a Write places.", "one whole round of rping")
+@case("5", "A Send is delivered, a Read fetches, and a Write places.", "one whole round")
 def round_trip(target: SurveyedTarget) -> str:
-    if not target.began_rping:
-        raise Skipped(f"the peer does not speak rping's protocol: {target.why_no_rping}")
-    link = target.connect()
-    link.handshake()
-    dialogue = target.rping_on(link)
-    dialogue.begin()
-    dialogue.turn()
+    if not target.application_began:
+        raise Skipped(f"the peer {target.nature}")
+    application = target.application()
+    if target.role == "responder":
+        whole_round(application)
+    else:
+        application.begin()
+        application.turn()
     return "one whole round"
 
 
@@ -108,7 +110,7 @@ def read_part(target: SurveyedTarget) -> str:
     "an empty Read Response",
 )
 def empty_read(target: SurveyedTarget) -> str:
-    if not target.dialogue:
+    if not target.answerer:
         return _why_unanswered(target)
     link = target.open().link
     link.expect_nothing()  # siw's answer depends on whether it is still sending
@@ -176,7 +178,7 @@ def reads_beyond_ird(target: SurveyedTarget) -> str:
 
 @case("5.3", "A Send with Solicited Event is delivered like a Send.")
 def send_solicited(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(replace(dialogue.prompt(), op="send_se"))
     return dialogue.answered()
 
@@ -187,7 +189,7 @@ def _invalidating(op: str, title: str, name: str) -> None:
 
     @case("5.3", text, expected, title=title)
     def run(target: SurveyedTarget) -> str:
-        dialogue, memory = target.open_memory()
+        dialogue, memory = target.open_memory(reads=False)
         dialogue.link.send(replace(dialogue.prompt(), op=op, stag=memory.stag))
         try:
             dialogue.answered()
@@ -197,7 +199,7 @@ def _invalidating(op: str, title: str, name: str) -> None:
                 raise Skipped("the peer's buffer is not one that can be invalidated") from None
             gave_up = isinstance(failure, HungUp) or (got and (code_of(got) or ())[:2] == (0, 0))
             if gave_up and not memory.exact:  # a local error, of which the stack is innocent
-                raise Skipped(f"a stock server cannot do without that buffer: {failure}") from None
+                raise Skipped(f"the application cannot do without that buffer: {failure}") from None
             raise
         dialogue.link.send(write_to(memory, DATA))
         return dialogue.link.expect_terminate(*BAD_SINK)

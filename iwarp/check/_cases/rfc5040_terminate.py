@@ -9,6 +9,7 @@ from iwarp.check._cases.steps import (
     UNKNOWN_READ,
     sent,
     unless_dropped,
+    with_bad_crc,
 )
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
@@ -100,10 +101,9 @@ def ddp_error_quotes_less(target: SurveyedTarget) -> str:
 
 @case("4.8", "A Terminate for an MPA error quotes nothing.", "M=0 D=0 R=0", level="SHOULD")
 def mpa_error_quotes_nothing(target: SurveyedTarget) -> str:
-    dialogue = target.open()
-    dialogue.link.send(dialogue.prompt(), crc="bad")
+    link = with_bad_crc(target)
     with preparing():
-        quote = Quote.of(unless_dropped(dialogue.link))
+        quote = Quote.of(unless_dropped(link))
     return require(not quote.flags & (M | D | R), str(quote))
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import Cause
-from iwarp.check import Cases, Skipped, require
+from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._application import Memory
 from iwarp.check._case import due
 from iwarp.check._cases.steps import (
     BAD_SINK,
@@ -18,12 +19,12 @@ from iwarp.check._cases.steps import (
     in_pieces,
     one_over,
     sent,
+    whole_round,
     write_to,
 )
-from iwarp.check._dialogue import TEXT, Memory, WithServer
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import Unexpected, code_of, judge, preparing, words
+from iwarp.check._verdicts import Unexpected, code_of, preparing, words
 from iwarp.testing import Segment
 
 cases = Cases(5041)
@@ -48,10 +49,10 @@ def ddp_control_sent(target: SurveyedTarget) -> str:
 
 @refusal("4.1", "A tagged segment's DDP version must be 1.", Cause.TAGGED_VERSION.value)
 def tagged_version(target: SurveyedTarget) -> Link:
-    if target.dialogue and target.dialogue.is_rping:
-        dialogue = target.open()
+    if target.speaks_rping:
+        dialogue = target.open_unbegun()
         with preparing():
-            memory = dialogue.memory()
+            memory = dialogue.application.memory()
         dialogue.link.send(replace(write_to(memory, DATA[:1]), ddp_version=2))
         return dialogue.link
     return sent(target, replace(EMPTY_WRITE, ddp_version=2))
@@ -64,7 +65,7 @@ def untagged_version(target: SurveyedTarget) -> Link:
 
 @case("4.3", "Each queue's MSNs begin at 1, and rise by one a message.", "1, 2, 3… on each queue")
 def msn_sent(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     with preparing():
         dialogue.turn()
     following: dict[int | None, int] = {}
@@ -81,7 +82,7 @@ def msn_sent(target: SurveyedTarget) -> str:
 
 @case("5.2", "An untagged message is put together from its segments, by their MO.")
 def send_segments(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 4, 12))
     return dialogue.answered()
 
@@ -95,27 +96,30 @@ def write_segments(target: SurveyedTarget) -> str:
     return "it read back whole"
 
 
-def _reading(target: SurveyedTarget) -> tuple[WithServer, Segment]:
-    """A server that waits for the Response to its Read."""
-    dialogue = target.open_rping()
-    assert isinstance(dialogue, WithServer)
+def _reading(target: SurveyedTarget) -> tuple[Link, Segment]:
+    """A peer that waits for the Response to its Read, and that Response."""
+    dialogue = target.open_unbegun()
     with preparing():
-        dialogue.turn()
-    assert dialogue.read
-    return dialogue, dialogue.read
+        read, data = dialogue.application.make_read()
+    return dialogue.link, read.response(data)
 
 
 @case(
     "5.2",
     "A Read Response may come in several segments.",
-    "the data is written back whole",
+    "the application gets the data whole",
     only="responder",
 )
 def response_segments(target: SurveyedTarget) -> str:
-    dialogue, read = _reading(target)
-    dialogue.link.send(*in_pieces(read.response(TEXT), 8, 40))
-    dialogue.served()
-    return dialogue.turn()
+    control = target.open_unbegun().application
+    with preparing():
+        whole_round(control)
+    target.release()
+    try:
+        whole_round(target.open_unbegun().application, 8, 40)
+    except Skipped as refusal:  # of data that it has just taken in one segment
+        raise Failed(str(refusal)) from None
+    return "the peer answered"
 
 
 @case("5.2", "The STag and TO of an empty tagged segment are not checked.")
@@ -145,7 +149,7 @@ def msn_ahead(target: SurveyedTarget) -> Link:
 
 @refusal("7.1", "A Send whose MSN has been used already is refused.", *_BAD_MSN)
 def msn_repeated(target: SurveyedTarget) -> Link:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     with preparing():
         dialogue.turn()
     dialogue.link.send(dialogue.prompt(), msn=1)
@@ -167,15 +171,24 @@ def read_msn(target: SurveyedTarget) -> Link:
     Cause.TOO_LONG.value,
 )
 def mo_outside(target: SurveyedTarget) -> Link:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(replace(dialogue.prompt(), offset=1 << 30))
     return dialogue.link
 
 
 @refusal("7.1", "A Send that is longer than the posted buffer is refused.", Cause.TOO_LONG.value)
 def send_too_long(target: SurveyedTarget) -> Link:
-    link = target.open_rping().link  # whose buffers are for 16 octets
-    link.send(Segment("send", bytes(1200)))
+    dialogue = target.open_application()
+    link, size = dialogue.link, dialogue.application.too_long
+    # No likely buffer ends where a segment does, which would make the error an invalid MO.
+    segments = in_pieces(Segment("send", bytes(size)), *range(1200, size, 1200))
+    count = 1
+    # It stops at the peer's reaction, since a reset of what follows could overtake the Terminate.
+    while segments:
+        link.send(*segments[:count])
+        segments, count = segments[count:], 2 * count
+        if segments and link.has_reacted():
+            break
     return link
 
 
@@ -188,7 +201,7 @@ def write_unknown_stag(target: SurveyedTarget) -> Link:
 
 
 def _write_at(target: SurveyedTarget, where: Callable[[Memory], int]) -> Link:
-    dialogue, memory = target.open_memory()
+    dialogue, memory = target.open_memory(reads=False)
     dialogue.link.send(Segment("write", DATA, stag=memory.stag, offset=where(memory)))
     return dialogue.link
 
@@ -222,8 +235,8 @@ def write_wraps(target: SurveyedTarget) -> Link:
     "7.1", "A Write to a buffer that does not allow it is refused.", due(())
 )  # no code is assigned
 def write_forbidden(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
-    link, memory = dialogue.link, dialogue.guarded()
+    dialogue = target.open_application()
+    link, memory = dialogue.link, dialogue.application.guarded()
     link.send(write_to(memory, b"\xfe"))
     if link.initiator:
         return link.expect_terminate()
@@ -232,7 +245,7 @@ def write_forbidden(target: SurveyedTarget) -> str:
     except Unexpected as reaction:
         if not code_of(reaction.segment):
             raise
-        return judge(reaction.segment, ())
+        return link.judge(reaction.segment, ())
     require(placed == b"\xfe", "no Terminate, though the Write was not placed")
     raise Skipped("the peer's source buffer is writable")
 
@@ -241,28 +254,25 @@ def write_forbidden(target: SurveyedTarget) -> str:
     "7.1", "A Read Response to an STag that is not valid is refused.", *BAD_SINK, only="responder"
 )
 def response_unknown_stag(target: SurveyedTarget) -> Link:
-    dialogue, read = _reading(target)
-    dialogue.link.send(replace(read.response(TEXT), stag=NO_STAG))
-    return dialogue.link
+    link, response = _reading(target)
+    link.send(replace(response, stag=NO_STAG))
+    return link
 
 
 @refusal(
     "7.1", "A Read Response beyond its buffer is refused.", Cause.BOUNDS.value, only="responder"
 )
 def response_beyond(target: SurveyedTarget) -> Link:
-    dialogue, read = _reading(target)
-    response = read.response(TEXT)
-    dialogue.link.send(replace(response, offset=response.offset ^ 1 << 40))
-    return dialogue.link
+    link, response = _reading(target)
+    link.send(replace(response, offset=response.offset ^ 1 << 40))
+    return link
 
 
-@refusal(
+@case(
     "8.2",
     "A Write to an STag of another protection domain is refused.",
-    *BAD_SINK,
+    due(BAD_SINK),
     only="responder",
 )
-def write_foreign_stag(target: SurveyedTarget) -> Link:
-    link, memory = foreign(target)
-    link.send(write_to(memory, DATA))
-    return link
+def write_foreign_stag(target: SurveyedTarget) -> str:
+    return foreign(target, reads=False)

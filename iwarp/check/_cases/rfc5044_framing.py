@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 from iwarp._causes import Cause
 from iwarp.check import Cases, Failed, Skipped, require
+from iwarp.check._applications.rping import RpingClient
 from iwarp.check._case import due
 from iwarp.check._cases.steps import (
     dropped,
     in_pieces,
     unless_dropped,
+    with_bad_crc,
 )
 from iwarp.check._dialogue import Dialogue
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Silence, Unexpected, code_of, judge, words
+from iwarp.check._verdicts import HungUp, NoTerminate, Silence, Unexpected, code_of, words
 from iwarp.testing import Segment
 
 cases = Cases(5044)
@@ -27,14 +29,14 @@ _INTERVAL = 512
 
 @case("4.1", "One, two or three octets of pad bring an FPDU to a multiple of four.")
 def pad_lengths(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 1, 3, 6))
     return dialogue.answered()
 
 
 @case("4.1", "The value of the pad is ignored, except that the CRC covers it.")
 def pad_ignored(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 5), pad=0xFF)
     return dialogue.answered()
 
@@ -77,7 +79,7 @@ def _first_fpdu(target: SurveyedTarget, link: Link) -> Segment:
             raise
         raise Skipped("the peer cannot be made to send an FPDU") from None
     except HungUp as end:
-        if target.dialogue:
+        if target.answerer:
             raise
         raise Skipped(f"the peer cannot be made to send an FPDU: {end}") from None
 
@@ -90,9 +92,9 @@ def _first_fpdu(target: SurveyedTarget, link: Link) -> Segment:
 def markers_sent(target: SurveyedTarget) -> str:
     link = target.connect()
     link.shake(markers=True)
-    if link.initiator and target.dialogue:
+    if link.initiator and target.answerer:
         link.pass_rtr()
-        link.send(target.dialogue(link).prompt())
+        link.send(Dialogue(link, target.answerer).prompt())
         marker = link.recv_fpdu().fpdu[:4]
     else:
         marker = _first_fpdu(target, link).fpdu[:4]
@@ -114,9 +116,8 @@ def marker_interval(target: SurveyedTarget) -> str:
             raise
         raise Skipped(f"the peer sends no markers: {failure}") from None
     while sum(len(segment.fpdu) for segment in link.seen) < 1100:
-        if dialogue.is_rping and not link.initiator:  # a client has only so many rounds
-            source = dialogue.guarded()
-            link.read(source.stag, source.offset, source.usable)
+        if isinstance(dialogue.application, RpingClient):  # it has only so many rounds
+            dialogue.application.read_source()
         else:
             dialogue.turn()
     return "right markers"
@@ -137,6 +138,7 @@ def _marked(target: SurveyedTarget, place: int) -> tuple[Dialogue, Segment]:
     prompt, link = dialogue.prompt(), dialogue.link
     if place < 0:
         place = 2 + len(prompt.pack())
+        place += -place % 4
     filler = b""
     # An empty Write takes 20 octets and 508 lie between markers, so each place is reached.
     while (link.peer.position + place) % _INTERVAL:
@@ -188,7 +190,7 @@ def marker_wrong(target: SurveyedTarget) -> str:
     except Unexpected as reaction:
         if not code_of(reaction.segment):
             raise
-        return judge(reaction.segment, [Cause.BAD_MARKER.value])
+        return dialogue.link.judge(reaction.segment, [Cause.BAD_MARKER.value])
     except Silence as silence:
         raise dropped(silence) from None
     raise Skipped("the peer does not check markers that come in order, and need not")
@@ -204,8 +206,9 @@ def marker_wrong(target: SurveyedTarget) -> str:
 )
 def crc_sent(target: SurveyedTarget) -> str:
     link = target.connect()
-    link.shake(crc=True)
-    if target.dialogue:
+    link.shake()
+    link.need_crc()
+    if target.answerer:
         target.begin(link)
     else:
         _first_fpdu(target, link)
@@ -214,6 +217,7 @@ def crc_sent(target: SurveyedTarget) -> str:
 
 def _discards(dialogue: Dialogue, fpdus: bytes) -> str:
     """Whether or not it says why, the peer must not act on them."""
+    dialogue.link.need_crc()
     dialogue.link.send_raw(fpdus)
     try:
         segment = dialogue.link.recv(5 * dialogue.link.quiet)
@@ -242,7 +246,7 @@ def crc_one_sided(target: SurveyedTarget) -> str:
 
 @case("4.4", "The CRC covers the pad, so a changed pad makes the FPDU invalid.", _NO_ANSWER)
 def crc_covers_pad(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     first, last = map(dialogue.link.peer.frame, in_pieces(dialogue.prompt(), 5))
     return _discards(dialogue, first + last[:-5] + bytes([last[-5] ^ 1]) + last[-4:])
 
@@ -261,19 +265,21 @@ def nothing_after_error(target: SurveyedTarget) -> str:
     level="SHOULD",
 )
 def crc_terminate(target: SurveyedTarget) -> str:
-    dialogue = target.open()
-    dialogue.link.send(dialogue.prompt(), crc="bad")
-    return judge(unless_dropped(dialogue.link), [Cause.BAD_CRC.value])
+    link = with_bad_crc(target)
+    try:
+        return link.judge(unless_dropped(link), [Cause.BAD_CRC.value])
+    except NoTerminate as close:
+        return str(close)
 
 
 # TCP's cuts
 
 
-def _accepts_cut(title: str, where: str, cuts: Sequence[int], *, rping: bool = False) -> None:
+def _accepts_cut(title: str, where: str, cuts: Sequence[int], *, send: bool = False) -> None:
     @case("6", f"An FPDU is received whole though TCP cuts it {where}.", title=title)
     def run(target: SurveyedTarget) -> str:
         # Only a Send is cut late in its header: siw in Linux 6.1 overruns a Read Request there.
-        dialogue = target.open_rping() if rping else target.open()
+        dialogue = target.open_application() if send else target.open()
         link = dialogue.link
         link.send_raw(link.peer.frame(dialogue.prompt()), cuts, link.pause / min(len(cuts), 10))
         return dialogue.answered()
@@ -281,15 +287,15 @@ def _accepts_cut(title: str, where: str, cuts: Sequence[int], *, rping: bool = F
 
 _accepts_cut("cut-length", "inside its length", [1])
 _accepts_cut("cut-header", "inside its DDP header", [9])
-_accepts_cut("cut-payload", "inside its payload", [27], rping=True)
+_accepts_cut("cut-payload", "inside its payload", [27], send=True)
 _accepts_cut("cut-before-crc", "just before its CRC", [-4])
 _accepts_cut("cut-crc", "inside its CRC", [-2])
-_accepts_cut("cut-every-octet", "after each octet up to its CRC", range(1, 33), rping=True)
+_accepts_cut("cut-every-octet", "after each of its first 32 octets", range(1, 33), send=True)
 
 
 @case("6", "An FPDU is received whole though TCP cuts it between its pad and its CRC.")
 def cut_trailer(target: SurveyedTarget) -> str:
-    dialogue = target.open_rping()
+    dialogue = target.open_application()
     dialogue.link.send(*in_pieces(dialogue.prompt(), 5), cuts=[-4])
     return dialogue.answered()
 

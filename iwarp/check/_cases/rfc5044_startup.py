@@ -83,8 +83,11 @@ def private_data_too_long(target: SurveyedTarget) -> str:
     level="SHOULD",
 )
 def private_data_odd(target: SurveyedTarget) -> str:
+    usual = target.private_data
+    odd = usual + b"iwarp-check"[: 11 - len(usual) % 2]
     try:
-        return _harmless(target, private_data=b"iwarp-check")
+        # siw takes no more than 252 octets.
+        return _harmless(target, private_data=odd if len(odd) <= 252 else b"iwarp-check")
     except Refused as refusal:
         raise Skipped(f"the application does not take our private data: {refusal}") from None
 

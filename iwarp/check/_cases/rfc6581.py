@@ -8,12 +8,13 @@ from iwarp._causes import Cause
 from iwarp.check import Cases, Failed, Skipped, require
 from iwarp.check._case import due
 from iwarp.check._cases.steps import (
+    application_may_reject,
     its_frame,
 )
 from iwarp.check._frames import Frame
 from iwarp.check._link import Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Refused, Silence, code_of, judge
+from iwarp.check._verdicts import HungUp, Refused, Silence, code_of
 from iwarp.mpa import Rtr
 from iwarp.mpa._startup import UNNEGOTIATED
 
@@ -29,7 +30,10 @@ def _connect(target: SurveyedTarget) -> Link:
 
 
 def _reply_to(target: SurveyedTarget, **changes: Any) -> Frame:
-    reply = _connect(target).shake(**changes)
+    return _enhanced(_connect(target).shake(**changes))
+
+
+def _enhanced(reply: Frame) -> Frame:
     if not reply.s:
         raise Skipped(f"the peer's Reply has no enhanced block: {reply}")
     return reply
@@ -45,7 +49,7 @@ def _reply_to(target: SurveyedTarget, **changes: Any) -> Frame:
     only="responder",
 )
 def revision_1(target: SurveyedTarget) -> str:
-    reply = target.connect().shake(revision=1, s=False, peer_to_peer=False)
+    reply = application_may_reject(target, revision=1, s=False, peer_to_peer=False)
     return require(reply.revision in (1, 2) and not (reply.s or reply.reserved), str(reply))
 
 
@@ -82,7 +86,8 @@ def enhanced_reply(target: SurveyedTarget) -> str:
     only="responder",
 )
 def unenhanced_reply(target: SurveyedTarget) -> str:
-    reply = _connect(target).shake(s=False, peer_to_peer=False)
+    target.need_revision_2()
+    reply = application_may_reject(target, s=False, peer_to_peer=False)
     return require(not reply.s, str(reply))
 
 
@@ -109,7 +114,8 @@ def _unnegotiated(asked: str, answered: str) -> None:
 
     @case("9.1", text, expected, only="responder", title=f"{asked}-3fff")
     def as_request(target: SurveyedTarget) -> str:
-        reply = _reply_to(target, **{asked: UNNEGOTIATED})
+        target.need_revision_2()
+        reply = _enhanced(application_may_reject(target, **{asked: UNNEGOTIATED}))
         return require(getattr(reply, answered) == UNNEGOTIATED, str(reply))
 
     text = f"An {asked.upper()} of 0x3FFF in the Reply leaves the {answered.upper()} as it was."
@@ -137,7 +143,7 @@ def insufficient_ird(target: SurveyedTarget) -> str:
     link.shake(crc=False, ord=UNNEGOTIATED - 1)
     with suppress(Silence):
         if code_of(first := link.recv_fpdu()):
-            return judge(first, [Cause.INSUFFICIENT_IRD.value])
+            return link.judge(first, [Cause.INSUFFICIENT_IRD.value])
     raise Skipped("the peer goes on, so it claims to serve that many Reads")
 
 

@@ -2,6 +2,7 @@
 
 from iwarp._causes import Cause
 from iwarp.check import Cases, Skipped, require
+from iwarp.check._application import Memory
 from iwarp.check._case import due
 from iwarp.check._cases.quote import D, Quote, R
 from iwarp.check._cases.steps import (
@@ -10,10 +11,9 @@ from iwarp.check._cases.steps import (
     beyond,
     write_to,
 )
-from iwarp.check._dialogue import Memory
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Unexpected, code_of, judge, means, preparing, words
+from iwarp.check._verdicts import HungUp, Unexpected, code_of, means, preparing, words
 from iwarp.rdmap._headers import ALL_ONES, ATOMIC_RESPONSE, CMP_SWAP, FETCH_ADD, AtomicRequest
 from iwarp.testing import Segment
 
@@ -197,7 +197,7 @@ def _immediate(op: str, title: str, name: str) -> None:
 
     @case("6.3", text, "no Terminate, and the next Send is answered", title=title)
     def run(target: SurveyedTarget) -> str:
-        dialogue = target.open_rping()
+        dialogue = target.open_application()
         prompt = dialogue.prompt()
         dialogue.link.send(Segment(op, b"8 octets"))
         try:
@@ -209,9 +209,11 @@ def _immediate(op: str, title: str, name: str) -> None:
                 raise Skipped(f"the peer has no Immediate Data: {reaction}") from None
             if means(reaction.segment, [Cause.NO_BUFFER.value]):
                 raise Skipped("the application posted no receive after it") from None
+            if reaction.segment.op == "send":
+                raise Skipped("the application took it for a message, and answered") from None
             raise
         except HungUp as end:
-            raise Skipped(f"{end}, as a stock rping does on any message but its own") from None
+            raise Skipped(f"{end}, as an application may do on any message but its own") from None
 
 
 _immediate("immediate", "immediate", "Immediate Data")
@@ -221,11 +223,11 @@ _immediate("immediate_se", "immediate-solicited", "Immediate Data with SE")
 def _wrong_size(title: str, size: int) -> None:
     @case("6.3", f"Immediate Data is 8 octets, so {size} are refused.", due(()), title=title)
     def run(target: SurveyedTarget) -> str:
-        link = target.open_rping().link
+        link = target.open_application().link
         link.send(Segment("immediate", bytes(size)))
         if means(terminate := link.any_terminate(), [Cause.UNEXPECTED_OPCODE.value]):
-            raise Skipped(f"the peer has no Immediate Data: {words(terminate)}")
-        return judge(terminate, ())
+            raise Skipped(f"the peer has no Immediate Data: {words(terminate, late=True)}")
+        return link.judge(terminate, ())
 
 
 _wrong_size("immediate-short", 4)

@@ -7,11 +7,12 @@ from typing import Any
 
 from iwarp._causes import Cause
 from iwarp.check import Failed, Skipped, require
-from iwarp.check._dialogue import Dialogue, Memory
+from iwarp.check._application import Application, Memory
+from iwarp.check._dialogue import Dialogue
 from iwarp.check._frames import Frame
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import Silence, preparing, words
+from iwarp.check._verdicts import HungUp, Refused, Silence, Unexpected, code_of, preparing, words
 from iwarp.testing import Segment
 
 _FAR = 1 << 24  # beyond the end of any buffer of a stock rping
@@ -78,13 +79,59 @@ def one_over(memory: Memory) -> int:
     return memory.offset + memory.length - len(DATA) + 1
 
 
-def foreign(target: SurveyedTarget) -> tuple[Link, Memory]:
-    """A buffer of one connection, and another connection. rping gives each its own domain."""
-    _, memory = target.open_memory()
-    other, its_own = target.open_memory()
-    if its_own.stag == memory.stag:
-        raise Skipped("both connections were given the same STag")
-    return other.link, memory
+def foreign(target: SurveyedTarget, *, reads: bool) -> str:
+    """Uses a buffer of one connection on another, which the peer must refuse."""
+    _, memory = target.open_memory(reads=reads)
+    codes = BAD_SOURCE if reads else BAD_SINK
+    access = (
+        Segment.read_request(memory.stag, memory.offset, 8) if reads else write_to(memory, DATA)
+    )
+    if target.is_rping:  # which gives each connection a protection domain of its own
+        other, its_own = target.open_memory()
+        if its_own.stag == memory.stag:
+            raise Skipped("both connections were given the same STag")
+        other.link.send(access)
+        return other.link.expect_terminate(*codes)
+    other = target.open()
+    other.link.send(access)
+    try:
+        if reads:
+            other.link.response_to(access)
+        else:
+            other.turn()
+    except Unexpected as reaction:
+        if not code_of(reaction.segment):
+            raise
+        return other.link.judge(reaction.segment, codes)
+    except HungUp:
+        return other.link.expect_terminate(*codes)
+    raise Skipped("it was allowed, as is due if the application's connections share a domain")
+
+
+def application_may_reject(target: SurveyedTarget, **changes: Any) -> Frame:
+    """The Reply to a Request whose changes the application sees: those of its IRD or ORD."""
+    link = target.connect()
+    try:
+        return link.shake(**changes)
+    except Refused as rejection:
+        if target.speaks_rping or (link.theirs.s and not link.ours.s):  # then it is the device
+            raise
+        raise Skipped(f"the application may refuse such a Request: {rejection}") from None
+
+
+def whole_round(application: Application, *cuts: int) -> None:
+    """Has the application Read and then Write. The Read Response is cut into segments there."""
+    read, data = application.make_read()
+    application.session.send(*in_pieces(read.response(data), *cuts))
+    application.finish_read()
+    application.make_write()
+
+
+def with_bad_crc(target: SurveyedTarget) -> Link:
+    dialogue = target.open()
+    dialogue.link.need_crc()
+    dialogue.link.send(dialogue.prompt(), crc="bad")
+    return dialogue.link
 
 
 def its_frame(target: SurveyedTarget, **changes: Any) -> Frame:

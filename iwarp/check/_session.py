@@ -1,4 +1,4 @@
-"""What every case may rely on. `SurveyedTarget` and `Link` add what only the built-in ones need."""
+"""One connection, as every case may use it. `Link` adds what only the built-in ones need."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -80,21 +80,3 @@ class Session(ABC):
     @abstractmethod
     def expect_close(self) -> str:
         """Requires a FIN or a reset with no message before it, and returns in words which came."""
-
-
-class Target(ABC):
-    """The peer under test, as a case is given it.
-
-    `role` is "responder" or "initiator". `timeout` is the seconds allowed for each of its answers.
-    A case may change `timeout` before it connects, and the change ends with the case.
-    """
-
-    role: Role
-    timeout: float
-
-    @abstractmethod
-    def connect(self) -> Session:
-        """Opens a TCP connection to a responder, or takes an initiator's next one and its Request.
-
-        Nothing is sent until you call the session's `handshake`.
-        """
