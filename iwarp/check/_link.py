@@ -8,12 +8,11 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from iwarp._causes import Cause, Code
+from iwarp._causes import Code
 from iwarp._errors import Closed, ConnectionLost, ProtocolError, Timeout
 from iwarp.check._frames import Frame
 from iwarp.check._quirks import (
     BARE_CLOSE,
-    NO_BUFFER_FOR_TOO_LONG,
     SWAPPED_TERMINATE,
     Tolerance,
     unswapped,
@@ -29,10 +28,8 @@ from iwarp.check._verdicts import (
     Unexpected,
     checked_codes,
     code_of,
-    is_only_swapped,
     judge,
     require,
-    swap,
     words,
 )
 from iwarp.mpa import Offer, Rtr, StartupFrame
@@ -308,13 +305,8 @@ class Link(Session):
 
     def judge(self, terminate: Segment, codes: Collection[Code]) -> str:
         """Requires one of the codes, or what a tolerated quirk makes of it."""
-        is_swapped = not self._put_right and is_only_swapped(terminate, codes)
-        if is_swapped and self._tolerance.waives(SWAPPED_TERMINATE):
-            terminate = Segment.terminate(*swap(terminate.code))
-        is_no_buffer = terminate.code == Cause.NO_BUFFER.value and terminate.code not in codes
-        is_for_too_long = is_no_buffer and Cause.TOO_LONG.value in codes
-        if is_for_too_long and self._tolerance.waives(NO_BUFFER_FOR_TOO_LONG):
-            return words(terminate)
+        if self._tolerance.accepts(terminate, codes, put_right=self._put_right):
+            return words(terminate, late=self.is_late)
         return judge(terminate, codes, late=self.is_late)
 
     def expect_tagged(self, op: str, stag: int, offset: int, most: int) -> bytes:

@@ -1,7 +1,10 @@
 """`--tolerate`: faults that a team knows of, and does not want to hide other failures."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from iwarp._causes import Cause, Code
+from iwarp.check._verdicts import is_only_swapped
 from iwarp.rdmap._tolerances import read_terminate
 from iwarp.testing import Segment
 
@@ -23,6 +26,15 @@ class Tolerance:
         if name in self._names:
             self.met.add(name)
         return name in self._names
+
+    def accepts(self, terminate: Segment, codes: Collection[Code], *, put_right: bool) -> bool:
+        """Whether a waived quirk is all that keeps the Terminate from having one of the codes."""
+        if not put_right and is_only_swapped(terminate, codes):  # it could be read either way
+            return self.waives(SWAPPED_TERMINATE)
+        is_no_buffer = terminate.code == Cause.NO_BUFFER.value and terminate.code not in codes
+        if is_no_buffer and Cause.TOO_LONG.value in codes:
+            return self.waives(NO_BUFFER_FOR_TOO_LONG)
+        return False
 
 
 def unswapped(terminate: Segment, *, first: bool, provoked: bool) -> Segment:

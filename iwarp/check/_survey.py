@@ -24,6 +24,7 @@ from iwarp.check._verdicts import (
     Silence,
     Skipped,
     Unexpected,
+    Unreadable,
     code_of,
     is_denial,
     preparing,
@@ -272,7 +273,7 @@ def _try_reading(link: Link, memory: Memory) -> None:
         link.read(memory.stag, memory.offset, 8)
     except Unexpected as refusal:
         require(is_denial(refusal.segment), str(refusal))
-        raise Skipped(f"the peer's buffer may not be read: {refusal}") from None
+        raise Unreadable(f"the peer's buffer may not be read: {refusal}") from None
 
 
 def _try_writing(dialogue: Dialogue, memory: Memory) -> None:

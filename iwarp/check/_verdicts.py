@@ -18,6 +18,10 @@ class NoTerminate(Skipped):
     """The peer closed where a Terminate is due, and that is tolerated."""
 
 
+class Unreadable(Skipped):
+    """The peer's buffer does not allow Reads."""
+
+
 class Failed(Exception):
     """Raise this to fail a case. Its text says what the peer did.
 
@@ -88,7 +92,8 @@ def judge(terminate: Segment, codes: Collection[Code], *, late: bool = False) ->
     if is_only_swapped(terminate, codes):
         raise Failed("Terminate {}/{}/{}: {}".format(*terminate.code, SWAPPED))
     is_due = terminate.code in codes if codes else meaning(terminate.code)
-    return require(is_due, words(terminate, late=late and terminate.code not in codes))
+    is_due_of_mpa = terminate.code in codes and terminate.code[0] == 2
+    return require(is_due, words(terminate, late=late and not is_due_of_mpa))
 
 
 def is_only_swapped(terminate: Segment, codes: Collection[Code]) -> bool:
@@ -123,7 +128,7 @@ def words(segment: Segment, *, late: bool = False) -> str:
             text = "Terminate {}/{}/{}, which with layer and type swapped is {}"
             return text.format(*code, describe(swap(code)))
         text = f"Terminate: {describe(code)}"
-        if code[:2] == (0, 2) and not segment.payload[2] and meaning(swap(code)):
+        if code[:2] == (0, 2) and not (late or segment.payload[2]) and meaning(swap(code)):
             text += f"; or, if layer and type are swapped, {describe(swap(code))}"
         return text
     if isinstance(segment.op, int):

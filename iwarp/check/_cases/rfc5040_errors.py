@@ -1,28 +1,32 @@
 """RFC 5040 sections 5.2.1, 5.3, 7.2 and 8.1.1: what RDMAP must refuse."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from iwarp._causes import Cause
-from iwarp.check import Cases
-from iwarp.check._application import Memory
+from iwarp._causes import Cause, Code
+from iwarp.check import Cases, Skipped
 from iwarp.check._case import due
 from iwarp.check._cases.steps import (
     BAD_SINK,
     BAD_SOURCE,
     CANNOT_INVALIDATE,
     DATA,
+    NOT_READABLE,
     UNKNOWN_READ,
-    WRAPS,
+    Place,
     altered,
     before,
     beyond,
     foreign,
     one_over,
+    read_source,
     sent,
+    unless_allowed,
+    wrapping,
 )
 from iwarp.check._link import EMPTY_READ, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
+from iwarp.check._verdicts import preparing
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -109,35 +113,21 @@ def read_unknown_stag(target: SurveyedTarget) -> Link:
     return link
 
 
-def _read_at(target: SurveyedTarget, where: Callable[[Memory], int]) -> Link:
-    dialogue, memory = target.open_memory()
-    dialogue.link.send(Segment.read_request(memory.stag, where(memory), len(DATA)))
-    return dialogue.link
+def _refuses_read(title: str, what: str, where: Place, *codes: Code) -> None:
+    @cases.case("7.2", f"A Read {what} is refused.", due(codes), title=title)
+    def run(target: SurveyedTarget) -> str:
+        link, memory, also = read_source(target)
+        link.send(Segment.read_request(memory.stag, where(target, memory), len(DATA)))
+        return link.expect_terminate(*codes, *also)
 
 
-@refusal("7.2", "A Read that begins before its buffer is refused.", Cause.RDMAP_BOUNDS.value)
-def read_before(target: SurveyedTarget) -> Link:
-    return _read_at(target, before)
-
-
-@refusal("7.2", "A Read that begins beyond its buffer is refused.", Cause.RDMAP_BOUNDS.value)
-def read_beyond(target: SurveyedTarget) -> Link:
-    return _read_at(target, beyond)
-
-
-@refusal("7.2", "A Read that ends one octet past its buffer is refused.", Cause.RDMAP_BOUNDS.value)
-def read_overruns(target: SurveyedTarget) -> Link:
-    return _read_at(target, one_over)
-
-
-@refusal(
-    "7.2",
-    "A Read whose end wraps past 64 bits is refused.",
-    Cause.RDMAP_TO_WRAP.value,
-    Cause.RDMAP_BOUNDS.value,
+_BOUNDS = Cause.RDMAP_BOUNDS.value
+_refuses_read("read-before", "that begins before its buffer", before, _BOUNDS)
+_refuses_read("read-beyond", "that begins beyond its buffer", beyond, _BOUNDS)
+_refuses_read("read-overruns", "that ends one octet past its buffer", one_over, _BOUNDS)
+_refuses_read(
+    "read-wraps", "whose end wraps past 64 bits", wrapping, Cause.RDMAP_TO_WRAP.value, _BOUNDS
 )
-def read_wraps(target: SurveyedTarget) -> Link:
-    return _read_at(target, lambda _: WRAPS)
 
 
 @cases.case(
@@ -147,16 +137,29 @@ def read_foreign_stag(target: SurveyedTarget) -> str:
     return foreign(target, reads=True)
 
 
-@refusal(
+@cases.case(
     "8.1.1",
     "A Read from a buffer that does not allow it is refused.",
-    Cause.ACCESS_RIGHTS.value,
-    *BAD_SOURCE,  # with no remote right at all, it may be unknown to the stream
+    due(NOT_READABLE),
     only="responder",
 )
-def read_forbidden(target: SurveyedTarget) -> Link:
+def read_forbidden(target: SurveyedTarget) -> str:
     dialogue = target.open_application()
-    memory = dialogue.application.guarded()
     dialogue.link.need_reads()
+    try:
+        memory = dialogue.application.guarded()
+    except Skipped:
+        if target.is_rping:  # whose sink is known to be readable
+            raise
+        return _read_from_sink(target)
     dialogue.link.send(Segment.read_request(memory.stag, memory.offset, 1))
-    return dialogue.link
+    return dialogue.link.expect_terminate(*NOT_READABLE)
+
+
+def _read_from_sink(target: SurveyedTarget) -> str:
+    dialogue = target.open_unbegun()
+    with preparing():
+        link, memory = dialogue.link, dialogue.application.memory()
+    link.send(read := Segment.read_request(memory.stag, memory.offset, 1))
+    answer = partial(link.response_to, read)
+    return unless_allowed(link, answer, NOT_READABLE, "the application lends a readable buffer")

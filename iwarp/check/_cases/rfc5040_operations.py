@@ -1,5 +1,6 @@
 """RFC 5040 sections 4 to 6: the operations, where nothing is wrong with them."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from iwarp.check import Cases, Failed, Skipped, require
@@ -14,9 +15,17 @@ from iwarp.check._cases.steps import (
     whole_round,
     write_to,
 )
-from iwarp.check._link import NO_STAG, Link
+from iwarp.check._link import EMPTY_READ, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Unexpected, code_of, is_denial, means, preparing
+from iwarp.check._verdicts import (
+    HungUp,
+    Unexpected,
+    Unreadable,
+    code_of,
+    is_denial,
+    means,
+    preparing,
+)
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -53,15 +62,36 @@ def rdmap_control_sent(target: SurveyedTarget) -> str:
     return in_all_it_sends(target, fault)
 
 
+def _source(target: SurveyedTarget) -> tuple[Link, Memory]:
+    """A buffer to Read. Where the peer's allows no Reads, an empty one needs no rights."""
+    with suppress(Unreadable):
+        dialogue, memory = target.open_memory()
+        return dialogue.link, memory
+    link = target.open().link
+    link.expect_nothing()  # siw's answer depends on whether it is still sending
+    return link, Memory(0, EMPTY_READ.source[0], 0)
+
+
+def _answered(link: Link, read: Segment) -> None:
+    """Even an empty Response goes to the sink that its Request gave (section 5.2.2)."""
+    link.response_to(read)
+    last, due = link.seen[-1], read.response()
+    is_right = read.source[2] or (last.stag, last.offset) == (due.stag, due.offset)
+    require(is_right, f"an empty Read Response to STag {last.stag:#010x} at {last.offset:#x}")
+
+
 @case(
     "4.4",
     "A Read Response goes to the very sink STag and TO that the Request gave.",
     "a Read Response to STag 0xfedcba98 at 0xfedcba9876543211",
 )
 def read_sink(target: SurveyedTarget) -> str:
-    dialogue, memory = target.open_memory()
+    link, memory = _source(target)
     sink = {"sink_stag": 0xFEDCBA98, "sink_offset": 0xFEDCBA9876543211}
-    dialogue.link.read(memory.stag, memory.offset, 8, **sink)
+    link.send(
+        read := Segment.read_request(memory.stag, memory.offset, min(memory.length, 8), **sink)
+    )
+    _answered(link, read)
     return "it went there"
 
 
@@ -137,8 +167,9 @@ def _why_unanswered(target: SurveyedTarget) -> str:
 
 
 def _burst(link: Link, memory: Memory, count: int) -> list[Segment]:
+    size = min(memory.length, 8)
     reads = [
-        Segment.read_request(memory.stag, memory.offset + n % 8, 8, sink_offset=n << 8)
+        Segment.read_request(memory.stag, memory.offset + n % 8, size, sink_offset=n << 8)
         for n in range(count)
     ]
     link.send(*reads)
@@ -151,10 +182,10 @@ def _burst(link: Link, memory: Memory, count: int) -> list[Segment]:
     "each Read has its Response, in order",
 )
 def reads_in_order(target: SurveyedTarget) -> str:
-    link, memory = _filled(target)
+    link, memory = _source(target)
     link.need_reads(2)
     for read in (reads := _burst(link, memory, min(link.ird or 0, 16))):
-        link.response_to(read)
+        _answered(link, read)
     return f"{len(reads)} Responses, in order"
 
 
@@ -164,7 +195,7 @@ def reads_in_order(target: SurveyedTarget) -> str:
     "a Response to each Read, or a Terminate",
 )
 def reads_beyond_ird(target: SurveyedTarget) -> str:
-    link, memory = _filled(target)
+    link, memory = _source(target)
     if not link.theirs.s or link.theirs.ird > 128:
         raise Skipped("the peer's IRD is not known, or above 128")
     try:

@@ -1,16 +1,16 @@
 """RFC 5041: DDP's headers, segmentation, and the checks before placement."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from iwarp._causes import Cause
 from iwarp.check import Cases, Failed, Skipped, require
-from iwarp.check._application import Memory
 from iwarp.check._case import due
 from iwarp.check._cases.steps import (
     BAD_SINK,
     DATA,
+    OUT_OF_ANY_POOL,
     WRAPS,
+    Place,
     altered,
     before,
     beyond,
@@ -20,6 +20,7 @@ from iwarp.check._cases.steps import (
     one_over,
     sent,
     whole_round,
+    wrapping,
     write_to,
 )
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
@@ -200,9 +201,9 @@ def write_unknown_stag(target: SurveyedTarget) -> Link:
     return sent(target, Segment("write", DATA, stag=NO_STAG))
 
 
-def _write_at(target: SurveyedTarget, where: Callable[[Memory], int]) -> Link:
+def _write_at(target: SurveyedTarget, where: Place) -> Link:
     dialogue, memory = target.open_memory(reads=False)
-    dialogue.link.send(Segment("write", DATA, stag=memory.stag, offset=where(memory)))
+    dialogue.link.send(Segment("write", DATA, stag=memory.stag, offset=where(target, memory)))
     return dialogue.link
 
 
@@ -228,7 +229,7 @@ def write_overruns(target: SurveyedTarget) -> Link:
     Cause.BOUNDS.value,
 )
 def write_wraps(target: SurveyedTarget) -> Link:
-    return _write_at(target, lambda _: WRAPS)
+    return _write_at(target, wrapping)
 
 
 @case(
@@ -264,7 +265,7 @@ def response_unknown_stag(target: SurveyedTarget) -> Link:
 )
 def response_beyond(target: SurveyedTarget) -> Link:
     link, response = _reading(target)
-    link.send(replace(response, offset=response.offset ^ 1 << 40))
+    link.send(replace(response, offset=response.offset ^ OUT_OF_ANY_POOL))
     return link
 
 

@@ -39,8 +39,9 @@ def _original(link: Link, request: Segment) -> int:
 
 def _word(target: SurveyedTarget) -> tuple[Link, Memory]:
     """An aligned word of the peer's that holds `_START`, and has served an atomic."""
-    dialogue, memory = target.open_memory(24)
+    dialogue, memory = target.open_memory(24, reads=False)
     link, skew = dialogue.link, -memory.offset % 8
+    link.need_reads()  # an atomic counts as one
     memory = memory._replace(offset=memory.offset + skew, length=memory.length - skew)
     link.send(write_to(memory, _START.to_bytes(8)))
     with preparing():
@@ -143,7 +144,8 @@ def atomic_response(target: SurveyedTarget) -> str:
 def atomic_order(target: SurveyedTarget) -> str:
     link, memory = _word(target)
     link.need_reads(2)
-    link.send(read := Segment.read_request(memory.stag, memory.offset, 8), _atomic(memory))
+    size = 8 if target.is_rping else 0  # another application's buffer need not be readable
+    link.send(read := Segment.read_request(memory.stag, memory.offset, size), _atomic(memory))
     link.response_to(read)
     link.expect("atomic_response")
     return "both, in that order"
@@ -176,7 +178,7 @@ def atomic_unknown_stag(target: SurveyedTarget) -> Link:
 )
 def atomic_beyond(target: SurveyedTarget) -> Link:
     link, memory = _word(target)
-    link.send(_atomic(memory, offset=beyond(memory) & ~7))
+    link.send(_atomic(memory, offset=beyond(target, memory) & ~7))
     return link
 
 

@@ -1,27 +1,43 @@
 """The steps and values that the cases of more than one file share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from iwarp._causes import Cause
+from iwarp._causes import Cause, Code
 from iwarp.check import Failed, Skipped, require
 from iwarp.check._application import Application, Memory
 from iwarp.check._dialogue import Dialogue
 from iwarp.check._frames import Frame
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Refused, Silence, Unexpected, code_of, preparing, words
+from iwarp.check._verdicts import (
+    HungUp,
+    Refused,
+    Silence,
+    Unexpected,
+    Unreadable,
+    code_of,
+    preparing,
+    words,
+)
 from iwarp.testing import Segment
 
 _FAR = 1 << 24  # beyond the end of any buffer of a stock rping
+# A Read's sink may lie in a pool that is registered whole, and holds the data of other commands.
+# No pool is this large, and a device that drops an offset's high bits still hits only the sink.
+OUT_OF_ANY_POOL = 1 << 44
 WRAPS = (1 << 64) - 8
 DATA = b"0123456789abcdef"
 UNKNOWN_READ = Segment.read_request(NO_STAG, 0x1234, 8, sink_stag=0x5151, sink_offset=0x7000)
 # An STag that nobody has is not this stream's either, so both codes are true of it.
 BAD_SINK = Cause.INVALID_STAG.value, Cause.FOREIGN_STAG.value
 BAD_SOURCE = Cause.RDMAP_INVALID_STAG.value, Cause.RDMAP_FOREIGN_STAG.value
+# With no remote right at all, a buffer may be unknown to the stream.
+NOT_READABLE = Cause.ACCESS_RIGHTS.value, *BAD_SOURCE
+Place = Callable[[SurveyedTarget, Memory], int]
 CANNOT_INVALIDATE = Cause.CANNOT_INVALIDATE.value, Cause.INVALIDATE_FAILED.value
 
 
@@ -61,31 +77,70 @@ def write_to(memory: Memory, data: bytes, at: int = 0) -> Segment:
     return Segment("write", data, stag=memory.stag, offset=memory.offset + at)
 
 
-def beyond(memory: Memory) -> int:
+def beyond(target: SurveyedTarget, memory: Memory) -> int:
     """An offset that is past the buffer's end."""
-    return min(memory.offset + memory.length + _FAR, WRAPS - _FAR)
+    if memory.exact or target.is_rping:
+        return min(memory.offset + memory.length + _FAR, WRAPS - _FAR)
+    if memory.offset + OUT_OF_ANY_POOL > WRAPS - _FAR:
+        raise Skipped("the peer does not tell where its buffer ends")
+    return memory.offset + OUT_OF_ANY_POOL
 
 
-def before(memory: Memory) -> int:
+def before(target: SurveyedTarget, memory: Memory) -> int:
     if not memory.offset:
         raise Skipped("the peer's buffer begins at offset 0")
-    return memory.offset - 1
+    if memory.exact or target.is_rping:
+        return memory.offset - 1
+    if memory.offset < OUT_OF_ANY_POOL:
+        raise Skipped("the peer does not tell where its buffer begins")
+    return memory.offset - OUT_OF_ANY_POOL
 
 
-def one_over(memory: Memory) -> int:
+def one_over(_: SurveyedTarget, memory: Memory) -> int:
     """The offset at which `DATA` ends one octet past the buffer."""
     if not memory.exact:
         raise Skipped("the peer does not tell where its buffer ends")
     return memory.offset + memory.length - len(DATA) + 1
 
 
+def wrapping(_: SurveyedTarget, __: Memory) -> int:
+    return WRAPS
+
+
+def read_source(target: SurveyedTarget) -> tuple[Link, Memory, tuple[Code, ...]]:
+    """A buffer for a Read that is to be refused, and the codes that its rights alone allow."""
+    with suppress(Unreadable):
+        dialogue, memory = target.open_memory()
+        return dialogue.link, memory, ()
+    dialogue = target.open_unbegun()
+    with preparing():
+        return dialogue.link, dialogue.application.memory(), NOT_READABLE
+
+
+def unless_allowed(
+    link: Link, answer: Callable[[], object], codes: Sequence[Code], why: str
+) -> str:
+    """Judges a refusal, where the application may as well have allowed what we sent."""
+    try:
+        answer()
+    except Unexpected as reaction:
+        if not code_of(reaction.segment):
+            raise
+        return link.judge(reaction.segment, codes)
+    except HungUp:
+        return link.expect_terminate(*codes)
+    raise Skipped(f"it was allowed, as is due if {why}")
+
+
 def foreign(target: SurveyedTarget, *, reads: bool) -> str:
     """Uses a buffer of one connection on another, which the peer must refuse."""
-    _, memory = target.open_memory(reads=reads)
-    codes = BAD_SOURCE if reads else BAD_SINK
-    access = (
-        Segment.read_request(memory.stag, memory.offset, 8) if reads else write_to(memory, DATA)
-    )
+    codes: tuple[Code, ...]
+    if reads:
+        _, memory, also = read_source(target)
+        access, codes = Segment.read_request(memory.stag, memory.offset, 8), BAD_SOURCE + also
+    else:
+        _, memory = target.open_memory(reads=False)
+        access, codes = write_to(memory, DATA), BAD_SINK
     if target.is_rping:  # which gives each connection a protection domain of its own
         other, its_own = target.open_memory()
         if its_own.stag == memory.stag:
@@ -94,18 +149,8 @@ def foreign(target: SurveyedTarget, *, reads: bool) -> str:
         return other.link.expect_terminate(*codes)
     other = target.open()
     other.link.send(access)
-    try:
-        if reads:
-            other.link.response_to(access)
-        else:
-            other.turn()
-    except Unexpected as reaction:
-        if not code_of(reaction.segment):
-            raise
-        return other.link.judge(reaction.segment, codes)
-    except HungUp:
-        return other.link.expect_terminate(*codes)
-    raise Skipped("it was allowed, as is due if the application's connections share a domain")
+    answer = partial(other.link.response_to, access) if reads else other.turn
+    return unless_allowed(other.link, answer, codes, "its connections share a protection domain")
 
 
 def application_may_reject(target: SurveyedTarget, **changes: Any) -> Frame:
