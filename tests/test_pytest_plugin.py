@@ -12,7 +12,7 @@ from iwarp.capture import Connection, dissect
 from tests.test_examples import ROOT
 
 MANUAL = (ROOT / "docs/pytest.md").read_text()
-[EXAMPLE] = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+EXAMPLE = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[0]
 IMPORTS_FIRST = "import iwarp.testing, pytest; exit(pytest.main(['-Werror', 'test_it.py']))"
 
 

@@ -31,8 +31,8 @@ class Application(ABC):
     """The port to use if none is given."""
     private_data: ClassVar[bytes] = b""
     """What our MPA Request or Reply carries, unless `--private-data` is given."""
-    too_long: ClassVar[int] = 1 << 20
-    """The length of a Send that fits none of the application's receives."""
+    too_long: ClassVar[int | None] = None
+    """The length of a Send that fits none of the application's receives, if one is known."""
     only: ClassVar[Role | None] = None
     """The role that the peer must have, if it matters."""
 

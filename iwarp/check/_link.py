@@ -284,11 +284,15 @@ class Link(Session):
             pass
         return True
 
+    def may_close(self) -> bool:
+        """Whether the close that has just come is tolerated in place of a Terminate."""
+        return self._tolerance.waives(BARE_CLOSE)
+
     def any_terminate(self) -> Segment:
         try:
             segment = self.recv()
         except HungUp as end:
-            if self._tolerance.waives(BARE_CLOSE):
+            if self.may_close():
                 raise NoTerminate(f"no Terminate: {end}") from None
             raise Failed(f"no Terminate: {end}") from None
         require(segment.op == "terminate", f"no Terminate: the peer went on with {words(segment)}")

@@ -274,6 +274,9 @@ def _try_reading(link: Link, memory: Memory) -> None:
     except Unexpected as refusal:
         require(is_denial(refusal.segment), str(refusal))
         raise Unreadable(f"the peer's buffer may not be read: {refusal}") from None
+    except HungUp as end:
+        require(link.may_close(), str(end))
+        raise Unreadable(f"the peer's buffer may not be read: {end}") from None
 
 
 def _try_writing(dialogue: Dialogue, memory: Memory) -> None:

@@ -41,7 +41,8 @@ class Peer:
 
     It answers nothing by itself, not even a Read. `timeout` bounds each wait, and `pcap` is a file
     in which to record the traffic. `request` and `reply` are the startup frames as they crossed
-    the wire, or None until then; CRCs and markers follow from their flags. It is not thread-safe.
+    the wire, or None until then; CRCs and markers follow from their flags. `sock` is the socket,
+    for anything else. It is not thread-safe.
     """
 
     def __init__(
@@ -204,6 +205,8 @@ class Peer:
     ) -> bytes:
         """The next FPDU, for `send_raw`, from a `Segment`, a ULPDU or a scapy packet.
 
+        A scapy packet begins at its `FPDU` or DDP layer.
+
         An MSN that neither `msn` nor the packet sets follows the last one on its queue. `crc` is
         "good", "bad" or the field's value. `markers` turns them on or off, or gives the 32-bit
         values of those in this FPDU. `pad` is the value of each pad octet.
@@ -283,6 +286,7 @@ class Peer:
 
         Raises `Timeout`, which loses nothing; `Closed` after a FIN; `ConnectionLost` after a reset
         or a part of an FPDU; and `ProtocolError` for a wrong CRC or marker, or a cut header.
+        `skip_empty_writes` passes over the wake-up Writes of an iwarp initiator.
         """
         deadline = self._deadline(timeout)
         while True:

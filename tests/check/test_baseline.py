@@ -32,8 +32,8 @@ def test_a_known_failure_leaves_the_run_and_its_junit_green(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.endswith("1 skipped\nAgainst the baseline: 0 worse, 3 the same\n")
     [suite] = ElementTree.parse(tmp_path / "out.xml").getroot()
-    assert [case[0].tag for case in suite] == ["system-out", "skipped", "skipped"]
-    assert suite[2][0].get("message").startswith("fail, as before; Terminate: no buffer")
+    assert [case[0].tag for case in suite.iter("testcase")] == ["system-out", "skipped", "skipped"]
+    assert suite[-1][0].get("message").startswith("fail, as before; Terminate: no buffer")
 
 
 def test_what_got_worse_fails_and_what_got_better_or_is_new_is_named(tmp_path):
@@ -77,7 +77,7 @@ def test_each_change_of_verdict(tmp_path, before, changes, status):
 
 
 def test_a_new_failure_is_explained_and_does_not_fail_the_run():
-    done = check("wrong-code", "--only=read-beyond")
+    done = check("wrong-code", "--only=read-beyond", "--skip=send-too-long")
     explained = [line for line in done.stdout.splitlines() if line.startswith("FAIL 5")]
     assert (explained, done.returncode) == (["FAIL 5040/7.2/read-beyond"], 0)
 

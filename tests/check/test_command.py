@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import threading
+from unittest.mock import ANY
 from xml.etree import ElementTree
 
 import pytest
@@ -128,7 +129,7 @@ def test_a_failure_is_explained_in_the_table_and_in_junit(tmp_path):
     with model("send-too-long") as peer:
         done = iwarp("check", show(peer.address), *chosen, "--junit", tmp_path / "out.xml")
     assert (done.returncode, done.stderr) == (1, "")
-    assert [" ".join(line.split()) for line in done.stdout.splitlines() if line] == [
+    assert [" ".join(line.split()) for line in done.stdout.splitlines()[1:] if line] == [
         "The peer is the responder, and speaks rping's protocol.",
         "Level Case Actual",
         "pass MUST 5044/7.1.1/wrong-key the connection was closed",
@@ -143,8 +144,8 @@ def test_a_failure_is_explained_in_the_table_and_in_junit(tmp_path):
     ]
     [suite] = ElementTree.parse(tmp_path / "out.xml").getroot()
     assert [suite.get(name) for name in ("tests", "failures", "skipped", "errors")] == list("3110")
-    assert [case[0].tag for case in suite] == ["system-out", "skipped", "failure"]
-    assert "expected: Terminate: message too long" in suite[2][0].text
+    assert [case[0].tag for case in suite.iter("testcase")] == ["system-out", "skipped", "failure"]
+    assert "expected: Terminate: message too long" in suite[-1][0].text
 
 
 def test_the_json_record_and_the_capture(tmp_path):
@@ -162,6 +163,7 @@ def test_the_json_record_and_the_capture(tmp_path):
             "verdict": "pass",
             "expected": terminate,
             "actual": terminate,
+            "run": ANY,
         }
     ]
     ends = [each for each in dissect(tmp_path / "a.pcap") if getattr(each, "op", "") == "terminate"]
@@ -338,5 +340,5 @@ def test_a_stopped_run_keeps_its_results_and_is_not_green(tmp_path, form, stop, 
             stop(check)
             assert (check.stderr.read(), check.wait(20)) == ("", status)
     [suite] = ElementTree.parse(tmp_path / "out.xml").getroot()
-    assert (suite[0].get("name"), suite.get("errors")) == (runner.CASES[0].name, "1")
+    assert (suite[1].get("name"), suite.get("errors")) == (runner.CASES[0].name, "1")
     assert "the run was stopped after" in suite[-1][0].get("message")

@@ -20,8 +20,9 @@ _CHANGES: dict[tuple[str, str], Change] = {
     ("fail", "skip"): "changed",
 }
 _VERDICTS = "pass", "fail", "skip"
-# Before records had an `outcome`, the way in which siw failed this case depended on its timing.
-_ONCE_UNSTABLE = "5040/5.2.1/read-wrong-queue"
+# Before records had an `outcome`, this case could catch siw while it was still sending, and then
+# drew a Terminate that it no longer draws.
+_BY_CHANCE = "5040/5.2.1/read-wrong-queue", "Terminate 1/0/0"
 _WANTED = "a baseline is the output of iwarp check --json"
 _ONE_A_LINE = "with one record on each line"
 
@@ -60,7 +61,7 @@ class Baseline:
             return f"{name} has a second, different verdict: a baseline holds one run"
         if verdict == "fail":
             first = self._failures.setdefault(name, record)
-            if _outcome(first) != _outcome(record) and name != _ONCE_UNSTABLE:
+            if _outcome(first) != _outcome(record):
                 return f"{name} fails a second time, in another way: a baseline holds one run"
         if isinstance(record.get("run"), dict):
             self.run = record["run"]
@@ -72,7 +73,7 @@ class Baseline:
             return False
         if "outcome" in record:
             return bool(record["outcome"] != result.outcome)
-        if "actual" not in record or result.case.name == _ONCE_UNSTABLE:
+        if "actual" not in record or (result.case.name, _outcome(record)) == _BY_CHANCE:
             return False
         return _outcome(record) != stable(result.actual)
 

@@ -46,7 +46,8 @@ def application(name: str, role: Role) -> type[Application]:
     if kind.only not in (None, role):
         raise ValueError(f"--application {name} is only for a peer that is the {kind.only}")
     for attribute, wanted in ("port", int), ("private_data", bytes), ("too_long", int):
-        if not isinstance(value := getattr(kind, attribute), wanted):
+        value = getattr(kind, attribute)
+        if not (isinstance(value, wanted) or value is getattr(Application, attribute)):
             raise ValueError(f"{name}: {attribute} must be {wanted.__name__}, not {value!r}")
     return kind
 

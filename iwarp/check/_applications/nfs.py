@@ -41,6 +41,7 @@ class Nfs(Application):
     port = 20049
     # RFC 8797: version 1, no remote invalidation, and Sends of 1,024 octets each way.
     private_data = struct.pack(">I4B", 0xF6AB0E18, 1, 0, 0, 0)
+    too_long = 1 << 20  # RFC 8797 allows 256 KiB
     only = "responder"
 
     def __init__(self, session: Session) -> None:

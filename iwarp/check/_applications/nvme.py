@@ -46,6 +46,7 @@ class Nvme(Application):
 
     port = 4420
     private_data = struct.pack("<5H22x", 0, 0, _ENTRIES, _ENTRIES - 1, _ANY_CONTROLLER)
+    too_long = 1 << 20
     only = "responder"
 
     def __init__(self, session: Session) -> None:

@@ -204,6 +204,8 @@ def reads_beyond_ird(target: SurveyedTarget) -> str:
     except Unexpected as reaction:
         require(reaction.segment.op == "terminate", str(reaction))
         return "a Terminate"
+    except HungUp as end:
+        return require(link.may_close(), str(end))
     return f"{len(reads)} Responses"
 
 

@@ -25,7 +25,7 @@ from iwarp.check._cases.steps import (
 )
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import Unexpected, code_of, preparing, words
+from iwarp.check._verdicts import HungUp, Unexpected, code_of, preparing, words
 from iwarp.testing import Segment
 
 cases = Cases(5041)
@@ -181,6 +181,8 @@ def mo_outside(target: SurveyedTarget) -> Link:
 def send_too_long(target: SurveyedTarget) -> Link:
     dialogue = target.open_application()
     link, size = dialogue.link, dialogue.application.too_long
+    if size is None:
+        raise Skipped("the application does not say what is too long for it")
     # No likely buffer ends where a segment does, which would make the error an invalid MO.
     segments = in_pieces(Segment("send", bytes(size)), *range(1200, size, 1200))
     count = 1
@@ -247,6 +249,8 @@ def write_forbidden(target: SurveyedTarget) -> str:
         if not code_of(reaction.segment):
             raise
         return link.judge(reaction.segment, ())
+    except HungUp as end:
+        return require(link.may_close(), str(end))
     require(placed == b"\xfe", "no Terminate, though the Write was not placed")
     raise Skipped("the peer's source buffer is writable")
 

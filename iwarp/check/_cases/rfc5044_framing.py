@@ -191,6 +191,8 @@ def marker_wrong(target: SurveyedTarget) -> str:
         if not code_of(reaction.segment):
             raise
         return dialogue.link.judge(reaction.segment, [Cause.BAD_MARKER.value])
+    except HungUp as end:
+        return require(dialogue.link.may_close(), str(end))
     except Silence as silence:
         raise dropped(silence) from None
     raise Skipped("the peer does not check markers that come in order, and need not")

@@ -141,9 +141,13 @@ _unnegotiated("ord", "ird")
 def insufficient_ird(target: SurveyedTarget) -> str:
     link = _connect(target)
     link.shake(crc=False, ord=UNNEGOTIATED - 1)
-    with suppress(Silence):
+    try:
         if code_of(first := link.recv_fpdu()):
             return link.judge(first, [Cause.INSUFFICIENT_IRD.value])
+    except HungUp as end:
+        return require(link.may_close(), str(end))
+    except Silence:
+        pass
     raise Skipped("the peer goes on, so it claims to serve that many Reads")
 
 
