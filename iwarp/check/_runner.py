@@ -27,7 +27,7 @@ from iwarp.check._outcome import stable
 from iwarp.check._session import Role
 from iwarp.check._survey import SurveyedTarget
 from iwarp.check._time_limit import Overdue, within
-from iwarp.check._verdicts import Failed, Gone, Skipped
+from iwarp.check._verdicts import Allowed, Failed, Gone, Skipped
 
 NOT_RUN = "not run, since the peer was gone"
 
@@ -58,6 +58,7 @@ class Result:
     pcap: bytes = b""  # the traffic of a case that did not pass, if the target keeps it
     tolerated: tuple[str, ...] = ()  # the waived quirks that the case met
     own_outcome: str | None = None
+    was_allowed: bool = False  # it is a skip because the peer did not refuse
 
     @property
     def outcome(self) -> str:
@@ -130,7 +131,7 @@ def _attempt(target: SurveyedTarget, case: Case) -> Result:
     except Failed as failure:
         result = Result(case, "fail", str(failure), own_outcome=failure.outcome)
     except Skipped as reason:
-        result = Result(case, "skip", str(reason))
+        result = Result(case, "skip", str(reason), was_allowed=isinstance(reason, Allowed))
     except Overdue as overdue:
         result = Result(case, "fail", f"the case timed out: {overdue}{_place(overdue)}")
     except (Gone, KeyboardInterrupt):

@@ -18,6 +18,10 @@ class NoTerminate(Skipped):
     """The peer closed where a Terminate is due, and that is tolerated."""
 
 
+class Allowed(Skipped):
+    """The peer took what the case expected it to refuse, and may have been right to."""
+
+
 class Unreadable(Skipped):
     """The peer's buffer does not allow Reads."""
 

@@ -1,5 +1,6 @@
 """`iwarp check --application`. tests/interop has the runs against the kernel's targets."""
 
+import json
 import random
 import re
 import struct
@@ -11,6 +12,7 @@ import pytest
 
 import iwarp as library
 from iwarp._addresses import show
+from iwarp._cli.check.baseline import Baseline
 from iwarp.check import Application, require
 from iwarp.check import _runner as runner
 from iwarp.testing import Segment
@@ -97,6 +99,16 @@ def test_each_case_that_the_interface_opens_finds_its_fault():
 @pytest.mark.parametrize("title", ["write-foreign-stag", "read-forbidden"])
 def test_what_an_application_may_allow_is_no_failure(title):
     assert lending([[title]], title)[title].actual.startswith("it was allowed")
+
+
+def test_a_gate_notices_that_a_faulty_refusal_has_become_no_refusal(tmp_path):
+    [before], [after] = (
+        lending([["read-forbidden"]], fault).values() for fault in ("wrong-code", "read-forbidden")
+    )
+    record = {"name": before.case.name, "verdict": before.verdict, "actual": before.actual}
+    (path := tmp_path / "baseline").write_text(json.dumps(record))
+    assert (before.verdict, after.verdict) == ("fail", "skip")
+    assert Baseline(str(path)).change(after) == "worse"
 
 
 def test_no_write_lands_in_a_pool_around_the_sink():
@@ -222,6 +234,7 @@ def test_the_manual_s_application_serves_the_built_in_cases_and_its_own(echo, tm
 
 
 CLASS = """
+from iwarp._cli.check.baseline import Baseline
 from iwarp.check import Application
 class Mine(Application):
     def prompt(self): return Segment("send", bytes(16))

@@ -131,6 +131,7 @@ def samples():
         "endpoint": endpoint_values(),
         "capture": capture_records(),
         "packets": packets(),
+        "check": [check.Memory(0x1000, 7, 64, exact=False)],
     }
 
 

@@ -80,7 +80,8 @@ class Baseline:
     def change(self, result: Result) -> Change:
         if (before := self.verdicts.get(result.case.name)) is None:
             return "new"
-        if self._fails_otherwise(result):
+        # A refusal with a wrong code must not turn into no refusal at all unnoticed.
+        if self._fails_otherwise(result) or (before == "fail" and result.was_allowed):
             return "worse"
         return _CHANGES.get((before, result.verdict), "same")
 

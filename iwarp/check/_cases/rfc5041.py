@@ -25,7 +25,7 @@ from iwarp.check._cases.steps import (
 )
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Unexpected, code_of, preparing, words
+from iwarp.check._verdicts import Allowed, HungUp, Unexpected, code_of, preparing, words
 from iwarp.testing import Segment
 
 cases = Cases(5041)
@@ -252,7 +252,7 @@ def write_forbidden(target: SurveyedTarget) -> str:
     except HungUp as end:
         return require(link.may_close(), str(end))
     require(placed == b"\xfe", "no Terminate, though the Write was not placed")
-    raise Skipped("the peer's source buffer is writable")
+    raise Allowed("the peer's source buffer is writable")
 
 
 @refusal(

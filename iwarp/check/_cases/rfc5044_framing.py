@@ -15,7 +15,7 @@ from iwarp.check._cases.steps import (
 from iwarp.check._dialogue import Dialogue
 from iwarp.check._link import EMPTY_READ, EMPTY_WRITE, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, NoTerminate, Silence, Unexpected, code_of, words
+from iwarp.check._verdicts import Allowed, HungUp, NoTerminate, Silence, Unexpected, code_of, words
 from iwarp.testing import Segment
 
 cases = Cases(5044)
@@ -195,7 +195,7 @@ def marker_wrong(target: SurveyedTarget) -> str:
         return require(dialogue.link.may_close(), str(end))
     except Silence as silence:
         raise dropped(silence) from None
-    raise Skipped("the peer does not check markers that come in order, and need not")
+    raise Allowed("the peer does not check markers that come in order, and need not")
 
 
 # The CRC

@@ -14,7 +14,7 @@ from iwarp.check._cases.steps import (
 from iwarp.check._frames import Frame
 from iwarp.check._link import Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import HungUp, Refused, Silence, code_of
+from iwarp.check._verdicts import Allowed, HungUp, Refused, Silence, code_of
 from iwarp.mpa import Rtr
 from iwarp.mpa._startup import UNNEGOTIATED
 
@@ -148,7 +148,7 @@ def insufficient_ird(target: SurveyedTarget) -> str:
         return require(link.may_close(), str(end))
     except Silence:
         pass
-    raise Skipped("the peer goes on, so it claims to serve that many Reads")
+    raise Allowed("the peer goes on, so it claims to serve that many Reads")
 
 
 # The RTR

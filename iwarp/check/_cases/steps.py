@@ -14,6 +14,7 @@ from iwarp.check._frames import Frame
 from iwarp.check._link import NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
 from iwarp.check._verdicts import (
+    Allowed,
     HungUp,
     Refused,
     Silence,
@@ -129,7 +130,7 @@ def unless_allowed(
         return link.judge(reaction.segment, codes)
     except HungUp:
         return link.expect_terminate(*codes)
-    raise Skipped(f"it was allowed, as is due if {why}")
+    raise Allowed(f"it was allowed, as is due if {why}")
 
 
 def foreign(target: SurveyedTarget, *, reads: bool) -> str:
