@@ -9,7 +9,7 @@ from typing import Any
 from iwarp._addresses import Address, show
 from iwarp._errors import Timeout, Unreachable
 from iwarp._pcap.writer import Excerpt, Recording
-from iwarp.check._application import Application, Memory
+from iwarp.check._application import Application, Memory, sink_of
 from iwarp.check._applications import Rping, by_name
 from iwarp.check._dialogue import Dialogue, EmptyReads
 from iwarp.check._frames import USUAL_REQUESTS
@@ -242,6 +242,10 @@ class SurveyedTarget(Target):
 
         A case that only Writes passes `reads=False`, since a Read's sink need not be readable.
         """
+        if reads and self.lends_sink:
+            link, sink = self.open_used_sink()
+            with preparing():
+                _try_reading(link, sink)
         dialogue = self.open_unbegun()
         with preparing():
             memory = dialogue.application.memory()
@@ -252,6 +256,24 @@ class SurveyedTarget(Target):
             else:
                 _try_writing(dialogue, memory)
         return dialogue, memory
+
+    @property
+    def lends_sink(self) -> bool:
+        """Whether the only memory to be had is the sink of a Read that we leave unanswered."""
+        return self._kind.memory is Application.memory
+
+    def open_used_sink(self) -> tuple[Link, Memory]:
+        """A working connection, and the sink of a Read that is over. It must not be written.
+
+        A Read that may be refused goes here. If siw refuses one while a Read of its own is
+        outstanding, it never completes that, and Linux's NVMe target cannot free the queue.
+        """
+        dialogue = self.open_unbegun()
+        with preparing():
+            read, data = dialogue.application.make_read()
+            dialogue.link.send(read.response(data))
+            dialogue.application.finish_read()
+            return dialogue.link, sink_of(read)
 
     def need_revision_2(self) -> None:
         if not self.request.s:

@@ -44,6 +44,7 @@ OTHER_FAULTS = {
     *("write-wraps", "response-unasked", "markers-sent", "ird-3fff", "ord-3fff"),
     *("reserved-flags-zero", "r-bit-ignored"),
 }
+NO_QUEUE_PAIR_IS_LEFT = "while rdma resource show qp | grep -q .; do sleep 0.1; done"
 TOLERATE = "--tolerate=swapped-terminate"
 SERVICES = re.compile(r"(nvmet|nvmet_rdma|brd|NFSD|nfsd|RPC|svcrdma|svc): |Key type")
 
@@ -106,6 +107,7 @@ def test_behind_the_kernels_nvme_target(siw, tmp_path):
         before = siw.run(contents)
         found = twice(f"{siw.address}:{port}", tmp_path, "--application=nvme", TOLERATE)
         assert siw.run(contents) == before
+        siw.run(NO_QUEUE_PAIR_IS_LEFT)
     controllers = [line for line in siw.run("dmesg --notime") if " for subsystem " in line]
     assert {line.split()[-4] for line in controllers} == {"nqn.2014-08.org.nvmexpress.discovery"}
     assert_quiet(siw)
@@ -124,6 +126,7 @@ def test_behind_the_kernels_nfs_server(siw, tmp_path):
         before, counts = siw.run(contents), operations()
         found = twice(siw.address, tmp_path, "--application=nfs", TOLERATE)
         assert siw.run(contents) == before
+        siw.run(NO_QUEUE_PAIR_IS_LEFT)
         used = [number for number, count in enumerate(operations()) if count != counts[number]]
         assert used == [15]  # LOOKUP
     assert_quiet(siw)

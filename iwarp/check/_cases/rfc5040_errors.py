@@ -26,7 +26,6 @@ from iwarp.check._cases.steps import (
 )
 from iwarp.check._link import EMPTY_READ, NO_STAG, Link
 from iwarp.check._survey import SurveyedTarget
-from iwarp.check._verdicts import preparing
 from iwarp.testing import Segment
 
 cases = Cases(5040)
@@ -149,7 +148,7 @@ def read_forbidden(target: SurveyedTarget) -> str:
     try:
         memory = dialogue.application.guarded()
     except Skipped:
-        if target.is_rping:  # whose sink is known to be readable
+        if not target.lends_sink:
             raise
         return _read_from_sink(target)
     dialogue.link.send(Segment.read_request(memory.stag, memory.offset, 1))
@@ -157,9 +156,7 @@ def read_forbidden(target: SurveyedTarget) -> str:
 
 
 def _read_from_sink(target: SurveyedTarget) -> str:
-    dialogue = target.open_unbegun()
-    with preparing():
-        link, memory = dialogue.link, dialogue.application.memory()
+    link, memory = target.open_used_sink()
     link.send(read := Segment.read_request(memory.stag, memory.offset, 1))
     answer = partial(link.response_to, read)
     return unless_allowed(link, answer, NOT_READABLE, "the application lends a readable buffer")

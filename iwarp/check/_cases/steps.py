@@ -19,7 +19,6 @@ from iwarp.check._verdicts import (
     Refused,
     Silence,
     Unexpected,
-    Unreadable,
     code_of,
     preparing,
     words,
@@ -110,12 +109,12 @@ def wrapping(_: SurveyedTarget, __: Memory) -> int:
 
 def read_source(target: SurveyedTarget) -> tuple[Link, Memory, tuple[Code, ...]]:
     """A buffer for a Read that is to be refused, and the codes that its rights alone allow."""
-    with suppress(Unreadable):
+    if not target.lends_sink:
         dialogue, memory = target.open_memory()
         return dialogue.link, memory, ()
-    dialogue = target.open_unbegun()
-    with preparing():
-        return dialogue.link, dialogue.application.memory(), NOT_READABLE
+    link, sink = target.open_used_sink()
+    link.need_reads()
+    return link, sink, NOT_READABLE
 
 
 def unless_allowed(
@@ -136,11 +135,11 @@ def unless_allowed(
 def foreign(target: SurveyedTarget, *, reads: bool) -> str:
     """Uses a buffer of one connection on another, which the peer must refuse."""
     codes: tuple[Code, ...]
+    _, memory = target.open_memory(reads=reads and not target.lends_sink)
     if reads:
-        _, memory, also = read_source(target)
-        access, codes = Segment.read_request(memory.stag, memory.offset, 8), BAD_SOURCE + also
+        access = Segment.read_request(memory.stag, memory.offset, 8)
+        codes = NOT_READABLE if target.lends_sink else BAD_SOURCE
     else:
-        _, memory = target.open_memory(reads=False)
         access, codes = write_to(memory, DATA), BAD_SINK
     if target.is_rping:  # which gives each connection a protection domain of its own
         other, its_own = target.open_memory()
@@ -149,6 +148,8 @@ def foreign(target: SurveyedTarget, *, reads: bool) -> str:
         other.link.send(access)
         return other.link.expect_terminate(*codes)
     other = target.open()
+    if reads:
+        other.link.need_reads()
     other.link.send(access)
     answer = partial(other.link.response_to, access) if reads else other.turn
     return unless_allowed(other.link, answer, codes, "its connections share a protection domain")
