@@ -44,9 +44,14 @@ OTHER_FAULTS = {
     *("write-wraps", "response-unasked", "markers-sent", "ird-3fff", "ord-3fff"),
     *("reserved-flags-zero", "r-bit-ignored"),
 }
-NO_QUEUE_PAIR_IS_LEFT = "while rdma resource show qp | grep -q .; do sleep 0.1; done"
 TOLERATE = "--tolerate=swapped-terminate"
 SERVICES = re.compile(r"(nvmet|nvmet_rdma|brd|NFSD|nfsd|RPC|svcrdma|svc): |Key type")
+QUEUE_PAIRS = "rdma resource show qp | wc -l"
+# If nfsd is the first to close, siw does not flush its outstanding Read, and so one region leaks.
+LEAKED_REGION = re.compile(
+    r"^-+\[ cut here \]-+\nWARNING: [^\n]* ib_destroy_qp_user\+.*?svc_rdma_free.*?end trace[^\n]*\n",
+    re.DOTALL | re.MULTILINE,
+)
 
 
 def check(where, *options, status):
@@ -61,8 +66,13 @@ def differences(output):
 
 
 def assert_quiet(siw):
-    lines = siw.kernel_log()
+    lines = LEAKED_REGION.sub("", "".join(f"{line}\n" for line in siw.kernel_log())).splitlines()
     assert [line for line in lines if not (REFUSALS.match(line) or SERVICES.match(line))] == []
+
+
+def assert_freed(siw, queue_pairs):
+    """A queue that the target cannot free would keep it from ever being shut down."""
+    siw.run(f"until [ $({QUEUE_PAIRS}) -le {queue_pairs} ]; do sleep 0.1; done")
 
 
 def twice(where, tmp_path, *options):
@@ -104,10 +114,10 @@ def test_behind_the_kernels_nvme_target(siw, tmp_path):
     contents = "dd if=/dev/ram0 bs=1M iflag=direct status=none | md5sum"
     with storage.kernel_target(siw) as port:
         siw.run("dd if=/dev/urandom of=/dev/ram0 bs=1M count=2 iflag=fullblock oflag=direct")
-        before = siw.run(contents)
+        before, queue_pairs = siw.run(contents), siw.run(QUEUE_PAIRS)[0]
         found = twice(f"{siw.address}:{port}", tmp_path, "--application=nvme", TOLERATE)
         assert siw.run(contents) == before
-        siw.run(NO_QUEUE_PAIR_IS_LEFT)
+        assert_freed(siw, queue_pairs)
     controllers = [line for line in siw.run("dmesg --notime") if " for subsystem " in line]
     assert {line.split()[-4] for line in controllers} == {"nqn.2014-08.org.nvmexpress.discovery"}
     assert_quiet(siw)
@@ -123,10 +133,10 @@ def test_behind_the_kernels_nfs_server(siw, tmp_path):
     with storage.kernel_nfsd(siw):
         siw.run(f"cd {EXPORT} && head -c 100000 /dev/urandom >data && chmod a+w . data")
         siw.run(f"mount -o remount,noatime {EXPORT}")
-        before, counts = siw.run(contents), operations()
+        before, counts, queue_pairs = siw.run(contents), operations(), siw.run(QUEUE_PAIRS)[0]
         found = twice(siw.address, tmp_path, "--application=nfs", TOLERATE)
         assert siw.run(contents) == before
-        siw.run(NO_QUEUE_PAIR_IS_LEFT)
+        assert_freed(siw, queue_pairs)
         used = [number for number, count in enumerate(operations()) if count != counts[number]]
         assert used == [15]  # LOOKUP
     assert_quiet(siw)
