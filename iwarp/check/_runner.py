@@ -113,9 +113,7 @@ def _place(error: BaseException) -> str:
 
 
 def _time_allowed(target: SurveyedTarget) -> float:
-    """The default follows the timeout, which a slow case may raise for itself."""
-    if target.settings.case_timeout:
-        return target.settings.case_timeout
+    """The default for `--case-timeout`. It follows the timeout, which a case may raise."""
     timeout = target.timeout if isinstance(target.timeout, int | float) else 0
     return max(60, 12 * timeout) + (target.settings.wait if target.role == "initiator" else 0)
 
@@ -124,7 +122,8 @@ def _attempt(target: SurveyedTarget, case: Case) -> Result:
     started, timeout = monotonic(), target.timeout
     target.tolerance.met.clear()
     try:
-        actual = within(lambda: _time_allowed(target), lambda: case.run(target))
+        given = target.settings.case_timeout
+        actual = within(lambda: given or _time_allowed(target), lambda: case.run(target))
         if not isinstance(actual, str | None):  # `return a == b` must not pass when it is False
             raise TypeError(f"a case must return a string or None, not {type(actual).__name__}")
         result = Result(case, "pass", "as expected" if actual is None else actual)
@@ -147,7 +146,7 @@ def _attempt(target: SurveyedTarget, case: Case) -> Result:
 def _between_cases(target: SurveyedTarget, step: Callable[[], None]) -> None:
     """These steps run the application's code too, which may be a team's own."""
     try:
-        within(lambda: _time_allowed(target), step)
+        within(lambda: max(_time_allowed(target), target.settings.case_timeout or 0), step)
     except (Gone, KeyboardInterrupt):
         raise
     except Overdue as overdue:

@@ -1,6 +1,7 @@
 """The fixture `iwarp_case`, in projects of their own."""
 
 import re
+import socket
 
 from iwarp._addresses import show
 from tests.check.test_baseline import RELEASED
@@ -70,9 +71,9 @@ def test_an_initiator_and_a_team_s_own_case(project, tmp_path):
 
 
 def test_a_peer_that_is_gone_fails_though_the_baseline_knows_the_case(project):
-    with model() as peer:
-        pass
-    printed, _ = project(source(peer.address, THREE, f"--baseline={RELEASED}"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        printed, _ = project(source(deaf.getsockname(), THREE, f"--baseline={RELEASED}"))
     assert "3 failed in" in printed, printed
 
 

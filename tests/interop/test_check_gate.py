@@ -49,7 +49,8 @@ SERVICES = re.compile(r"(nvmet|nvmet_rdma|brd|NFSD|nfsd|RPC|svcrdma|svc): |Key t
 QUEUE_PAIRS = "rdma resource show qp | wc -l"
 # If nfsd is the first to close, siw does not flush its outstanding Read, and so one region leaks.
 LEAKED_REGION = re.compile(
-    r"^-+\[ cut here \]-+\nWARNING: [^\n]* ib_destroy_qp_user\+.*?svc_rdma_free.*?end trace[^\n]*\n",
+    r"^-+\[ cut here \]-+\nWARNING: [^\n]* ib_destroy_qp_user\+"
+    r".*?svc_rdma_free.*?end trace[^\n]*\n",
     re.DOTALL | re.MULTILINE,
 )
 
