@@ -234,7 +234,6 @@ def test_the_manual_s_application_serves_the_built_in_cases_and_its_own(echo, tm
 
 
 CLASS = """
-from iwarp._cli.check.baseline import Baseline
 from iwarp.check import Application
 class Mine(Application):
     def prompt(self): return Segment("send", bytes(16))
