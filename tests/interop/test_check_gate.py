@@ -119,6 +119,7 @@ def test_behind_the_kernels_nvme_target(siw, tmp_path):
         found = twice(f"{siw.address}:{port}", tmp_path, "--application=nvme", TOLERATE)
         assert siw.run(contents) == before
         assert_freed(siw, queue_pairs)
+        siw.run("dd if=/dev/zero of=/dev/ram0 bs=1M count=2 oflag=direct")  # for the next test
     controllers = [line for line in siw.run("dmesg --notime") if " for subsystem " in line]
     assert {line.split()[-4] for line in controllers} == {"nqn.2014-08.org.nvmexpress.discovery"}
     assert_quiet(siw)
