@@ -4,8 +4,11 @@ Our listeners are on the ports that they name, so an answer only says whether th
 repeats its request until it is answered, so nothing is remembered of any peer.
 """
 
+import selectors
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 import iwarp._mapper_format as mapper_format
 import iwarp._sockets as sockets
@@ -43,6 +46,28 @@ class PortMapper:
                 request = MapperMessage.parse(data)
                 if request and request.kind is Kind.REQUEST:
                     self.sock.sendto(_answer(request).pack(), peer)
+
+
+@contextmanager
+def answering(listening: socket.socket) -> Iterator[None]:
+    """Answers in a thread of its own, for a listener that has no event loop."""
+    with closing(PortMapper(listening)) as mapper, selectors.DefaultSelector() as selector:
+        stop, stopper = socket.socketpair()
+        for sock in (mapper.sock, stop):
+            selector.register(sock, selectors.EVENT_READ)
+
+        def serve() -> None:
+            while stop not in [key.fileobj for key, _ in selector.select()]:
+                mapper.answer()
+
+        thread = threading.Thread(target=serve, name="iwarp port mapper", daemon=True)
+        with stop, stopper:
+            thread.start()
+            try:
+                yield
+            finally:
+                stopper.send(b"!")
+                thread.join()
 
 
 def _answer(request: MapperMessage) -> MapperMessage:

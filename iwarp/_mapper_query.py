@@ -56,11 +56,6 @@ class Query:
                     if monotonic() >= deadline:
                         break
 
-    def run(self, timeout: float) -> None:
-        """Makes the query, for a caller that may block."""
-        for sock, deadline in self.waits(timeout):
-            sockets.has_input(sock, deadline - monotonic())
-
     @property
     def moved_to(self) -> Any:
         """The listener's socket address, or None if the mapper gave no other than was named."""
@@ -126,3 +121,16 @@ class Query:
         if is_accept:
             self._send(sock, message.answer(Kind.ACKNOWLEDGE))
         return True
+
+
+def real_address(named: Address, timeout: float) -> tuple[Address, list[Datagram]]:
+    """Blocks. Returns where the listener is, which may be as named, and the exchange that told."""
+    resolved = sockets.look_up(*named)
+    for family, _, _, _, where in () if isinstance(resolved, OSError) else resolved:
+        with socket.socket(family) as tcp:
+            query = Query(tcp, where)
+            for sock, deadline in query.waits(timeout):
+                sockets.has_input(sock, deadline - monotonic())
+        if moved_to := query.moved_to:
+            return sockets.short(moved_to), query.datagrams
+    return named, []

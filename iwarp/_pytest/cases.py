@@ -3,7 +3,7 @@
 import os
 import shlex
 import socket
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +14,7 @@ from iwarp._addresses import Address
 from iwarp._cli.arguments import Parser
 from iwarp._cli.check.command import add_case_options
 from iwarp._cli.check.plan import Plan
+from iwarp._mapper_answers import answering
 from iwarp._pcap.writer import recording
 from iwarp.check import _runner as runner
 from iwarp.check._case import Case
@@ -59,7 +60,10 @@ class Suite:
     ) -> None:
         where, results, gone = self._where(host, port), [], ""
         try:
-            with chdir(os.curdir):  # since a team's case may move
+            with ExitStack() as stack:
+                stack.enter_context(chdir(os.curdir))  # since a team's case may move
+                if isinstance(where, socket.socket) and self.plan.settings.port_mapper:
+                    stack.enter_context(answering(where))
                 for result in runner.run(self._target(where, pcap), [case]):
                     results.append(result)
         except Gone as error:

@@ -4,6 +4,7 @@ import select
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from iwarp._addresses import Address, show
@@ -31,6 +32,7 @@ from iwarp.check._verdicts import (
     require,
 )
 from iwarp.testing import Peer, Segment
+from iwarp.testing._peer import locate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Settings:
     private_data: bytes | None = None  # None leaves it to the application
     crc: bool = True
     tolerate: frozenset[str] = frozenset()
+    port_mapper: bool | None = None  # as for `connect` and `listen`
 
 
 class SurveyedTarget(Target):
@@ -59,6 +62,7 @@ class SurveyedTarget(Target):
         self.settings, self.timeout, self.pcap = settings, settings.timeout, pcap
         self.tolerance = Tolerance(settings.tolerate)
         self._where, self._wait = where, settings.wait
+        self._real: Address | None = None  # a responder's, once its port mapper has been asked
         self._kind = settings.application or by_name(self.role)["rping"]
         self.is_rping = issubclass(self._kind, Rping)
         self._protocol = f"{'rping' if self.is_rping else self._kind.__name__.lower()}'s protocol"
@@ -98,7 +102,7 @@ class SurveyedTarget(Target):
     def _find_request(self) -> None:
         failures = []
         for request in self._requests:
-            self.request = request
+            self.request, is_mpa = request, True
             try:
                 # A responder that knows only RFC 5044 may answer any Request in revision 1.
                 if self.connect().shake().revision >= 2 or not self.request.s:
@@ -107,14 +111,30 @@ class SurveyedTarget(Target):
                 failures.append("a Reply with revision 1 to a Request with revision 2")
             except Failed as failure:
                 failures.append(str(failure))
+                is_mpa = isinstance(failure, Refused)
             finally:
                 self.release()
+            if not (is_mpa or self._real) and self._ask_mapper():
+                self._find_request()
+                return
         text = f"the peer accepts no MPA Request of revision 2 or 1: {failures[0]}"
         if failures[0].startswith("a rejection") and not self.request.private_data:
             text += "; if its application needs private data, give --private-data or --application"
         if self.request.crc and not failures[0].startswith(("no MPA", "the peer")):
             text += "; if it has no CRCs, give --no-crc"
         raise Gone(text)
+
+    def _ask_mapper(self) -> bool:
+        """Returns whether it gives another port than the one in use."""
+        assert isinstance(self._where, tuple)
+        in_use = self._real or self._where
+        if self.settings.port_mapper is not False:
+            pcap: Any = self.pcap
+            try:
+                self._real = locate(self._where, self.timeout, pcap)
+            except Unreachable as error:
+                raise Gone(str(error)) from None
+        return (self._real or self._where) != in_use
 
     def _try(self, kind: type[Application]) -> None:
         try:
@@ -181,8 +201,8 @@ class SurveyedTarget(Target):
         """A connection on which we have sent nothing."""
         pcap: Any = self.traffic or self.pcap
         try:
-            if isinstance(self._where, tuple):  # TCP may have to send its SYN again
-                peer = Peer.connect(*self._where, timeout=max(self.timeout, 2), pcap=pcap)
+            if isinstance(self._where, tuple):
+                peer = self._dial(self._where, pcap)
             else:
                 peer = Peer.accept(self._where, timeout=self._wait, pcap=pcap)
         except (Unreachable, Timeout) as error:
@@ -198,6 +218,18 @@ class SurveyedTarget(Target):
         if not link.initiator:
             link.receive_startup()
         return link
+
+    def _dial(self, named: Address, pcap: Any) -> Peer:
+        if not (self.is_surveyed or self._real):  # nothing else would show that it is not MPA
+            self._ask_mapper()
+        timeout = max(self.timeout, 2)  # TCP may have to send its SYN again
+        dial = partial(Peer.connect, timeout=timeout, pcap=pcap, port_mapper=False)
+        try:
+            return dial(*self._real or named)
+        except Unreachable:  # a mapped listener that has restarted has another port
+            if not self._ask_mapper():
+                raise
+        return dial(*self._real or named)
 
     def application(self) -> Application:
         link = self.connect()

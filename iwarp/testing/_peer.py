@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, Self, SupportsBytes, TypeAlias
 
 import iwarp._sockets as sockets
-from iwarp._addresses import show
+from iwarp._addresses import Address, show
 from iwarp._arguments import Buffer, integer, octets, seconds
 from iwarp._causes import Violation
 from iwarp._errors import ProtocolError, Timeout, Unreachable
+from iwarp._mapper_query import real_address
 from iwarp._pcap.writer import recording
 from iwarp.ddp._headers import L_FLAG, T_FLAG, UNTAGGED, is_whole
 from iwarp.mpa import Negotiated, Offer, Rtr, StartupFrame
@@ -34,6 +35,14 @@ RTRS = {
 
 _STARTUP_HEADER, _FLAGS, _M, _C = 20, 16, 0x80, 0x40
 _PAUSE = 0.02
+
+
+def locate(named: Address, timeout: float, pcap: Path | None) -> Address:
+    """Where its host's port mapper says that a listener is. That may be as it was named."""
+    real, datagrams = real_address(named, timeout)
+    if datagrams and (file := recording(pcap)):
+        file.add_datagrams(datagrams)
+    return real
 
 
 class Peer:
@@ -67,13 +76,29 @@ class Peer:
 
     @classmethod
     def connect(
-        cls, host: str, port: int, *, timeout: float = 10, pcap: Path | None = None
+        cls,
+        host: str,
+        port: int,
+        *,
+        timeout: float = 10,
+        pcap: Path | None = None,
+        port_mapper: bool = True,
     ) -> Self:
-        """An initiator that has opened TCP, and sent nothing."""
+        """An initiator that has opened TCP, and sent nothing.
+
+        If the port refuses, it asks the host's port mapper for another, unless told not to.
+        """
         address = sockets.checked_address(host, port, lowest_port=1)
         recording(pcap, begin=False)  # refuses a wrong file before the peer is disturbed
+        patience = min(seconds("timeout", timeout), 1e6)
         try:
-            sock = socket.create_connection(address, min(seconds("timeout", timeout), 1e6))
+            try:
+                sock = socket.create_connection(address, patience)
+            except ConnectionRefusedError:
+                real = locate(address, patience, pcap) if port_mapper else address
+                if real == address:
+                    raise
+                sock = socket.create_connection(real, patience)
         except OSError as error:
             why = sockets.reason(error)
             stage: Any = "resolve" if isinstance(error, socket.gaierror) else "connect"

@@ -24,14 +24,14 @@ def complaint(done, status):
 
 
 @contextlib.contextmanager
-def listening(*arguments):
-    """A command that prints where it listens, and that Ctrl-C ends with status 0."""
+def listening(*arguments, status=0):
+    """A command that prints where it listens, and that Ctrl-C ends with that status."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*IWARP, *arguments, "--json"], **pipes) as process:
         try:
             process.where = process.stderr.readline().split()[-1]
             yield process
             process.send_signal(signal.SIGINT)
-            assert process.wait(20) == 0
+            assert process.wait(20) == status
         finally:
             process.kill()

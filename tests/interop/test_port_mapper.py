@@ -1,6 +1,7 @@
 """Both roles against rdma-core's iwpmd, in a guest whose siw maps its ports as an adapter does."""
 
 import asyncio
+import select
 import socket
 from contextlib import closing
 
@@ -85,7 +86,8 @@ def test_so_does_asyncio_where_the_listener_has_every_address(siw):
 def test_a_port_with_no_listener_is_refused(siw):
     query = mapper_query.Query(tcp := socket.socket(), (siw.address, port := siw.new_port()))
     with tcp:
-        query.run(20)
+        for sock, _ in query.waits(20):
+            select.select([sock], [], [], 20)
     assert (query.is_answered, query.moved_to) == (True, None)
     with pytest.raises(iwarp.Unreachable, match="failed: connection refused"):
         iwarp.connect(siw.address, port)
@@ -104,6 +106,13 @@ def test_the_analyser_reads_what_iwpmd_sends(siw, tmp_path):
     result = Result(tmp_path / "a.pcap")
     assert (result.connection.asked_port, result.rules[0]) == (port, "port-mapper")
     assert result.findings[0].text.endswith(f"was given port {real}")
+
+
+def test_check_finds_a_mapped_listener(siw):
+    port = siw.new_port()
+    serve(siw, f"rping -s -P -a {siw.address} -p {port}", port)
+    [case] = commands.records("check", where(siw.address, port), "--only=round-trip")
+    assert case["verdict"] == "pass"
 
 
 def test_the_relay_finds_a_mapped_listener(siw):

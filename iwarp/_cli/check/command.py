@@ -81,6 +81,7 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,…",
         help="waive a quirk: swapped-terminate, bare-close or no-buffer-for-too-long",
     )
+    common.add_port_mapper(add)
     add("--baseline", metavar="FILE", help="an earlier run's --json; fail only for what got worse")
     for name, default, text in (
         ("--timeout", 5, "for each answer of the peer's (default: 5)"),

@@ -64,6 +64,7 @@ def _settings(arguments: argparse.Namespace, role: Role) -> Settings:
         private_data=data,
         crc=not arguments.no_crc,
         tolerate=tolerate,
+        port_mapper=arguments.port_mapper,
     )
 
 

@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
@@ -14,6 +14,7 @@ from iwarp._cli.check import case_files, junit
 from iwarp._cli.check.plan import Plan
 from iwarp._cli.check.report import Report
 from iwarp._cli.output import complain
+from iwarp._mapper_answers import answering
 from iwarp._outputs import JUNIT, PAGE, Output
 from iwarp._pcap.writer import recording
 from iwarp.check import _runner as runner
@@ -117,7 +118,10 @@ def _target(arguments: argparse.Namespace, plan: Plan) -> Iterator[SurveyedTarge
         pcap = recording(arguments.pcap)
         yield SurveyedTarget(where, plan.settings, pcap=pcap, keeps_traffic=keeps_traffic)
         return
-    with sockets.listening(where, sockets.look_up(*where)) as server:
+    with (
+        sockets.listening(where, sockets.look_up(*where)) as server,
+        answering(server) if plan.settings.port_mapper else nullcontext(),
+    ):
         pcap = recording(arguments.pcap)  # only now, since whoever had the port may have it too
         stream = sys.stderr if arguments.json else sys.stdout
         print(f"listening on {show(sockets.short(server.getsockname()))}", file=stream, flush=True)

@@ -7,13 +7,14 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import iwarp._sockets as sockets
 from iwarp._addresses import Address, show
 from iwarp._arguments import seconds
 from iwarp._errors import Timeout, Unreachable
-from iwarp._mapper_answers import PortMapper
+from iwarp._mapper_answers import answering
 from iwarp._pcap.writer import recording
 from iwarp.testing._peer import Path
 from iwarp.testing._relay.conversation import Conversation, Event
@@ -82,11 +83,12 @@ class Relay:
         self._server = sockets.listening(where, sockets.look_up(*where))
         self._server.setblocking(False)
         self.address: Address = sockets.short(self._server.getsockname())
-        self._mapper: PortMapper | None = None
+        self._mapper = ExitStack()
         try:
             if any(_is_at(self.address, sockets.short(each[4])) for each in resolved):
                 raise ValueError(f"the relay would connect to itself, at {show(target)}")
-            self._mapper = PortMapper(self._server) if port_mapper else None
+            if port_mapper:
+                self._mapper.enter_context(answering(self._server))
             file = recording(pcap)  # last, since a relay that has the port may have this file too
         except BaseException:
             self._stop_listening()
@@ -96,8 +98,6 @@ class Relay:
         self._selector = selectors.DefaultSelector()
         for each in (self._server, stop):
             self._selector.register(each, selectors.EVENT_READ)
-        if self._mapper:
-            self._selector.register(self._mapper.sock, selectors.EVENT_READ)
         self._on_event = on_event
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._changed = threading.Condition()
@@ -165,18 +165,13 @@ class Relay:
 
     def _stop_listening(self) -> None:
         sockets.stop_listening(self._server)
-        if self._mapper:
-            self._mapper.close()
+        self._mapper.close()
 
     def _accept(self) -> None:
         numbers = itertools.count(1)
         with self._selector:
             while True:
-                ready = [key.fileobj for key, _ in self._selector.select()]
-                if self._mapper:
-                    self._mapper.answer()
-                    if ready == [self._mapper.sock]:
-                        continue
+                self._selector.select()
                 with self._changed:
                     self._changed.wait_for(
                         lambda: self._closing or len(self._threads) < MAX_CONNECTIONS
