@@ -46,6 +46,8 @@ def pytest_configure(config):
         share_bytecode(config)
     # A background job inherits SIGINT as ignored, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)  # likewise under nohup
     if config.getoption("--python-engine"):
         importlib.import_module("iwarp._endpoint.transport.transport").USES_C = False
     config.addinivalue_line("markers", "matrix(group, row, role=): a case of the siw matrix")
