@@ -22,7 +22,7 @@ from iwarp.capture._net.packets import Unwrapper
 from iwarp.capture._observer import Sighting
 from iwarp.capture._records import PEER, Sender, Stamp
 from iwarp.capture._rules import Rule
-from iwarp.capture._tcp.flow import MASK
+from iwarp.capture._tcp.header import MASK
 from iwarp.capture._tcp.reassembler import Reassembler
 from iwarp.mpa import StartupFrame
 from iwarp.mpa._startup import REQUEST_KEY

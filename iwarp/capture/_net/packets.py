@@ -17,7 +17,7 @@ from iwarp.capture._net.links import ETHERNET, LINK_TYPES, NO_PACKET, Vantage, u
 from iwarp.capture._net.paths import MAX_VIEWS, Paths, Segment
 from iwarp.capture._net.tunnels import IPV4, IPV6, MAX_PREFIX, word
 from iwarp.capture._rules import Fault, Rule
-from iwarp.capture._tcp.flow import ACK, SYN
+from iwarp.capture._tcp.header import ACK, SYN
 
 MAX_HEADERS = 32  # of IP, its extensions, UDP and GRE, in one packet
 

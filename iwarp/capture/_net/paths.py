@@ -13,7 +13,7 @@ from itertools import count
 
 from iwarp.capture._net.links import Vantage
 from iwarp.capture._tcp.extent import reverse
-from iwarp.capture._tcp.flow import ACK, FIN, NEAR, RST, SYN, distance
+from iwarp.capture._tcp.header import ACK, FIN, NEAR, RST, SYN, distance
 
 # The key (addresses, ports, and a number if that is not the first connection to have them),
 # sequence and acknowledgment numbers, flags, window, payload, and the octets that the capture cut.

@@ -8,7 +8,9 @@ from iwarp.capture._net.paths import Segment
 from iwarp.capture._observer import Observer
 from iwarp.capture._records import Stamp
 from iwarp.capture._tcp.extent import Extent, reverse
-from iwarp.capture._tcp.flow import ACK, FIN, MASK, RST, SYN, Flow, Half
+from iwarp.capture._tcp.flow import Flow
+from iwarp.capture._tcp.half import Half
+from iwarp.capture._tcp.header import ACK, FIN, MASK, RST, SYN
 from iwarp.capture._tcp.health import QUIET
 from iwarp.capture._tcp.window import Batch
 
@@ -30,7 +32,7 @@ class Reassembler:
     def __init__(self, observe: Callable[[Exchange], Observer], *, prompt: bool) -> None:
         self._observe = observe
         self._batch = Batch(prompt=prompt)
-        self._halves: dict[bytes, Half] = {}
+        self._halves: dict[bytes, Half[Flow]] = {}
         self._flows: dict[Flow, bytes] = {}  # oldest first
         self._next_sweep = self._unswept = 0
         self.impatient = False  # with no SYN, begin at once, though earlier segments may yet come
@@ -90,7 +92,7 @@ class Reassembler:
             flow.finish(now)
             yield
 
-    def _open(self, key: bytes, packet: int, time: float) -> Half:
+    def _open(self, key: bytes, packet: int, time: float) -> Half[Flow]:
         if old := self._halves.get(key):
             self._forget(old.flow, packet)
         elif len(self._flows) >= MAX_FLOWS:
