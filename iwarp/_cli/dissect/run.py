@@ -15,7 +15,7 @@ from iwarp._cli.dissect import choice, views, wording
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.output import complain, printable
 from iwarp._cli.text_files import read_text
-from iwarp.capture import Connection, Finding, Message, Unreadable
+from iwarp.capture import Command, Connection, Finding, Message, Unreadable
 from iwarp.capture._detail import Detail
 from iwarp.capture._dissect import Dissection
 from iwarp.capture._net import keys as _keys
@@ -112,7 +112,7 @@ class _Reading:
                 view.begin(start)
 
         tally: Counter[str | None] = Counter()
-        hints, messages, base = [], 0, self.ids
+        hints, messages, commands, base = [], 0, 0, self.ids
         shows = [view.show for view in chosen]
         if self.filter.active:
             records = self.filter.apply(dissection, begin)
@@ -122,6 +122,8 @@ class _Reading:
             for record in records:
                 if type(record) is Message:
                     messages += 1
+                elif type(record) is Command:
+                    commands += 1
                 else:
                     tally[type(record).__name__.lower()] += 1
                     if isinstance(record, Connection):
@@ -138,7 +140,7 @@ class _Reading:
             self.ids = dissection.analyser.ids
         if self.ids == base:
             return Counter(), [dissection.analyser.contents(), *hints[:_HINTS]]
-        tally["message"] = messages
+        tally["message"], tally["command"] = messages, commands
         return tally, []
 
 

@@ -67,21 +67,22 @@ class Stream:
         self.framing = Framing(self, exchange, batch.seen)
 
     def data(self, payload: bytes, stamp: Stamp) -> None:
-        batch, window, framing = self._batch, self.window, self.framing
-        if batch.holder is not None and framing.steady:
-            batch.flush()
-        if framing.steady and (observer := self._exchange.observer) is not None:
-            taken = framing.take(payload, stamp, observer)
-            window.offset += taken
-            if taken == len(payload):
-                return
-            payload, framing.steady = payload[taken:], False
+        window, framing = self.window, self.framing
+        if framing.steady:
+            if self._batch.holder is not None:
+                self._batch.flush()
+            if framing.steady and (observer := self._exchange.observer) is not None:
+                taken = framing.take(payload, stamp, observer)
+                window.offset += taken
+                if taken == len(payload):
+                    return
+                payload, framing.steady = payload[taken:], False
         if self._unproven and not self._is_wanted(payload):
             window.offset += len(payload)
             return
-        if batch.holder is not self:
-            batch.flush()
-            batch.holder = self
+        if self._batch.holder is not self:
+            self._batch.flush()
+            self._batch.holder = self
         data = window.data
         data += payload
         size = len(data)

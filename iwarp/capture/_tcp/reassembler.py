@@ -52,19 +52,24 @@ class Reassembler:
                     flow.note_silence(half, Stamp(packet, time))
                 flow.last_time = time
                 if not payload:
-                    half.take_bare_ack(ack, window, packet, time)
+                    if ack == half.ack:
+                        half.take_bare_ack(ack, window, packet, time)
+                    else:  # as that call would, which takes longer than all of this
+                        half.ack, half.acked_at, half.window = ack, (packet, time), window
                     return
+                due = half.next
                 if (
-                    seq == half.next & MASK
+                    seq == due & MASK
                     and half.flowing
                     and (ack == half.settled or not half.peer.owes(ack))
                 ):
                     stamp = _new_tuple(Stamp, (packet, time))
                     if time - half.fresh.time > QUIET:
                         half.resume(stamp)
-                    half.next += len(payload)
+                    half.next = due + len(payload)
                     half.ack = half.settled = ack
-                    half.fresh, half.window = stamp, window
+                    half.fresh = stamp
+                    half.window = window
                     half.health.segments += 1
                     half.stream.data(payload, stamp)
                     return

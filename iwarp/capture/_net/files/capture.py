@@ -3,8 +3,9 @@
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import IO, TypeVar
 
 from iwarp._pcap_format import PCAPNG_MAGIC
 from iwarp.capture._net.files import compression as _compression
@@ -12,9 +13,11 @@ from iwarp.capture._net.files import foreign as _foreign
 from iwarp.capture._net.files import netmon as _netmon
 from iwarp.capture._net.files import pcap as _pcap
 from iwarp.capture._net.files import pcapng as _pcapng
-from iwarp.capture._net.files.source import Damaged, Source
+from iwarp.capture._net.files.source import BUFFER, Damaged, Source
 from iwarp.capture._net.links import Frame
 from iwarp.capture._records import Unreadable
+
+T = TypeVar("T")
 
 # Deflate tops out at about 1,030 to 1, which no real traffic comes near. Reading a packet takes as
 # long as unpacking a thousand octets, so it counts as that many more.
@@ -22,7 +25,6 @@ MAX_EXPANSION, FREE_EXPANSION, _PACKET_COST = 1000, 256 << 20, 1000
 
 BOMB = "expands further than any real capture does (to read it all, unpack it first)"
 EMPTY = "is empty"
-_BUFFER = 120 * 1024  # malloc would map anything much larger afresh for each read
 
 
 class CaptureFile:
@@ -54,25 +56,34 @@ class CaptureFile:
         if unpacked + records * _PACKET_COST > self._allowance:
             self._source.problem = BOMB
 
-    def frames(self) -> Iterator[Frame]:
+    def runs(self) -> Iterator[Iterable[Frame]]:
+        """The frames, many at a time, since passing each through a generator is slow."""
+        if self._source is not self._packed:
+            yield self._until_damage(self._counted)
+        elif self._source.peek(4) in _pcap.MAGICS:
+            yield from self._until_damage(lambda: _pcap.runs(self._source.read))
+        else:
+            yield self._until_damage(self._in_format)
+
+    def _until_damage(self, read: Callable[[], Iterator[T]]) -> Iterator[T]:
         try:
-            if self._source is self._packed:
-                yield from self._in_format()
-            else:
-                for frame in self._in_format():
-                    self._packets += 1
-                    yield frame
+            yield from read()
         except Damaged as damage:
             self.problem = str(damage)
         self.problem = self._packed.problem or self._source.problem or self.problem
+
+    def _counted(self) -> Iterator[Frame]:
+        for frame in self._in_format():
+            self._packets += 1
+            yield frame
 
     def _in_format(self) -> Iterator[Frame]:
         source = self._source
         magic = source.peek(4)
         if magic in _pcap.MAGICS:
-            return _pcap.frames(io.BufferedReader(source, _BUFFER).read)
+            return chain.from_iterable(_pcap.runs(source.read))
         if magic == PCAPNG_MAGIC:
-            self._blocks = _pcapng.Reader(io.BufferedReader(source, _BUFFER).read)
+            self._blocks = _pcapng.Reader(io.BufferedReader(source, BUFFER).read)
             return self._blocks.frames()
         if magic == _netmon.MAGIC:
             return self._netmon()
@@ -90,7 +101,7 @@ class CaptureFile:
 
         with tempfile.TemporaryFile() as copy:
             try:
-                while copy.tell() < _netmon.MAX_SIZE and (data := self._source.read(_BUFFER)):
+                while copy.tell() < _netmon.MAX_SIZE and (data := self._source.read(BUFFER)):
                     copy.write(data)
                 copy.flush()
             except OSError as error:

@@ -6,8 +6,8 @@ again only when that time comes.
 
 import heapq
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from itertools import chain
 from typing import IO
 
@@ -83,14 +83,21 @@ class Files:
 
     def open(self, stack: ExitStack) -> Iterator[Frame]:
         """Looks at the start of every file, so that a wrong one is refused before the long work."""
+        if not self._several:
+            runs = stack.enter_context(closing(self._read_alone(self._members[0])))
+            frames = chain.from_iterable(runs)
+            if not (first := next(frames, None)):
+                return frames
+            self.start = first[3]
+            return chain([first], frames)
         stack.callback(self._close)
         firsts = []
-        progress, self._progress = self._progress, None if self._several else self._progress
+        progress, self._progress = self._progress, None
         for member in self._members:
             member.frames = self._read(member)
             if first := next(member.frames, None):
                 firsts.append((first, member))
-            if self._several and not is_stream(member.source):
+            if not is_stream(member.source):
                 member.frames.close()
                 member.frames = None
         sizes = [member.size for member in self._members]
@@ -99,8 +106,8 @@ class Files:
         # Of two files that begin together, a ring's earlier one has the shorter or lower name.
         firsts.sort(key=lambda pair: (pair[0][3], len(pair[1].name), pair[1].name))
         self.start = firsts[0][0][3] if firsts else None
-        if len(firsts) == 1 and (frames := firsts[0][1].frames):
-            return chain([firsts[0][0]], frames)
+        if len(firsts) == 1 and (rest := firsts[0][1].frames):
+            return chain([firsts[0][0]], rest)
         return self._merge(firsts)
 
     def _close(self) -> None:
@@ -108,28 +115,32 @@ class Files:
             if member.frames:
                 member.frames.close()
 
-    def _read(self, member: _Member) -> Generator[Frame, None, None]:
+    def _capture(self, member: _Member, file: IO[bytes]) -> CaptureFile:
         def advance(count: int) -> None:
             self._done, member.done = self._done + count - member.done, count
             if self._progress:
                 self._progress(self._done, self._total if self._several else member.size)
 
+        member.size, member.live = size_of(file), is_live(file)
+        return CaptureFile(file, advance)
+
+    def _read_alone(self, member: _Member) -> Generator[Iterable[Frame], None, None]:
+        with opened(member.source) as file:
+            capture = self._capture(member, file)
+            yield from capture.runs()
+            member.problem = capture.problem
+
+    def _read(self, member: _Member) -> Generator[Frame, None, None]:
         try:
             with opened(member.source) as file:
-                member.size, member.live = size_of(file), is_live(file)
-                capture = CaptureFile(file, advance)
-                if self._several and capture.is_empty:  # as a ring's newest file may be
+                capture = self._capture(member, file)
+                if capture.is_empty:  # as a ring's newest file may be
                     member.problem = EMPTY
                     return
-                if self._several:
-                    yield from _seen_from(Vantage(), capture.frames())
-                else:
-                    yield from capture.frames()
+                yield from _seen_from(Vantage(), chain.from_iterable(capture.runs()))
                 member.problem = capture.problem
         except Unreadable as error:
-            if self._several:
-                raise Unreadable(f"{member.name}: {error}") from error
-            raise
+            raise Unreadable(f"{member.name}: {error}") from error
 
     def _merge(self, firsts: list[tuple[Frame, _Member]]) -> Iterator[Frame]:
         # A frame of None is that of a file which has yet to be opened again.

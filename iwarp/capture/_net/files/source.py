@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_BLOCK = 16 << 20  # a packet, or a pcapng block
+BUFFER = 120 * 1024  # malloc would map anything much larger afresh for each read
 CUT = "is cut off"
 BAD_HEADER = "the capture's own header is cut off or damaged"
 
@@ -17,6 +18,8 @@ class Damaged(Exception):
 
 class Source(io.RawIOBase):
     """Counts what is read. An error ends the data, so that what came before it is not lost."""
+
+    closed = False  # a buffer looks at this in every read, and the inherited property is slow
 
     def __init__(self, read: Read, on_read: Callable[[int], object]) -> None:
         self._read, self._on_read = read, on_read
