@@ -228,3 +228,25 @@ def test_blocks_that_say_nothing_of_packets_are_not_read(kind):
 def test_interfaces_have_a_limit(monkeypatch):
     monkeypatch.setattr("iwarp.capture._net.files.pcapng.MAX_INTERFACES", 5)
     assert "over 5 interfaces" in Result(section([1] * 6, [])).finding.text
+
+
+class Pieces(io.BytesIO):
+    def __init__(self, data, step):
+        super().__init__(data)
+        self.step = step
+
+    def read1(self, size):
+        return self.read(min(size, self.step))
+
+
+@pytest.mark.parametrize("step", [1, 15, 16, 17, 97, 1000])
+@pytest.mark.parametrize("lacking", [0, 5, 70])
+def test_a_pcap_file_may_come_in_pieces_of_any_size(step, lacking):
+    talk = Talk().start()
+    for msn in range(1, 9):
+        talk.send(0, wire.send(msn, bytes(40 * msn)))
+    first, rest = pcap(talk.segments[:7]), pcap(talk.raw(1).segments[7:])[24:]
+    data = first + bytes(32) + rest[: len(rest) - lacking]  # with two blank records
+    result = Result(Pieces(data, step))
+    assert [each.packet for each in result.messages] == [6, 7, *range(10, 16)]
+    assert result.rules == ["cut-off"] * bool(lacking)

@@ -13,7 +13,7 @@ from iwarp.capture._net.files import foreign as _foreign
 from iwarp.capture._net.files import netmon as _netmon
 from iwarp.capture._net.files import pcap as _pcap
 from iwarp.capture._net.files import pcapng as _pcapng
-from iwarp.capture._net.files.source import BUFFER, Damaged, Source
+from iwarp.capture._net.files.source import Damaged, Source
 from iwarp.capture._net.links import Frame
 from iwarp.capture._records import Unreadable
 
@@ -25,6 +25,7 @@ MAX_EXPANSION, FREE_EXPANSION, _PACKET_COST = 1000, 256 << 20, 1000
 
 BOMB = "expands further than any real capture does (to read it all, unpack it first)"
 EMPTY = "is empty"
+_BUFFER = 120 * 1024  # malloc would map anything much larger afresh for each read
 
 
 class CaptureFile:
@@ -83,7 +84,7 @@ class CaptureFile:
         if magic in _pcap.MAGICS:
             return chain.from_iterable(_pcap.runs(source.read))
         if magic == PCAPNG_MAGIC:
-            self._blocks = _pcapng.Reader(io.BufferedReader(source, BUFFER).read)
+            self._blocks = _pcapng.Reader(io.BufferedReader(source, _BUFFER).read)
             return self._blocks.frames()
         if magic == _netmon.MAGIC:
             return self._netmon()
@@ -101,7 +102,7 @@ class CaptureFile:
 
         with tempfile.TemporaryFile() as copy:
             try:
-                while copy.tell() < _netmon.MAX_SIZE and (data := self._source.read(BUFFER)):
+                while copy.tell() < _netmon.MAX_SIZE and (data := self._source.read(_BUFFER)):
                     copy.write(data)
                 copy.flush()
             except OSError as error:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from iwarp._pcap_format import KUZNETSOV, MICROSECONDS, NANOSECONDS
-from iwarp.capture._net.files.source import BAD_HEADER, BUFFER, CUT, MAX_BLOCK, Damaged, Read
+from iwarp.capture._net.files.source import BAD_HEADER, CUT, MAX_BLOCK, Damaged, Read
 from iwarp.capture._net.links import LINK_TYPES, NO_PACKET, Frame, unknown_link_type, without_fcs
 from iwarp.capture._records import Unreadable
 
@@ -17,6 +17,7 @@ MAGICS = {
     for order in "<>"
 }
 _HEADER_SIZE = 24
+_BLOCK = 32 * 1024  # with much larger ones, malloc keeps giving pages back and asking again
 _HAS_FCS = 1 << 26  # in the link type, whose top four bits then count the FCS's 16-bit words
 _MAX_BLANKS = 64  # records of nothing but zeros, in a row
 _ZEROS = "is damaged (it has zeros in place of packets)"
@@ -41,7 +42,7 @@ def runs(read: Read) -> Iterator[list[Frame]]:
 def _filled(block: bytes, size: int, read: Read) -> bytes:
     """It has at least `size` octets, unless the file ends first."""
     pieces, held = [block], len(block)
-    while held < size and (more := read(BUFFER)):
+    while held < size and (more := read(_BLOCK)):
         pieces.append(more)
         held += len(more)
     return b"".join(pieces)

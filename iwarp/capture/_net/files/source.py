@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_BLOCK = 16 << 20  # a packet, or a pcapng block
-BUFFER = 120 * 1024  # malloc would map anything much larger afresh for each read
 CUT = "is cut off"
 BAD_HEADER = "the capture's own header is cut off or damaged"
 
