@@ -266,3 +266,36 @@ def repeated_call():
 def test_checks_never_stop_in_silence(text, link):
     finding = link.write(0x999).read().finding
     assert (finding.rule, finding.severity, text in finding.text) == ("unchecked", "note", True)
+
+
+def in_tree(tree, pdu):
+    return pdu[:36] + tree.to_bytes(4, "little") + pdu[40:]
+
+
+def put_off(request, share_type):
+    """The server says that it will answer the request later, and 20 s pass."""
+    link = smb_link()
+    if share_type:
+        link.say(HOST, smbd(smb2(3, 1)))
+        link.say(TARGET, smbd(in_tree(5, smb2(3, 1, bytes([16, 0, share_type]) + bytes(13), 0))))
+    link.say(HOST, smbd(in_tree(5, request)))
+    return link.say(TARGET, smbd(smb2(request[12], 2, status=0x103))).wait(20)
+
+
+@pytest.mark.parametrize("share_type", [2, None], ids=["pipe", "unknown"])
+@pytest.mark.parametrize(
+    "request_", [model.smb_io(SMB_READ, 2), smb2(11, 2)], ids=["READ", "IOCTL"]
+)
+def test_an_smb_pipe_may_be_idle(request_, share_type):
+    answered = put_off(request_, share_type).say(TARGET, smbd(model.smb_done(request_[12], 2)))
+    for link in answered, put_off(request_, share_type).close():
+        assert link.read().findings == []
+
+
+@pytest.mark.parametrize(("stags", "share_type"), [([], 1), ([0x11], None)])
+def test_a_file_that_is_slow_to_read_is_no_pipe(stags, share_type):
+    link = put_off(model.smb_io(SMB_READ, 2, stags), share_type)
+    link.say(TARGET, smbd(model.smb_done(SMB_READ, 2)))
+    assert [(each.rule, each.sender) for each in link.read().findings] == [
+        ("long-wait", "responder")
+    ]

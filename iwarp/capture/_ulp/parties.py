@@ -29,6 +29,7 @@ class Entry:
         "moved",
         "ord_mark",
         "ord_wait",
+        "patient",
         "read_wait",
         "reading",
         "serial",
@@ -40,6 +41,7 @@ class Entry:
         self.context: Any = None  # whatever its decoder needs to read the response
         self.ord_mark = self.ord_wait = 0.0
         self.read_wait = 0.0  # the sum of its Reads' latencies
+        self.patient = False  # it waits for an event, though its name does not say so
         self.may_lapse = False  # its sender may give it up, and use its identifier again
         # Unless it is exclusive: its latest transfers, and its Reads that await their data.
         self.moved: tuple[Span, ...] = ()

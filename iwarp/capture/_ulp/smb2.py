@@ -8,7 +8,7 @@ from iwarp.capture._ulp.parties import READABLE, WRITABLE, Buffer
 
 MAGIC, ENCRYPTED, COMPRESSED = b"\xfeSMB", b"\xfdSMB", b"\xfcSMB"
 HEADER_SIZE = 64
-READ, WRITE, CANCEL = 8, 9, 12
+TREE_CONNECT, READ, WRITE, IOCTL, CANCEL = 3, 8, 9, 11, 12
 PENDING, UNSOLICITED = 0x103, (1 << 64) - 1  # an interim status, and an oplock break's MessageId
 
 _HEADER = struct.Struct("<8xIH2xIIQQ24x").unpack_from
@@ -19,6 +19,7 @@ _TRANSFORM = struct.Struct("<HHI").unpack_from  # section 2.2.43: the descriptor
 _DESCRIPTOR = struct.Struct("<QII")  # MS-SMBD section 2.2.3.1
 _RDMA, _RDMA_INVALIDATE, _RDMA_TRANSFORM = 1, 2, 3
 _ASYNC, _HOLDS_TRANSFORM = 0x2, 0x1  # flags of a header, and of a READ response
+_DISK = b"\x01"  # a ShareType
 CANCELLED = 0xC0000120
 # Warnings and errors that only say how to go on: there is more to read, a list is at its end, a
 # link is to be followed, or a login has another step.
@@ -106,6 +107,11 @@ class Header(NamedTuple):
         return bool(self.flags & _ASYNC)
 
     @property
+    def tree(self) -> int | None:
+        """The TreeId, whose place the AsyncId takes (section 2.2.1)."""
+        return None if self.is_async else self.async_id >> 32
+
+    @property
     def is_response(self) -> bool:
         return bool(self.flags & 1)
 
@@ -132,6 +138,12 @@ def header(pdu: bytes) -> Header:
     if 0 < found.next < HEADER_SIZE:
         raise Malformed(f"holds an SMB2 header whose NextCommand is only {found.next}")
     return found
+
+
+def connects_disk(found: Header, pdu: bytes) -> bool:
+    """Whether it is a TREE_CONNECT response for files, not pipes or printing (section 2.2.10)."""
+    is_connected = found.command == TREE_CONNECT and found.is_response and not found.status
+    return is_connected and pdu[HEADER_SIZE + 2 : HEADER_SIZE + 3] == _DISK
 
 
 def data(found: Header, pdu: bytes) -> Data:

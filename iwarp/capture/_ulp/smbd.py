@@ -18,20 +18,26 @@ _GRANT = struct.Struct("<10xHI").unpack_from  # of a Negotiate Response: credits
 _DATA = struct.Struct("<2xH2xHIII").unpack_from
 _MAX_HELD = 8192  # of an SMB2 request that is not yet whole enough to read
 _MAX_RESPONSES = 256  # in one compound message
+_MAX_DISKS = 1024
+_ON_PIPES = _smb2.READ, _smb2.WRITE, _smb2.IOCTL
 
 
 class _Waiting:
-    """What is known of a command that the server has put off, or the client has cancelled."""
+    """What is known of an open command beyond what other protocols have."""
 
-    def __init__(self, async_id: int | None = None, *, cancelled: bool = False) -> None:
-        self.async_id, self.cancelled = async_id, cancelled
+    __slots__ = "async_id", "cancelled", "may_be_on_pipe"
+
+    def __init__(self, *, may_be_on_pipe: bool) -> None:
+        self.may_be_on_pipe = may_be_on_pipe
+        self.async_id: int | None = None  # once the server has put it off
+        self.cancelled = False
 
 
 def _to_cancel(party: Party, header: _smb2.Header) -> Entry | None:
     """After an interim response, the AsyncId names it (MS-SMB2 section 3.2.4.24)."""
     if header.is_async:
         for entry in party.open.values():
-            if entry.context and entry.context.async_id == header.async_id:
+            if entry.context.async_id == header.async_id:
                 return entry
     return party.open.get(header.id)
 
@@ -58,6 +64,7 @@ class SmbDirect(Decoder):
         table.reuses_ids = False
         self._directions = {sender: _Direction() for sender in PEER}
         self._told = False  # of encryption
+        self._disks: set[int | None] = set()  # the trees that are known to hold files
 
     @staticmethod
     def fits(body: bytes, length: int, *, likely: bool) -> bool:
@@ -139,7 +146,7 @@ class SmbDirect(Decoder):
         entry = party.peer.open.get(header.id)
         if not entry or not self._table.has_all_since(party, entry):
             return False  # the CANCEL may be among what the capture lacks
-        return not (entry.context and entry.context.cancelled)
+        return not entry.context.cancelled
 
     def _hidden(self, own: _Direction, message: Message) -> None:
         own.skip = None
@@ -167,6 +174,8 @@ class SmbDirect(Decoder):
                     raise
                 header, found = _smb2.header(pdu), _smb2.Data(buffers=None)
             own.skip = own.skip + header.next if header.next else None
+            if _smb2.connects_disk(header, pdu) and len(self._disks) < _MAX_DISKS:
+                self._disks.add(header.tree)
             self._take(party, message, header, found)
         if own.skip is not None:
             own.skip -= size
@@ -180,8 +189,10 @@ class SmbDirect(Decoder):
             if message.command_id is None:
                 table.more(party.peer, message, header.id)
             if header.status == _smb2.PENDING:
-                if (entry := party.peer.open.get(header.id)) and not entry.context:
-                    entry.context = _Waiting(header.async_id)
+                if entry := party.peer.open.get(header.id):
+                    entry.context.async_id = header.async_id
+                    # A pipe's other end may take for ever to write, or to read.
+                    entry.patient = entry.context.may_be_on_pipe
             elif header.id != _smb2.UNSOLICITED:
                 if len(own.responses) < _MAX_RESPONSES:
                     own.responses.append((header, data.octets))
@@ -190,12 +201,14 @@ class SmbDirect(Decoder):
                     table.stop_checking(message, why)
         elif header.command == _smb2.CANCEL:  # it has no response of its own
             if entry := _to_cancel(party, header):
-                entry.context = _Waiting(cancelled=True)
+                entry.context.cancelled = True
                 table.more(party, message, entry.command.id)
         else:
             buffers = list(data.buffers or ())
             entry = table.request(party, message, header.id, header.name, buffers, data.octets)
             entry.exclusive = data.invalidate
+            is_file = bool(buffers) or header.tree in self._disks
+            entry.context = _Waiting(may_be_on_pipe=header.command in _ON_PIPES and not is_file)
             if data.buffers is None:
                 why = f"the peer's {header.name} {header.id:#x} uses an unknown channel"
                 table.stop_checking(message, why)

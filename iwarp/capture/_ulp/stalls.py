@@ -11,7 +11,7 @@ from iwarp.capture._ulp.parties import PATIENT, READABLE, Entry, Party
 
 # A wait is a stall if it is four times the connection's usual latency, within these bounds.
 _TIMES, _LEAST, _AT_FIRST, _MOST = 4, 0.001, 0.01, NOTABLE
-_NOT_OWED = PATIENT | {"LOCK"}  # an SMB lock may wait for another client (MS-SMB2 section 2.2.26.1)
+_LOCK = "LOCK"  # an SMB lock may wait for another client (MS-SMB2 section 2.2.26.1)
 
 
 class Report(Protocol):
@@ -59,13 +59,14 @@ class Stalls:
 
     def unanswered(self, entry: Entry, responder: Party, last: Stamp) -> None:
         command = entry.command
-        if command.name not in PATIENT:
-            self._open.append(entry)
+        if _is_patient(entry):
+            return
+        self._open.append(entry)
         if not command.transfers and _needs_reads(entry):
             entry.ord_wait = responder.reads.until(last.time) - entry.ord_mark
         if last.time - command.time >= self._threshold:
             self._explain(entry, responder, last.time)
-        if self._closed and not command.stall and command.name not in PATIENT:
+        if self._closed and not command.stall:
             command.stall = "zero-window"  # which never opened
 
     def died(self, sender: Sender, stamp: Stamp, how: str) -> None:
@@ -151,7 +152,7 @@ class Stalls:
     def _explain(self, entry: Entry, responder: Party, ended: float) -> None:
         """A cause has to account for half of the latency. TCP's come first: they cause the rest."""
         command = entry.command
-        if command.name in PATIENT:
+        if _is_patient(entry):
             return
         half, waits = (ended - command.time) / 2, self._waits(command, ended)
         if not _needs_reads(entry):
@@ -179,7 +180,8 @@ class Stalls:
     def _check_server(self, entry: Entry, ended: float, until: str) -> None:
         """What neither TCP nor the command's Reads account for is the server's own time."""
         command = entry.command
-        if command.stall or command.name in _NOT_OWED or command.time <= self._server_told:
+        is_owed = not (command.stall or command.name == _LOCK or _is_patient(entry))
+        if not is_owed or command.time <= self._server_told:
             return
         others = self._waits(command, ended).total() / 1e9 + entry.read_wait + entry.ord_wait
         seconds = elapsed(command.time + others, ended)
@@ -188,6 +190,10 @@ class Stalls:
             text = f"the peer owed the response to {_title(command)} for {seconds:,.3f} s, {until}"
             stamp = Stamp(command.packet, command.time)
             self._report(PEER[command.sender], stamp, Rule.LONG_WAIT, text, seconds)
+
+
+def _is_patient(entry: Entry) -> bool:
+    return entry.patient or entry.command.name in PATIENT
 
 
 def _needs_reads(entry: Entry) -> bool:
