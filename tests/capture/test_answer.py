@@ -125,6 +125,24 @@ def test_any_summary_fits_80_lines(dissect, count):
         assert len(re.findall(r"^Connection \d+:", shown, re.MULTILINE)) == count
 
 
+@pytest.mark.parametrize(("files", "each"), [(2, 4), (5, 4), (3, 25), (90, 1)])
+def test_several_files_share_the_80_lines(dissect, files, each):
+    captures = [capture_of(map(everything_wrong, range(each)))] * (files - 1)
+    done = dissect(capture_of([client(1).start().close()]), *captures)
+    lines, total = words(done), 1 + (files - 1) * each
+    assert (len(lines) <= 80, done.returncode, lines[1][:5]) == (True, 1, "error")
+    assert lines[0].endswith(f" of {total} connections")
+    assert lines[-1].startswith(f"{total} connections, ")
+    [first, *_] = (line for line in lines if line.startswith("File "))
+    assert re.search(r"1\.pcap: connections? 2\b", first)
+
+
+def test_files_whose_summaries_fit_have_one_each(dissect):
+    lines = words(dissect(client(1).start().close(), client(2).start().close()))
+    verdicts = [after for line, after in pairwise(lines) if line.startswith("==> ")]
+    assert verdicts == ["No error or warning in 1 connection"] * 2
+
+
 def test_the_summary_does_not_grow_with_the_connections():
     found = list(capture.dissect(PCAPS / "siw-nvme-target.pcap", commands=True))
     [command, *_], [finding, *_], [connection, *_] = (

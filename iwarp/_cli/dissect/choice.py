@@ -7,6 +7,7 @@ from pathlib import Path
 from iwarp._cli.dissect.extraction import Extractor
 from iwarp._cli.dissect.filters import Filter
 from iwarp._cli.dissect.listings import Commands, Timeline
+from iwarp._cli.dissect.several import Several
 from iwarp._cli.dissect.summary import Summary
 from iwarp._cli.dissect.views import Json, View
 
@@ -47,6 +48,10 @@ def choose(arguments: argparse.Namespace, filter: Filter) -> Iterator[View]:
             everything=everything,
             filters=filters,
         )
-    elif arguments.html != "-":
+    elif arguments.html == "-":
+        return
+    elif several and not (everything or arguments.commands):
+        yield Several(filters=filters)
+    else:
         view = Commands if arguments.commands else Summary
         yield view(several=several, everything=everything, filters=filters)

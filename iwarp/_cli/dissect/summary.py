@@ -28,7 +28,7 @@ class Part:
     spaced: bool = True  # a blank line follows
 
     def lines(self) -> list[str]:
-        lines = [line for item in self.items for line in item]
+        lines = [line for each in self.items for line in each]
         if self.left_out:
             lines.append(_labelled("", f"and {wording.count(self.left_out, f'more {self.noun}')}"))
         return [*lines, ""] if lines and self.spaced else lines
@@ -51,7 +51,7 @@ def _labelled(label: str, text: str) -> str:
     return f"  {label:<10} {text}"
 
 
-def _item(line: Line) -> list[str]:
+def item(line: Line) -> list[str]:
     first = _labelled(line.label, line.text)
     return [first, _labelled("", line.more)] if line.more else [first]
 
@@ -84,7 +84,7 @@ class Summary(View):
         if file != self._file:
             self._file = file
             if self._several:
-                say(f"==> {file} <==")
+                self._print([f"==> {file} <=="])
         if type(record) is Message:
             return
         self._answer.add(record)
@@ -114,8 +114,7 @@ class Summary(View):
 
     def end_of_file(self, tally: Counter[str | None]) -> None:
         before, after = self._opening(), self._commands()
-        # The hint, the last line, and the name of one of several files
-        room = MAX_LINES - 3
+        room = MAX_LINES - 2  # for the hint and the last line
         connections, whole = self._connections(
             room - _length(before) - min(_length(after), _FOR_COMMANDS)
         )
@@ -135,8 +134,8 @@ class Summary(View):
 
     def _opening(self) -> list[Part]:
         answer = self._answer
-        findings = [_item(line) for line in answer.findings()]
-        facts = [_item(line) for line in (*answer.health(), *answer.scope(self._filters))]
+        findings = [item(line) for line in answer.findings()]
+        facts = [item(line) for line in (*answer.health(), *answer.scope(self._filters))]
         return [
             Part([[answer.verdict()]], spaced=False),
             Part(findings, "cause", spaced=False),
@@ -157,7 +156,7 @@ class Summary(View):
     def _connections(self, room: int) -> tuple[list[Part], bool]:
         """Returns them in the fullest form that there is room for, and whether that is in full."""
         answer, kept = self._answer, [self._stories[id] for id in sorted(self._stories)]
-        groups = Part([_item(line) for line in answer.groups()], "group")
+        groups = Part([item(line) for line in answer.groups()], "group")
         if len(kept) < answer.connections:
             broken = [[wording.brief(each)] for each in answer.broken()]
             return [
