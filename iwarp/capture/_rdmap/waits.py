@@ -13,6 +13,7 @@ from iwarp.capture._mpa.exchange import Exchange
 from iwarp.capture._mpa.stream import Stream
 from iwarp.capture._rdmap.assembly import TITLES
 from iwarp.capture._rdmap.side import Side
+from iwarp.capture._rdmap.turns import Turns
 from iwarp.capture._records import PEER, Sender, Stamp, elapsed
 from iwarp.capture._rules import Rule
 from iwarp.capture._tcp.delays import LONG, NOTABLE
@@ -27,7 +28,7 @@ _LOSS_RATE, _FEW_LOSSES, _MANY_LOSSES = 0.01, 3, 50
 class _Debt(NamedTuple):
     since: Stamp
     what: str
-    kind: Literal["read", "startup", "rest"]
+    kind: Literal["read", "startup", "rest", "turn", "habit"]
 
 
 class Waits:
@@ -45,23 +46,26 @@ class Waits:
         self._streams = {sender: exchange.stream(sender) for sender in PEER}
         self._reviewed = dict.fromkeys(PEER, 0)  # the packet that began the last delay reported
         self._changes = dict.fromkeys(PEER, 0)  # of the delays, when they were last reviewed
+        self._turns = Turns(sides["initiator"].totals, sides["responder"].totals)
         self.frames: dict[Sender, Stamp] = {}  # the startup frames
         for sender, stream in self._streams.items():
             stream.health.on_resume = partial(self._resumed, sender)
 
-    def _resumed(self, sender: Sender, since: Stamp, now: Stamp) -> None:
-        if (changes := self._streams[sender].delays.changes) != self._changes[sender]:
-            self._changes[sender] = changes
+    def _resumed(self, sender: Sender, now: Stamp, ending: bool) -> None:
+        stream, peer = self._streams[sender], PEER[sender]
+        if stream.delays.changes != self._changes[sender]:
+            self._changes[sender] = stream.delays.changes
             self._review(sender, now.time)
-        if debt := self._debt(sender, since):
-            self._waited(
-                sender,
-                debt,
-                max(since, debt.since),
-                now,
-                f"until packet {now.packet}",
-                pending=False,
-            )
+        since, until = stream.health.unsent, f"until packet {now.packet}"
+        quiet = now.time - self._last_data().time
+        debt = self._debt(sender, since)
+        if not debt and quiet >= LONG and not ending:
+            debt = self._turn(sender, resumed=True)
+        if debt:
+            self._waited(sender, debt, max(since, debt.since), now, until, pending=False)
+        elif quiet >= LONG and ending and (debt := self._turn(peer, resumed=False)):
+            self._waited(peer, debt, debt.since, now, f"until the {sender} gave up", pending=False)
+        self._turns.note_quiet(quiet)
 
     def stop(self) -> None:
         for stream in self._streams.values():
@@ -89,6 +93,8 @@ class Waits:
                     "up to the end",
                     pending=is_open,
                 )
+            elif sender == "responder" and (debt := self._turn(sender, resumed=False)):
+                self._waited(sender, debt, debt.since, end, "up to the end", pending=is_open)
         return end.time
 
     # What a side owed
@@ -112,6 +118,22 @@ class Waits:
             return _Debt(since, "the rest of a message", "rest")
         return None
 
+    def _last_data(self) -> Stamp:
+        return max(stream.health.fresh for stream in self._streams.values())
+
+    def _turn(self, sender: Sender, *, resumed: bool) -> _Debt | None:
+        """What habit expects of a side, while nothing is known to be owed by either."""
+        since, other = self._last_data(), self._streams[PEER[sender]].health
+        if self._has_commands() or (other.last_loss > other.fresh and not other.delivered):
+            return None
+        for each, stream in self._streams.items():
+            if stream.ending or self._sides[each].terminate or is_adrift(stream):
+                return None
+            if self._debt(each, since):
+                return None
+        turn = self._turns.of(sender, spoke_last=since != other.fresh, resumed=resumed)
+        return _Debt(since, turn.what, "turn" if turn.is_owed else "habit") if turn else None
+
     def _awaits_reply(self) -> bool:
         responder = self._streams["responder"]
         unheard = responder.from_start and not responder.window.offset
@@ -130,7 +152,10 @@ class Waits:
         seconds = elapsed(began.time, ended.time)
         if debt.kind == "read" and seconds > QUIET:
             self._streams[sender].delays.answered_late(began, ended)
-        if seconds >= (NOTABLE if debt.kind == "read" else LONG):
+        if debt.kind == "habit" and seconds >= LONG:
+            text = f"the peer had been busy, and then sent nothing for {seconds:,.3f} s, {until}:"
+            self._report(sender, began, Rule.STALL, f"{text} it was idle, or frozen", seconds)
+        elif seconds >= (NOTABLE if debt.kind == "read" else LONG):
             text = f"the peer owed {debt.what}, and sent nothing for {seconds:,.3f} s, {until}"
             # A slow startup harms nothing if it completes, and has a rule of its own if it fails.
             is_grave = seconds >= LONG and (debt.kind != "startup" or pending)

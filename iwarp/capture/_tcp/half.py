@@ -129,19 +129,23 @@ class Half(Generic[F]):
                     self.health.lost(stamp)
         repeats.advance(end, stamp.time)
 
-    def _free_since(self) -> Stamp:
-        """Until its last octets were acknowledged, TCP may have held back the next."""
-        return max(self.fresh, Stamp(*self.peer.acked_at))
+    def update_health(self) -> None:
+        health, peer = self.health, self.peer
+        health.fresh = self.fresh
+        # Until its last octets were acknowledged, TCP may have held back the next.
+        health.unsent = max(self.fresh, Stamp(*peer.acked_at))
+        health.delivered = peer.ack is not None and distance(peer.ack, self.next) >= 0
 
-    def resume(self, stamp: Stamp) -> None:
+    def resume(self, stamp: Stamp, *, ending: bool = False) -> None:
         if on_resume := self.health.on_resume:
             self.batch.flush()
-            on_resume(self._free_since(), stamp)
+            self.update_health()
+            self.peer.update_health()
+            on_resume(stamp, ending)
 
     def conclude(self, until: float) -> None:
-        health, ack = self.health, self.peer.ack
-        health.unsent, health.until = self._free_since(), until
-        health.delivered = ack is not None and distance(ack, self.next) >= 0
+        self.update_health()
+        self.health.until = until
 
     def note_if_repeated(self, position: int, size: int, stamp: Stamp) -> None:
         """The loss came after the capture point if the octets were seen, and before it if not."""
@@ -176,7 +180,7 @@ class Half(Generic[F]):
         # A FIN that lies behind what has been delivered is not of this connection.
         if flags := held.flags & ~self.ended & (RST if seen > size else FIN | RST):
             if stamp.time - self.fresh.time > QUIET:
-                self.resume(stamp)
+                self.resume(stamp, ending=True)
             self.ended, self.flowing = self.ended | flags, False
             self.next += flags == FIN
             stream.end(stamp, reset=bool(flags & RST))

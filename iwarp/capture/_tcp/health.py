@@ -22,6 +22,7 @@ class Health:
     __slots__ = (
         "delivered",
         "first_loss",
+        "fresh",
         "last_loss",
         "losses",
         "on_resume",
@@ -41,12 +42,13 @@ class Health:
         self.zero_windows = 0  # packets
         self.silence = Silence(0.0, Stamp(0, 0.0))  # the longest that this direction ended
         # Is called before the first octets, FIN or RST that follow a quiet time. It gets the
-        # packet since which TCP would have let the sender go on, and the packet at hand.
-        self.on_resume: Callable[[Stamp, Stamp], None] | None = None
-        # These are set when the connection finishes.
+        # packet at hand, and whether that only ends the stream.
+        self.on_resume: Callable[[Stamp, bool], None] | None = None
+        # These are set in both directions before that call, and when the connection finishes.
+        self.fresh = Stamp(0, 0.0)  # of its last new octets
         self.unsent = Stamp(0, 0.0)  # since when TCP would have let the sender go on
-        self.until = 0.0  # the last time at which the capture would have shown it doing so
         self.delivered = True  # the peer has acknowledged all of its data
+        self.until = 0.0  # at the finish, the last time at which the capture would have shown more
 
     def lost(self, stamp: Stamp) -> None:
         if not self.losses:

@@ -1,0 +1,58 @@
+"""Whose turn it was, where no protocol that the analyser follows says so.
+
+A frozen program and an idle one look the same on the wire, so only a connection's own habit can
+tell them apart. Two sides that have been answering each other are expected to go on.
+"""
+
+from typing import NamedTuple
+
+from iwarp.capture._records import Sender, Totals
+from iwarp.capture._tcp.delays import LONG
+
+_BUSY = 20  # messages from each side, with no lull between them, make a habit
+_LULL = LONG / 2  # seconds
+_RPING_SEND = 16  # octets: an address, an STag and a length
+
+
+class Turn(NamedTuple):
+    what: str  # that the side was expected to send
+    is_owed: bool  # else it may just have had nothing to say
+
+
+class Turns:
+    def __init__(self, initiator: Totals, responder: Totals) -> None:
+        self._initiator, self._responder = initiator, responder
+        self._at_lull = 0, 0  # each side's messages
+
+    def note_quiet(self, seconds: float) -> None:
+        """Takes a time in which neither side sent data, once it has been judged."""
+        if seconds >= _LULL:
+            self._at_lull = _count(self._initiator), _count(self._responder)
+
+    def of(self, sender: Sender, *, spoke_last: bool, resumed: bool) -> Turn | None:
+        """What was expected of a side that was quiet, and then `resumed` or never did."""
+        if self._is_rping():  # it never rests
+            return Turn("its next step of rping", True) if resumed or not spoke_last else None
+        asked = _count(self._initiator) - self._at_lull[0]
+        answered = _count(self._responder) - self._at_lull[1]
+        if min(asked, answered) < _BUSY:
+            return None
+        if sender == "responder" and not spoke_last and answered >= asked - 1:
+            return Turn(f"an answer, to judge by its last {answered:,} messages", True)
+        return Turn("its next message", False) if resumed else None
+
+    def _is_rping(self) -> bool:
+        """In a round, each side has two Sends, and the server has a Read and a Write."""
+        server = self._responder.messages
+        rounds = server.get("write", 0)
+        if not rounds or server.get("read_request", 0) - rounds not in (0, 1):
+            return False
+        return all(
+            -1 <= (sends := each.messages.get("send", 0)) - 2 * rounds <= 2
+            and each.octets["send"] == _RPING_SEND * sends
+            for each in (self._initiator, self._responder)
+        )
+
+
+def _count(totals: Totals) -> int:
+    return sum(totals.messages.values())
