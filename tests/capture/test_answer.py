@@ -102,6 +102,20 @@ def test_findings_that_are_only_counted_count_in_their_cause(dissect):
     assert (lines[0], lines[2][:24]) == ("250 errors in 1 connection", "the first of 250 like it")
 
 
+@pytest.mark.parametrize(
+    ("span", "errors"),
+    [(["--until", 1], 0), (["--since", 3], 5), (["--since", 1, "--until", 3], 250)],
+)
+def test_findings_at_other_times_do_not_count_however_many_they_are(dissect, span, errors):
+    talk = Talk().start().send(0, wire.send(1))
+    for count in 250, 5:
+        talk.time += 2
+        talk.send(0, *[wire.send(9)] * count)
+    done = dissect(talk, *span)
+    assert (done.returncode, f" {errors} errors" in words(done)[-1]) == (bool(errors), True)
+    assert ("[wrong-msn" in done.stdout) == bool(errors)
+
+
 def everything_wrong(number):
     """Many rules, causes, commands and ways of being agreed."""
     link = storage.Link(client=("192.0.2.1", 1000 + number), ord=number + 1)

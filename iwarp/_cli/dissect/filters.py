@@ -28,7 +28,6 @@ class Candidate:
     extents: list[Extent] = field(default_factory=list)
     chosen: bool = False
     waiting: list[Event] = field(default_factory=list)  # until it is chosen
-    hidden: list[str] = field(default_factory=list)  # the rules of findings at other times
     handshake: int = 0  # its last packet before any message
 
 
@@ -82,9 +81,12 @@ class Filter:
         ):
             self._candidates.setdefault(id, Candidate()).extents.append(extent)
 
-    def _take(self, candidate: Candidate, record: Event) -> Iterator[Event]:
+    def is_timely(self, time: float, duration: float) -> bool:
         since, until = self.span
-        timely = record.time <= until and record.time + _duration(record) >= since
+        return time <= until and time + duration >= since
+
+    def _take(self, candidate: Candidate, record: Event) -> Iterator[Event]:
+        timely = self.is_timely(record.time, _duration(record))
         if isinstance(record, Message | Command):
             candidate.handshake = candidate.handshake or record.packet - 1
             if not (timely and self._matches(record)):
@@ -96,11 +98,7 @@ class Filter:
             if not (candidate.chosen or (timely and not self._by_content)):
                 return
             self._conclude(candidate, record)
-        elif not timely:
-            if isinstance(record, Finding):
-                candidate.hidden.append(record.rule)
-            return
-        elif isinstance(record, Closing) and self._by_content:
+        elif not timely or (isinstance(record, Closing) and self._by_content):
             return
         elif self._by_content and not candidate.chosen:
             candidate.waiting.append(record)
@@ -120,12 +118,6 @@ class Filter:
         return (named or not self._names) and not (self._stags and self._stags.isdisjoint(stags))
 
     def _conclude(self, candidate: Candidate, connection: Connection) -> None:
-        """Findings at other times count neither in the summary nor in the exit status."""
-        counts = connection.findings
-        for rule in candidate.hidden:
-            if counts.get(rule):
-                counts[rule] -= 1
-        connection.findings = {rule: count for rule, count in counts.items() if count}
         frames: list[Startup] = [each for each in (connection.request, connection.reply) if each]
         packets = [each.packet for each in frames]
         candidate.handshake = max([candidate.handshake or connection.last_packet, *packets])

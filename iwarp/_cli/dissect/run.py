@@ -66,7 +66,14 @@ class _Reading:
         if arguments.extract or (arguments.payloads and arguments.json):
             keep = arguments.max_payload
         messages = choice.needs_messages(arguments) or self.filter.needs_messages
-        self._detail = Detail(keep, True, arguments.protocol, messages, closings=messages)
+        self._detail = Detail(
+            keep,
+            True,
+            arguments.protocol,
+            messages,
+            closings=messages,
+            is_timely=self.filter.is_timely,
+        )
         # A bar would be torn by lines that come while it is drawn, and they show progress anyway.
         self._busy = sys.stdout.isatty() and (arguments.json or arguments.timeline)
         self.ids = 0  # connections are numbered on through the files

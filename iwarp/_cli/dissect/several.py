@@ -52,8 +52,9 @@ class _Together(Summary):
         self._files.append((rank, f"{self._file}: {', '.join(parts)}"))
 
     def finish(self) -> None:
-        # The answer also has the findings of files that held no iWARP.
-        super().end_of_file(self._tally | self._answer.severities)
+        for severity, number in self._answer.severities.items():  # also of files with no iWARP
+            self._tally[severity] = number
+        super().end_of_file(self._tally)
 
     def _opening(self) -> list[Part]:
         files = sorted(self._files, key=lambda each: each[0])

@@ -68,7 +68,7 @@ class Conversation:
         self._waits = Waits(
             exchange, self._sides, self.report, lambda: bool(upper and upper.decoder)
         )
-        self._tells_closings = detail.closings
+        self._tells_closings, self._is_timely = detail.closings, detail.is_timely
         if earlier:
             earlier._waits.stop()
         self._frames: dict[Sender, Startup] = {}
@@ -100,20 +100,20 @@ class Conversation:
         self, sender: Sender, stamp: Stamp, rule: Rule, text: str, duration: float | None = None
     ) -> None:
         self._note(stamp)
+        if not self._is_timely(stamp.time, duration or 0.0):
+            return
         count = self._findings[rule.label] = self._findings.get(rule.label, 0) + 1
         if count == MAX_REPORTS + 1:
-            rule, text, duration = (
-                Rule.REPEATED,
-                f"from here on, {rule.label} is only counted",
-                None,
-            )
+            rule, text = Rule.REPEATED, f"from here on, {rule.label} is only counted"
+            duration = None
         if count <= MAX_REPORTS + 1:
             self._emit(replace(rule.finding(text, stamp, self.id, sender), duration=duration))
 
     def add_earlier(self, finding: Finding) -> None:
         """One about packets that came before the connection's own."""
-        self._findings[finding.rule] = self._findings.get(finding.rule, 0) + 1
-        self._emit(finding)
+        if self._is_timely(finding.time, finding.duration or 0.0):
+            self._findings[finding.rule] = self._findings.get(finding.rule, 0) + 1
+            self._emit(finding)
 
     def startup(self, sender: Sender, frame: StartupFrame, wire: bytes, stamp: Stamp) -> None:
         self._note(stamp)
