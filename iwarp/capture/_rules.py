@@ -75,6 +75,7 @@ class Rule(Enum):
     ESP_NO_KEY = "esp-no-key", "note", None
     INFERRED = "inferred", "note", "RFC 5044 section 6"
     SNAP_LENGTH = "snap-length", "note", None
+    CLOCK_OFFSET = "clock-offset", "note", None
     REPEATED = "repeated", "note", None
 
     def __init__(self, label: str, severity: Severity, section: str | None) -> None:

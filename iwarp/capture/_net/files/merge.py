@@ -8,15 +8,18 @@ import heapq
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from functools import partial
 from itertools import chain
 from typing import IO
 
+from iwarp.capture._net import clocks as _clocks
 from iwarp.capture._net.files.capture import BOMB, EMPTY, CaptureFile, is_live, size_of
 from iwarp.capture._net.links import Frame, Vantage
 from iwarp.capture._records import Unreadable
 from iwarp.capture._rules import Fault, Rule
 
 MAX_OPEN = 128  # files whose times overlap
+_LEAST_OFFSET = 0.01  # seconds between two clocks, below which times stay as they were captured
 
 Input = str | os.PathLike[str] | IO[bytes]
 Progress = Callable[[int, int | None], object]
@@ -38,9 +41,9 @@ def opened(source: Input) -> AbstractContextManager[IO[bytes]]:
         raise Unreadable(str(error.strerror).lower()) from error
 
 
-def _seen_from(file: Vantage, frames: Iterator[Frame]) -> Iterator[Frame]:
+def _seen_from(file: Vantage, frames: Iterator[Frame], offset: float) -> Iterator[Frame]:
     for link_type, data, length, time, interface in frames:
-        yield link_type, data, length, time, interface or file
+        yield link_type, data, length, time - offset, interface or file
     file.ended = True
 
 
@@ -53,6 +56,7 @@ class _Member:
         self.size: int | None = None
         self.live = False
         self.done = 0  # octets
+        self.offset = 0.0  # the seconds by which its clock is ahead
         self.problem: str | None = None
         self.frames: Generator[Frame, None, None] | None = None  # while it is open
 
@@ -80,6 +84,11 @@ class Files:
                 if self._several:
                     text = f"{member.name} {member.problem}; what it does hold has been read"
                 yield rule, text
+            if member.offset:
+                way = "ahead of" if member.offset > 0 else "behind"
+                text = f"the clock of {member.name} is {abs(member.offset):.3f} s {way} that of"
+                text += f" {self._members[0].name}, so its times are corrected"
+                yield Rule.CLOCK_OFFSET, text
 
     def open(self, stack: ExitStack) -> Iterator[Frame]:
         """Looks at the start of every file, so that a wrong one is refused before the long work."""
@@ -93,6 +102,7 @@ class Files:
         stack.callback(self._close)
         firsts = []
         progress, self._progress = self._progress, None
+        self._align()
         for member in self._members:
             member.frames = self._read(member)
             if first := next(member.frames, None):
@@ -109,6 +119,13 @@ class Files:
         if len(firsts) == 1 and (rest := firsts[0][1].frames):
             return chain([firsts[0][0]], rest)
         return self._merge(firsts)
+
+    def _align(self) -> None:
+        """Two files may be of a link's two ends. To search a whole ring would take too long."""
+        if len(self._members) == 2 and not any(is_stream(each.source) for each in self._members):
+            offset = _clocks.offset(*(partial(self._read, each) for each in self._members))
+            if offset and abs(offset) >= _LEAST_OFFSET:
+                self._members[1].offset = offset
 
     def _close(self) -> None:
         for member in self._members:
@@ -137,7 +154,7 @@ class Files:
                 if capture.is_empty:  # as a ring's newest file may be
                     member.problem = EMPTY
                     return
-                yield from _seen_from(Vantage(), chain.from_iterable(capture.runs()))
+                yield from _seen_from(Vantage(), chain.from_iterable(capture.runs()), member.offset)
                 member.problem = capture.problem
         except Unreadable as error:
             raise Unreadable(f"{member.name}: {error}") from error
