@@ -4,6 +4,7 @@ import pytest
 
 from tests import wire
 from tests.capture.packets import Result, Talk, response, write
+from tests.capture.storage import nvme, nvme_done, nvme_link
 from tests.capture.test_health import again, said, wait
 
 SIDES = "initiator", "responder"
@@ -61,9 +62,17 @@ def test_a_server_that_has_been_answering_is_named():
     assert said(Result(still_open)) == [("long-wait", "responder")]
 
 
-def test_a_client_that_rests_gets_only_a_note():
-    result = wait(played(questions(80), {60: 4, 120: 2}), 9).close().read()
-    assert said(result) == [("stall", "initiator")] * 2
+def test_a_client_may_rest():
+    assert wait(played(questions(80), {60: 4, 120: 2}), 9).close().read().findings == []
+
+
+@pytest.mark.parametrize("commands", [True, False])
+def test_a_storage_command_may_wait_for_an_event_whether_or_not_it_is_decoded(commands):
+    link = nvme_link(queue=0)
+    for id in range(30):
+        link.say(0, nvme(id, 0x18, length=0)).say(1, nvme_done(id))
+    link.say(0, nvme(30, 0x0C, length=0)).wait(4).close()
+    assert Result(link.segments, commands=commands).findings == []
 
 
 def test_without_a_habit_nothing_is_expected():

@@ -120,6 +120,7 @@ class Conversation:
         shown = self._frames[sender] = self._startup(sender, frame, len(wire), stamp)
         self._emit(shown)
         self._waits.frames[sender] = stamp
+        self._waits.is_storage |= bool(shown.application)
         self._sides[sender].begin()
         if self._upper:
             self._upper.startup(shown)

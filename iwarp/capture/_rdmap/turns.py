@@ -4,19 +4,12 @@ A frozen program and an idle one look the same on the wire, so only a connection
 tell them apart. Two sides that have been answering each other are expected to go on.
 """
 
-from typing import NamedTuple
-
 from iwarp.capture._records import Sender, Totals
 from iwarp.capture._tcp.delays import LONG
 
 _BUSY = 20  # messages from each side, with no lull between them, make a habit
 _LULL = LONG / 2  # seconds
 _RPING_SEND = 16  # octets: an address, an STag and a length
-
-
-class Turn(NamedTuple):
-    what: str  # that the side was expected to send
-    is_owed: bool  # else it may just have had nothing to say
 
 
 class Turns:
@@ -29,17 +22,17 @@ class Turns:
         if seconds >= _LULL:
             self._at_lull = _count(self._initiator), _count(self._responder)
 
-    def of(self, sender: Sender, *, spoke_last: bool, resumed: bool) -> Turn | None:
+    def owed(self, sender: Sender, *, spoke_last: bool, resumed: bool) -> str | None:
         """What was expected of a side that was quiet, and then `resumed` or never did."""
         if self._is_rping():  # it never rests
-            return Turn("its next step of rping", True) if resumed or not spoke_last else None
+            return "its next step of rping" if resumed or not spoke_last else None
+        if sender == "initiator" or spoke_last:  # it may have had nothing to say
+            return None
         asked = _count(self._initiator) - self._at_lull[0]
         answered = _count(self._responder) - self._at_lull[1]
-        if min(asked, answered) < _BUSY:
+        if asked < _BUSY or answered < asked - 1:
             return None
-        if sender == "responder" and not spoke_last and answered >= asked - 1:
-            return Turn(f"an answer, to judge by its last {answered:,} messages", True)
-        return Turn("its next message", False) if resumed else None
+        return f"an answer, to judge by its last {answered:,} messages"
 
     def _is_rping(self) -> bool:
         """In a round, each side has two Sends, and the server has a Read and a Write."""

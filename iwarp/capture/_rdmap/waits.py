@@ -28,7 +28,7 @@ _LOSS_RATE, _FEW_LOSSES, _MANY_LOSSES = 0.01, 3, 50
 class _Debt(NamedTuple):
     since: Stamp
     what: str
-    kind: Literal["read", "startup", "rest", "turn", "habit"]
+    kind: Literal["read", "startup", "rest", "turn"]
 
 
 class Waits:
@@ -48,6 +48,7 @@ class Waits:
         self._changes = dict.fromkeys(PEER, 0)  # of the delays, when they were last reviewed
         self._turns = Turns(sides["initiator"].totals, sides["responder"].totals)
         self.frames: dict[Sender, Stamp] = {}  # the startup frames
+        self.is_storage = False  # their private data names such a protocol
         for sender, stream in self._streams.items():
             stream.health.on_resume = partial(self._resumed, sender)
 
@@ -124,15 +125,17 @@ class Waits:
     def _turn(self, sender: Sender, *, resumed: bool) -> _Debt | None:
         """What habit expects of a side, while nothing is known to be owed by either."""
         since, other = self._last_data(), self._streams[PEER[sender]].health
-        if self._has_commands() or (other.last_loss > other.fresh and not other.delivered):
+        if self.is_storage or self._has_commands():  # some commands rightly get no answer
+            return None
+        if other.last_loss > other.fresh and not other.delivered:
             return None
         for each, stream in self._streams.items():
             if stream.ending or self._sides[each].terminate or is_adrift(stream):
                 return None
             if self._debt(each, since):
                 return None
-        turn = self._turns.of(sender, spoke_last=since != other.fresh, resumed=resumed)
-        return _Debt(since, turn.what, "turn" if turn.is_owed else "habit") if turn else None
+        what = self._turns.owed(sender, spoke_last=since != other.fresh, resumed=resumed)
+        return _Debt(since, what, "turn") if what else None
 
     def _awaits_reply(self) -> bool:
         responder = self._streams["responder"]
@@ -152,10 +155,7 @@ class Waits:
         seconds = elapsed(began.time, ended.time)
         if debt.kind == "read" and seconds > QUIET:
             self._streams[sender].delays.answered_late(began, ended)
-        if debt.kind == "habit" and seconds >= LONG:
-            text = f"the peer had been busy, and then sent nothing for {seconds:,.3f} s, {until}:"
-            self._report(sender, began, Rule.STALL, f"{text} it was idle, or frozen", seconds)
-        elif seconds >= (NOTABLE if debt.kind == "read" else LONG):
+        if seconds >= (NOTABLE if debt.kind == "read" else LONG):
             text = f"the peer owed {debt.what}, and sent nothing for {seconds:,.3f} s, {until}"
             # A slow startup harms nothing if it completes, and has a rule of its own if it fails.
             is_grave = seconds >= LONG and (debt.kind != "startup" or pending)
