@@ -37,6 +37,9 @@ class Query:
         is_vague = final.accepting_host.is_unspecified
         return self.first.accepting_host if is_vague else final.accepting_host, final.accepting_port
 
+    def is_stale(self, now: Stamp) -> bool:
+        return now.time - self.stamp.time >= _FOLLOWS_WITHIN
+
     def words(self, asker: str) -> str:
         wanted = f" for port {self.asked_port}" if self.asked_port else ""
         text = f"{asker} asked the port mapper of {self.first.accepting_host}{wanted}"
@@ -74,6 +77,8 @@ class PortMappers:
         if not (message := MapperMessage.parse(datagram)):
             return
         key = message.handle, message.connecting_host, message.connecting_port
+        if message.kind is Kind.REQUEST:
+            self._forget_earlier(key, stamp)
         if key in self._claimed or (key not in self._queries and message.kind is Kind.ACKNOWLEDGE):
             return
         if key not in self._queries:
@@ -86,18 +91,28 @@ class PortMappers:
             if message.kind is Kind.ACCEPT and query.asked_port:
                 _put(self._mapped, query.listener, query)
 
+    def _forget_earlier(self, key: tuple[int, Host, int], now: Stamp) -> None:
+        """A later request may have the same handle, and come from the same port."""
+        if (done := self._claimed.get(key)) and (done.answer or done.is_stale(now)):
+            del self._claimed[key]
+        if (unused := self._queries.get(key)) and unused.is_stale(now):
+            self._report_unused(self._queries.pop(key))
+
     def claim(self, initiator: Address, responder: Address, began: Stamp) -> list[Query]:
         """The query that led to a connection, with its sender's other tries, oldest first."""
         ends = host_of(initiator), (host_of(responder), responder[1])
         recent = {
             key: query
             for key, query in self._queries.items()
-            if key[1] == ends[0] and began.time - query.stamp.time < _FOLLOWS_WITHIN
+            if key[1] == ends[0] and not query.is_stale(began)
         }
         fitting = [key for key, query in recent.items() if query.listener == ends[1]]
+        if not fitting:
+            return []
         # An adapter's host maps the initiator's port too, so that may differ from the request's.
-        port = initiator[1] if any(key[2] == initiator[1] for key in fitting) else None
-        chosen = [key for key in recent if fitting and key[2] == (port or fitting[0][2])]
+        best = next((key for key in fitting if key[2] == initiator[1]), fitting[0])
+        wanted = best[2], recent[best].asked_port
+        chosen = [key for key, query in recent.items() if (key[2], query.asked_port) == wanted]
         for key in chosen:
             _put(self._claimed, key, self._queries.pop(key))
         return [recent[key] for key in chosen]

@@ -116,3 +116,23 @@ def test_the_command_finds_it_by_the_named_port_and_saves_the_exchange(tmp_path)
     lines = iwarp("dissect", tmp_path / "part.pcap", "--json").stdout.splitlines()
     [connection] = [each for each in map(json.loads, lines) if each["type"] == "connection"]
     assert connection["asked_port"] == NAMED
+
+
+def test_queries_from_one_port_for_two_listeners_are_kept_apart():
+    datagrams, links = [], []
+    for n, port in enumerate([NAMED, 20049]):
+        datagrams += accepted(request(port, (CLIENT[0], 0), b"handle %d" % n), REAL + n)
+        links.append(Link(port=REAL + n, client=(CLIENT[0], 50000 + n)))
+    result = Commands(capture(datagrams, *links))
+    assert [(each.connection, each.packet) for each in result.findings] == [(1, 1), (2, 4)]
+
+
+@pytest.mark.parametrize(("connects", "later"), [(True, 1), (True, 100), (False, 100)])
+def test_a_later_query_may_have_the_same_handle_and_port(connects, later):
+    first = accepted(request(), REAL + 1) + (
+        Link(port=REAL + 1).close().segments if connects else []
+    )
+    frames = [*first, *accepted(request()), *Link(port=REAL).segments]
+    times = [n / 1e3 + (later if n >= len(first) else 0) for n in range(len(frames))]
+    result = Commands(pcap(frames, times=times))
+    assert (result.connections[-1].asked_port, result.rules) == (NAMED, ["port-mapper"] * 2)
