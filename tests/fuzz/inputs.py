@@ -24,7 +24,7 @@ PACKERS = [
     zstandard.compress,
 ]
 SHORT = [each for each in V4 if len(each.data) < 100]
-FRAMES = [(1, each.ethernet(), len(each.ethernet()), each.time) for each in V4]
+FRAMES = [(1, each.ethernet(), len(each.ethernet()), each.time, None) for each in V4]
 
 
 def check_file(choices):
