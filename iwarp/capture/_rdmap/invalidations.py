@@ -16,7 +16,7 @@ MAX_STAGS = 1024
 
 class Invalidations:
     def __init__(self) -> None:
-        self.stags = OrderedDict[int, tuple[int, int]]()  # the packet, and `heard` at the time
+        self.stags: OrderedDict[int, tuple[int, int]] = OrderedDict()  # packet, and `heard` then
         self.heard = 0  # goes up whenever the owner says something, or may have
         self.deaf = True  # the capture may lack what it is saying now
 

@@ -13,6 +13,8 @@ _RPING_SEND = 16  # octets: an address, an STag and a length
 
 
 class Turns:
+    __slots__ = "_at_lull", "_initiator", "_responder"
+
     def __init__(self, initiator: Totals, responder: Totals) -> None:
         self._initiator, self._responder = initiator, responder
         self._at_lull = 0, 0  # each side's messages

@@ -150,7 +150,7 @@ class Iser(Decoder):
                 rejected, why = _REJECTED_TAG(body)[0], f"Reject, reason {response:#04x}"
                 if rejected in party.peer.open:
                     self._table.respond(party, message, rejected, why, True)
-                party.peer.lapsed.append(rejected)  # if only its data was, a response is to come
+                party.peer.lapse(rejected)  # if only its data was, a response is to come
             elif opcode - _TO_RESPONSE not in REQUESTS:
                 self._table.more(party.peer, message, tag, size)
             elif tag != _NO_TAG:

@@ -1,6 +1,5 @@
 """What is remembered of each end of a storage connection, and of its open commands."""
 
-from collections import deque
 from typing import Any
 
 from iwarp.capture._records import Command, Message, Sender, Stamp
@@ -11,7 +10,7 @@ Buffer = tuple[int, int, int, int]  # STag, offset, length, and the flags above
 Span = Buffer  # what one transfer moves, and which way
 
 MAX_OPEN, MAX_BUFFERS = 4096, 16384
-_MAX_CLOSED, MAX_CLOSED_BUFFERS = 256, 32  # answered commands are remembered if they have so few
+MAX_CLOSED, MAX_CLOSED_BUFFERS = 256, 32  # answered commands are remembered if they have so few
 
 # These stay open until something happens, so a long wait for them is no stall.
 PATIENT = frozenset({"Asynchronous Event Request", "CHANGE_NOTIFY"})
@@ -105,8 +104,9 @@ class Party:
         self.sender = sender
         self.open: dict[int, Entry] = {}  # by identifier, the oldest first
         self.by_stag: dict[int, list[Entry]] = {}
-        self.closed: deque[Entry] = deque(maxlen=_MAX_CLOSED)  # the latest that had buffers
-        self.lapsed: deque[int] = deque(maxlen=_MAX_CLOSED)  # closed, yet they may be answered
+        # Lists, since an empty deque takes ten times the memory, and connections may be many.
+        self.closed: list[Entry] = []  # the latest that had buffers
+        self.lapsed: list[int] = []  # closed, yet they may be answered
         self._buffers = 0
         self.due = 1  # the MSN of its next Send
         self.deaf = True  # the capture may lack Sends of its own since the last that it has
@@ -130,6 +130,10 @@ class Party:
             else:
                 by_stag[stag].remove(entry)
         self._buffers -= len(entry.buffers)
+
+    def lapse(self, id: int) -> None:
+        self.lapsed.append(id)
+        del self.lapsed[:-MAX_CLOSED]
 
     def is_overfull(self) -> bool:
         return len(self.open) > MAX_OPEN or self._buffers > MAX_BUFFERS

@@ -10,6 +10,7 @@ from iwarp.capture._tcp.delays import Delays
 from iwarp.capture._ulp import sharing as _sharing
 from iwarp.capture._ulp.parties import (
     MAX_BUFFERS,
+    MAX_CLOSED,
     MAX_CLOSED_BUFFERS,
     MAX_OPEN,
     Buffer,
@@ -131,6 +132,8 @@ class Table:
             _sharing.settle(requester, entry, failed=failed)
         if 0 < len(entry.buffers) <= MAX_CLOSED_BUFFERS:
             requester.closed.append(entry)
+            if len(requester.closed) > MAX_CLOSED:
+                del requester.closed[0]
         command.status, command.failed, command.response_packet = status, failed, message.packet
         command.octets += octets
         if message.command_id is None:
@@ -177,7 +180,7 @@ class Table:
     def _displace(self, party: Party, old: Entry, message: Message) -> None:
         if old.may_lapse:
             party.remove(old)
-            party.lapsed.append(old.command.id)
+            party.lapse(old.command.id)
             self.results.append(old.command)
             return
         if self.repeats_ids:
