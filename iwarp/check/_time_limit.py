@@ -58,6 +58,7 @@ class _Watch:
             self._thread.join()
         signal.signal(signal.SIGINT, self._handler)
         if self.strikes > 1:
+            sys.setprofile(None)
             sys.settrace(self._tracer)
 
     def overdue(self) -> Overdue:
@@ -84,12 +85,24 @@ class _Watch:
         if not frame:  # the work has just ended
             return
         if self.strikes > 1:  # a bare `except` took the first, so raise again inside that clause
-            sys.settrace(lambda *_: None)
-            for each in frames:
+            sys.settrace(_trace_nothing)
+            # Python stops tracing once a tracer raises, and a caller may have such a clause too.
+            sys.setprofile(lambda *_: sys.settrace(_trace_nothing))
+            for each in filter(_is_the_teams, frames):
                 each.f_trace = self._on_trace
         raise self.overdue()
 
     def _on_trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line" and "iwarp.check" not in frame.f_globals.get("__name__", ""):
+        if event == "line":
             raise self.overdue()
         return self._on_trace
+
+
+def _trace_nothing(*_: object) -> None:
+    """A frame's own tracer is called only while the thread has one."""
+
+
+def _is_the_teams(frame: FrameType) -> bool:
+    """Other code is left to clean up after itself."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package != "iwarp" and package not in sys.stdlib_module_names

@@ -302,11 +302,24 @@ def test_a_case_that_loops_is_timed_out_and_the_next_one_runs(write, echo):
         def carries_on(target):
             try: time.sleep(1000)
             except BaseException: return "well"
+        def poll():
+            try: time.sleep(1000)
+            except: pass
+        @case
+        def ignores_it_twice(target):
+            while True:
+                try: poll()
+                except: pass
+        @case
+        def ignores_what_the_session_raises(target):
+            while True:
+                try: opened(target).recv(1000)
+                except: continue
     """)
     options = "--cases", path, "--only=team", "--json", "--case-timeout=0.1"
     done = iwarp("check", show(echo.address), *options)
     failures = by_verdict(done.stdout)["fail"]
-    assert (len(failures), done.returncode, done.stderr) == (4, 1, "")
+    assert (len(failures), done.returncode, done.stderr) == (6, 1, "")
     assert {stable(text) for text in failures.values()} == {
         "the case timed out: it was still running after * s"
     }
