@@ -96,7 +96,8 @@ class SurveyedTarget(Target):
                 return
             finally:
                 self.release()
-            if self.settings.application and not self.application_began:
+            # If rping breaks off halfway, `round-trip` fails. Another application's cases would skip.
+            if self.settings.application and not (self.is_rping and self.application_began):
                 raise Gone(f"the peer does not speak {self._protocol}: {self.why_broken}")
 
     def _find_request(self) -> None:

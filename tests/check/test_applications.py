@@ -251,6 +251,11 @@ class Mine(Application):
         (CLASS + "    private_data = bytes(600)", 2, "has 600 octets"),
         (CLASS + "    only = 'initiator'", 2, "only for a peer that is the initiator"),
         (CLASS.replace("16", "3"), 1, "a prompt must be a Send of 16 to 400 octets"),
+        (
+            CLASS.replace('expect("send")', 'expect("write")') + "    def begin(self): pass",
+            1,
+            "does not speak mine's protocol: a Send of 16 octets",
+        ),
         (CLASS + "    def begin(self): 1 / 0", 1, "by zero (team.py, line 13)"),
     ],
 )
