@@ -106,10 +106,21 @@ def explain_exception(error: BaseException) -> str:
     return ": ".join(filter(None, (type(error).__name__, str(error)[:500]))) + _place(error)
 
 
-def _place(error: BaseException) -> str:
+def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+
+
+def _place(error: BaseException) -> str:
+    own = _own_frames(error)
     return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+
+
+def _outcome_of(error: BaseException, text: str) -> str | None:
+    """One `assert` is told from another by its source, since any edit may move its line."""
+    if not isinstance(error, AssertionError):
+        return None
+    return "; at ".join([stable(text), *(frame.line or "?" for frame in _own_frames(error))])
 
 
 def _time_allowed(target: SurveyedTarget) -> float:
@@ -136,7 +147,8 @@ def _attempt(target: SurveyedTarget, case: Case) -> Result:
     except (Gone, KeyboardInterrupt):
         raise
     except BaseException as error:  # even `sys.exit` ends only its own case
-        result = Result(case, "fail", f"the case raised {explain_exception(error)}")
+        text = f"the case raised {explain_exception(error)}"
+        result = Result(case, "fail", text, own_outcome=_outcome_of(error, text))
     finally:
         target.timeout = timeout  # a case may change it for itself
     tolerated = tuple(sorted(target.tolerance.met))

@@ -71,7 +71,9 @@ def preparing() -> Iterator[None]:
     try:
         yield
     except Failed as failure:
-        raise Failed(f"before the case began: {failure}") from None
+        when = "before the case began: "
+        outcome = None if failure.outcome is None else when + failure.outcome
+        raise Failed(f"{when}{failure}", outcome=outcome) from None
 
 
 def require(holds: object, actual: str) -> str:

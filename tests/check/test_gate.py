@@ -17,6 +17,7 @@ from iwarp.check import _runner as runner
 from iwarp.check._outcome import stable
 from iwarp.check._quirks import QUIRKS
 from iwarp.check._time_limit import Overdue, within
+from iwarp.check._verdicts import Failed, preparing
 from tests import wire
 from tests.check.rig import ROLES, modelled, results, verdicts
 from tests.check.stack import OPCODE, Fatal, HangUp, Stream
@@ -130,6 +131,22 @@ def test_a_case_may_say_what_of_its_failure_is_compared(write, echo, tmp_path):
     (path := tmp_path / "baseline").write_text(run(3, "lost", "--json").stdout)
     assert run(40, "lost", "--baseline", path).returncode == 0
     assert run(3, "doubled", "--baseline", path).returncode == 1
+
+
+def test_another_assert_is_another_way_to_fail_but_a_moved_one_is_not(write, echo, tmp_path):
+    def run(leaks, *options, above=""):
+        body = f"{above}LEAKS = {leaks}\n@case\ndef a(t):\n assert not LEAKS\n assert 1 == 2"
+        return iwarp("check", show(echo.address), "--cases", write(body), "--only=team", *options)
+
+    (path := tmp_path / "baseline").write_text(run(0, "--json").stdout)
+    assert run(0, "--baseline", path, above="\n\n").returncode == 0
+    assert run(1, "--baseline", path, above="\n").returncode == 1
+
+
+def test_an_outcome_is_kept_in_the_steps_before_a_case():
+    with pytest.raises(Failed) as caught, preparing():
+        raise Failed("3 were lost", outcome="lost")
+    assert caught.value.outcome == "before the case began: lost"
 
 
 def test_other_options_than_the_baseline_s_are_pointed_out(tmp_path):

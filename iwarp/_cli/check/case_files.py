@@ -71,7 +71,8 @@ def _module(path: str) -> ModuleType:
     name = f"_iwarp_cases_{hashlib.sha256(os.fsencode(Path(path).resolve())).hexdigest()[:8]}"
     if name in sys.modules:
         return sys.modules[name]
-    loader = SourceFileLoader(name, path)  # given outright, so that the file may have any suffix
+    # Given outright, so that the file may have any suffix, and its lines be read from any folder.
+    loader = SourceFileLoader(name, os.path.abspath(path))
     spec = spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = module_from_spec(spec)
