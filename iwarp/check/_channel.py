@@ -30,6 +30,7 @@ class Channel(Session):
         self.fell_silent = False  # the last wait ran out or met a close, as after a crash
         self._pieces: dict[int | None, list[Segment]] = {}  # of each queue's unfinished message
         self._sent = self._rtr_read = False
+        self._broke_off = False  # the connection ended inside an FPDU
         self._held: Segment | None = None
         self._put_right = False  # its Terminate, which had siw's layout
         # A slow peer is given a longer timeout, so these follow it.
@@ -65,6 +66,7 @@ class Channel(Session):
             raise Silence(f"{error} within {seconds:g} s") from None
         except (Closed, ConnectionLost) as error:
             self.fell_silent = True
+            self._broke_off = str(error).endswith("octets of an FPDU")
             raise HungUp(str(error), orderly=isinstance(error, Closed)) from None
         except ProtocolError as error:
             raise Failed(str(error)) from None

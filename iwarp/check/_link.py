@@ -145,7 +145,7 @@ class Link(Channel):
 
     def may_close(self) -> bool:
         """Whether the close that has just come is tolerated in place of a Terminate."""
-        return self._tolerance.waives(BARE_CLOSE)
+        return not self._broke_off and self._tolerance.waives(BARE_CLOSE)
 
     def any_terminate(self) -> Segment:
         try:

@@ -16,8 +16,8 @@ _PATTERNS = (
     (rf"Terminate ({_CODE}), which with layer and type swapped [^()]*\({_CODE}\)", r"Terminate \1"),
     (rf"Terminate ({_CODE}): the right code, but with layer and type swapped", r"Terminate \1"),
     # A close becomes a reset if something of ours happens to be unread.
-    (r"the connection was (closed|reset)( after \d+ octets of an FPDU)?", "the connection ended"),
-    (r"only \d+ octets of an", "only a part of an"),
+    (r"the connection was (closed|reset)", "the connection ended"),
+    (r"(only|after) \d+ octets of an", r"\1 a part of an"),
     # What lay in the peer's memory
     (r"the pad [0-9a-f]+ after \d octets", "a pad that is not zero"),
     (r", then [0-9a-f]+$", ""),

@@ -80,7 +80,10 @@ def test_a_known_failure_that_starts_to_leak_fails_the_run(tmp_path, fields):
     "texts",
     [
         ("no Terminate: the connection was closed", "no Terminate: the connection was reset"),
-        ("the connection was closed", "the connection was reset after 7 octets of an FPDU"),
+        (
+            "the connection was closed after 20 octets of an FPDU",
+            "the connection was reset after 7 octets of an FPDU",
+        ),
         ("no FPDU came within 5 s", "no FPDU came within 0.25 s"),
         ("the pad ff after 3 octets", "the pad 0a7f after 2 octets"),
         ("data for STag 0x00001100 at 0x7f00a000", "data for STag 0xa3c41200 at 0x55d0c0de0010"),
@@ -224,6 +227,21 @@ def test_a_bare_close_is_waived_in_every_case(role):
     found = tolerating(role, "bare-close", cases, "bare-close", markers=True)
     assert verdicts(found, "fail") == {}
     assert (found["read-beyond"].verdict, found["quotes-length"].verdict) == ("pass", "skip")
+
+
+class BreaksOff(Stream):
+    """It finds that a Read is out of bounds only once it has sent the data."""
+
+    def terminate(self, code):
+        self.sock.sendall(wire.fpdu(wire.tagged(wire.READ_RESPONSE, 1, 0, b"a secret"))[:-4])
+        raise HangUp
+
+
+def test_half_an_answer_is_no_bare_close():
+    cases = runner.choose("responder", ["read-beyond"])
+    [result] = tolerating("responder", "bare-close", cases, stream=BreaksOff).values()
+    assert result.verdict == "fail"
+    assert result.outcome == "no Terminate: the connection ended after a part of an FPDU"
 
 
 def test_an_answer_is_no_bare_close():
