@@ -96,7 +96,7 @@ class SurveyedTarget(Target):
                 return
             finally:
                 self.release()
-            # If rping breaks off halfway, `round-trip` fails. Another application's cases would skip.
+            # If rping breaks off halfway, `round-trip` fails. With another, cases would only skip.
             if self.settings.application and not (self.is_rping and self.application_began):
                 raise Gone(f"the peer does not speak {self._protocol}: {self.why_broken}")
 

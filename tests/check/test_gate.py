@@ -345,10 +345,14 @@ def test_a_case_that_loops_is_timed_out_and_the_next_one_runs(write, echo):
             while True:
                 try: poll()
                 except: pass
+        import socket, iwarp.testing
+        server = socket.create_server(("127.0.0.1", 0))
+        peer = iwarp.testing.Peer.connect(*server.getsockname())
+        import atexit; atexit.register(peer.close); atexit.register(server.close)
         @case
-        def ignores_what_the_session_raises(target):
+        def ignores_what_iwarp_raises(target):
             while True:
-                try: opened(target).recv(1000)
+                try: peer.recv(1000)
                 except: continue
     """)
     options = "--cases", path, "--only=team", "--json", "--case-timeout=0.1"

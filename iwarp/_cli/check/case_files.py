@@ -79,6 +79,7 @@ def _module(path: str) -> ModuleType:
     sys.modules[name] = module  # where dataclasses and pickle look for it
     sys.path.append(str(Path(path).resolve().parent))  # for the modules beside it
     try:
+        os.stat(path)  # so that a missing file is named as it was typed
         with contained():
             loader.exec_module(module)
     except KeyboardInterrupt:
