@@ -9,7 +9,7 @@ from tests.interop.remote import Remote, Unfit
 
 def pytest_itemcollected(item):
     # The first test's fixtures may build a kernel module. They have time limits of their own.
-    if "siw_machine" in item.fixturenames:
+    if "siw_machine" in item.fixturenames and not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(timeout=120, func_only=True))
 
 
