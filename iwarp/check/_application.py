@@ -24,7 +24,7 @@ class Application(ABC):
     `prompt` and `answered`, and each further method that it has opens more cases. A method raises
     `Failed` for what the device did wrong, and `Skipped` for what the application cannot do.
 
-    The first call on a connection is `begin`, `make_read` or `memory`.
+    The first call on a connection is `begin`, `make_read`, `make_doomed_read` or `memory`.
     """
 
     port: ClassVar[int] = 7174
@@ -67,6 +67,14 @@ class Application(ABC):
         """
         raise Skipped("the application cannot be made to Read")
 
+    def make_doomed_read(self) -> tuple[Segment, bytes]:
+        """As `make_read`, for a case that spoils the Response or never sends it.
+
+        A faulty device may then hand the application stale memory. Override this if the data of
+        `make_read` is something that the application would obey.
+        """
+        return self.make_read()
+
     def finish_read(self) -> None:
         """Waits for what follows once the case has sent the Read Response."""
         self.answered()
@@ -76,8 +84,8 @@ class Application(ABC):
         raise Skipped("the application cannot be made to Write")
 
     def memory(self) -> Memory:
-        """Returns a buffer that cases may overwrite. The default is the sink of `make_read`."""
-        return sink_of(self.make_read()[0])
+        """Returns a buffer that cases may overwrite. The default is a doomed Read's sink."""
+        return sink_of(self.make_doomed_read()[0])
 
     def guarded(self) -> Memory:
         """Returns a buffer that allows no remote access. It is called after `begin`."""

@@ -1,11 +1,14 @@
 """`iwarp check` as a gate on siw, under rping and under the kernel's storage targets."""
 
 import re
+import struct
 import subprocess
 
 import pytest
 
 from iwarp.check import _runner as runner
+from iwarp.check._applications.nfs import Nfs
+from iwarp.check._survey import Settings, SurveyedTarget
 from iwarp.check._verdicts import SWAPPED
 from tests.check.test_command import by_verdict
 from tests.check.test_gate import SIW_RELEASED
@@ -143,3 +146,17 @@ def test_behind_the_kernels_nfs_server(siw, tmp_path):
         assert used == [15]  # LOOKUP
     assert_quiet(siw)
     assert_skips(found, {"application may refuse": {"revision-1", "unenhanced-reply"}})
+
+
+def test_stale_data_in_a_doomed_read_would_store_nothing(siw):
+    """The Read is answered here, as a faulty device might pretend that it was."""
+    with storage.kernel_nfsd(siw):
+        target = SurveyedTarget((siw.address, Nfs.port), Settings(timeout=30, application=Nfs))
+        target.survey()
+        dialogue = target.open_unbegun()
+        read, data = dialogue.application.make_doomed_read()
+        dialogue.link.send(read.response(data))
+        reply = dialogue.link.expect("send").payload
+        target.release()
+    assert struct.unpack(">3I", reply[-12:]) == (1, 38, 10020)  # one WRITE: NFS4ERR_NOFILEHANDLE
+    assert_quiet(siw)

@@ -12,7 +12,7 @@ from iwarp.check._verdicts import Skipped, require
 from iwarp.testing import Segment
 
 _PROGRAM, _VERSION = 100003, 4
-_NULL, _COMPOUND, _LOOKUP = 0, 1, 15
+_NULL, _COMPOUND, _LOOKUP, _WRITE = 0, 1, 15, 38
 _CALL, _REPLY = 0, 1
 _RDMA_MSG, _RDMA_NOMSG, _RDMA_ERROR = 0, 1, 4
 _CREDITS = 4
@@ -64,6 +64,23 @@ class Nfs(Application):
         self.session.send(Segment("send", self._header(_RDMA_NOMSG) + chunk + _words(0, 0, 0)))
         read = self.session.expect("read_request")
         return read, buffers.asked_for(read, call)
+
+    def make_doomed_read(self) -> tuple[Segment, bytes]:
+        """Stale memory in place of a Long Call could be another client's call, and be run again.
+
+        So here the call is in the Send, and the chunk has only the data of a WRITE that fails for
+        want of a file handle.
+        """
+        self.begin()
+        data = b"x" * 1024
+        stateid_offset_and_stability = bytes(28)
+        call = self._call(_COMPOUND) + _opaque(_TAG) + _words(0, 1, _WRITE)
+        call += stateid_offset_and_stability + _words(len(data))
+        source = _segment(buffers.SOURCE_STAG, buffers.SOURCE_OFFSET, len(data))
+        lists = _words(1, len(call)) + source + _words(0, 0, 0)
+        self.session.send(Segment("send", self._header(_RDMA_MSG) + lists + call))
+        read = self.session.expect("read_request")
+        return read, buffers.asked_for(read, data)
 
     def finish_read(self) -> None:
         xid = int.from_bytes(self._long_call[:4])

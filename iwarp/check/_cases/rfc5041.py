@@ -101,7 +101,7 @@ def _reading(target: SurveyedTarget) -> tuple[Link, Segment]:
     """A peer that waits for the Response to its Read, and that Response."""
     dialogue = target.open_unbegun()
     with preparing():
-        read, data = dialogue.application.make_read()
+        read, data = dialogue.application.make_doomed_read()
     return dialogue.link, read.response(data)
 
 
