@@ -438,6 +438,8 @@ static int poll_cq(void *cq, int most, void *completions)
         misses = 0;
     } else if (++misses % POLLS_PER_NAP == 2 && (taken >= STREAM || misses > LONG_WAIT)) {
         nap(NAP);
+    } else if (misses > 1 && taken >= STREAM) {
+        sched_yield(); /* a slow one went to the supervisor, which has much to do */
     } else if (misses > 1) {
         give_way();
     }
