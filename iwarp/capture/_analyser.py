@@ -97,7 +97,8 @@ class Analyser:
         if self._mappers.is_idle:
             return None
         extent, responder = exchange.extent, exchange.address("responder")
-        began = exchange.stream("initiator").window.stamp(0)
+        windows = (stream.window for stream in exchange.streams)  # either may have had no data
+        began = min((each.stamp(0) for each in windows if each.stamps), default=Stamp(0, 0.0))
         queries = self._mappers.claim(exchange.address("initiator"), responder, began)
         known = self._mappers.mapping_of(responder)
         if known and known.asked_port != responder[1]:

@@ -66,6 +66,13 @@ def test_each_connection_gets_its_own_query_and_a_later_one_needs_none():
     assert [each.asked_port for each in result.connections] == [NAMED] * 3
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_capture_of_one_direction(side):
+    link = Link(port=REAL)
+    link.segments = [each for each in link.segments if each.source == link.ends[side]]
+    assert Commands(capture(accepted(request()), link)).connection.asked_port == NAMED
+
+
 def test_a_reject_leaves_the_port_as_named():
     datagrams = [udp(request()), udp(answer(request(), REJECT), back=True)]
     result = Commands(capture(datagrams, Link(port=NAMED)))
