@@ -146,6 +146,7 @@ class Server:
             await self._listener.close()
             if self._accepting:
                 await asyncio.wait([self._accepting])
+            await asyncio.sleep(0)  # a task that is cancelled before it begins closes nothing
             try:
                 if timeout != 0 and (others := self._serving - self._closers):
                     await asyncio.wait(others, timeout=timeout)

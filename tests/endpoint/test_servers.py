@@ -391,6 +391,27 @@ async def test_a_handler_that_something_else_cancels(how, ending):
         await conn.close()
 
 
+@in_a_loop
+async def test_a_close_also_closes_a_client_whose_handler_has_yet_to_begin():
+    closings = asyncio.Queue()
+
+    async def gate(event):
+        if event.request:
+            conn = await event.request.accept()
+            closings.put_nowait((conn, asyncio.create_task(server.close())))
+
+    async def handler(conn):
+        await conn.recv()
+
+    server = await aio.serve(handler, on_event=gate)
+    client = await aio.connect(*server.address, wait=False)
+    conn, closing = await closings.get()
+    await closing
+    assert conn.closed  # so no event of its comes later
+    client.disconnect(abrupt=True)
+    await client.close()
+
+
 def test_a_handler_that_waits_for_a_completion_is_closed_in_order(rig, serve):
     def handler(conn):
         conn.send(b"ready")
