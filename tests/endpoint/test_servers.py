@@ -398,6 +398,7 @@ async def test_a_close_also_closes_a_client_whose_handler_has_yet_to_begin():
     async def gate(event):
         if event.request:
             conn = await event.request.accept()
+            conn.disconnect(abrupt=True)  # so that the server has no answer to wait for
             closings.put_nowait((conn, asyncio.create_task(server.close())))
 
     async def handler(conn):
